@@ -1,0 +1,7 @@
+/* The subcommands. Each takes the arguments after its name and returns the exit status. */
+#ifndef CLI_COMMANDS_H
+#define CLI_COMMANDS_H
+
+int bench_main(int argc, char **argv);
+
+#endif

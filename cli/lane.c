@@ -1,0 +1,209 @@
+#include "lane.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "crew.h"
+#include "scratch.h"
+
+enum { READ_BACK_BYTES = 1 << 20 };
+
+typedef struct lane {
+    scoreboard *board;
+    size_t index;
+    const char *directory;
+    size_t size;
+    pthread_t thread;
+    ferry_engine *engine;
+    scratch_file scratch;
+    unsigned char *data;
+} lane;
+
+size_t scoreboard_bytes(const workload *work)
+{
+    size_t transfers = ((size_t)work->loops + 1) * OPERATION_COUNT;
+    return sizeof(scoreboard) + transfers * workload_lanes(work) * sizeof(sample);
+}
+
+sample *scoreboard_samples(scoreboard *board, unsigned loop, operation which)
+{
+    return &board->samples[((size_t)loop * OPERATION_COUNT + which) * workload_lanes(board->work)];
+}
+
+static uint64_t now_ns(clockid_t clock)
+{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (uint64_t)now.tv_sec * 1000000000U + (uint64_t)now.tv_nsec;
+}
+
+/* The library's message would name /proc/self/fd, which says nothing about the drive. */
+static void require(const lane *self, const char *action, int rc)
+{
+    if (rc < 0)
+        crew_fail("can't %s in '%s': %s", action, self->directory, ferry_last_error()->reason);
+}
+
+static ferry_stats engine_stats(const lane *self)
+{
+    ferry_stats stats = {.struct_size = sizeof stats};
+    require(self, "get the statistics", ferry_engine_get_stats(self->engine, &stats));
+    return stats;
+}
+
+static int transfer(const lane *self, ferry_file *file, operation which)
+{
+    ferry_request *request = NULL;
+    int rc = which == OPERATION_READ ? ferry_read(file, self->data, self->size, 0, &request)
+                                     : ferry_write(file, self->data, self->size, 0, &request);
+    if (rc == 0)
+        rc = ferry_request_wait(request, FERRY_FOREVER);
+    ferry_request_free(request);
+    return rc == 0 && which == OPERATION_WRITE ? ferry_file_sync(file) : rc;
+}
+
+static void time_transfer(const lane *self, unsigned loop, operation which)
+{
+    scoreboard *board = self->board;
+    unsigned flags = which == OPERATION_READ ? FERRY_OPEN_READ : FERRY_OPEN_WRITE;
+    ferry_file *file = NULL;
+    require(self, "open a file", ferry_file_open(self->engine, self->scratch.path, flags, &file));
+    sample taken = {.cold = scratch_evict(&self->scratch, self->size)};
+    ferry_stats before = engine_stats(self);
+
+    pthread_barrier_wait(&board->barrier);
+    taken.start_ns = now_ns(CLOCK_MONOTONIC);
+    taken.cpu_start_ns = now_ns(CLOCK_PROCESS_CPUTIME_ID);
+    require(self, operation_name(which), transfer(self, file, which));
+    taken.cpu_end_ns = now_ns(CLOCK_PROCESS_CPUTIME_ID);
+    taken.end_ns = now_ns(CLOCK_MONOTONIC);
+    /* Untimed work must not take the drive or a core from a lane that is still being timed. */
+    pthread_barrier_wait(&board->barrier);
+
+    require(self, "close a file", ferry_file_close(file));
+    ferry_file_free(file);
+    ferry_stats after = engine_stats(self);
+    taken.zero_copy_bytes = after.zero_copy_bytes - before.zero_copy_bytes;
+    taken.staged_bytes = after.staged_bytes - before.staged_bytes;
+    taken.cached_bytes = after.cached_bytes - before.cached_bytes;
+    scoreboard_samples(board, loop, which)[self->index] = taken;
+    if (self->index == 0)
+        atomic_fetch_add(&board->transfers_done, 1);
+}
+
+static void require_match(const lane *self, operation which, pattern expected, uint64_t offset,
+                          const unsigned char *data, size_t size)
+{
+    size_t matched = pattern_match(expected, offset, data, size);
+    if (matched < size)
+        crew_fail("validation failed in '%s': byte %" PRIu64 " is wrong after a %s",
+                  self->directory, offset + matched, operation_name(which));
+}
+
+/* Plain pread from the device, so that the engine is not its own witness. */
+static void validate_file(const lane *self, pattern expected)
+{
+    unsigned char *chunk = malloc(READ_BACK_BYTES);
+    if (!chunk)
+        crew_fail("can't validate: %s", strerror(ENOMEM));
+    scratch_evict(&self->scratch, self->size);
+
+    for (size_t offset = 0; offset < self->size; offset += READ_BACK_BYTES) {
+        size_t wanted = self->size - offset;
+        if (wanted > READ_BACK_BYTES)
+            wanted = READ_BACK_BYTES;
+        for (size_t filled = 0; filled < wanted;) {
+            ssize_t count =
+                pread(self->scratch.fd, chunk + filled, wanted - filled, (off_t)(offset + filled));
+            if (count <= 0)
+                crew_fail("validation failed in '%s': can't read byte %zu back: %s",
+                          self->directory, offset + filled,
+                          count < 0 ? strerror(errno) : "the file ends there");
+            filled += (size_t)count;
+        }
+        require_match(self, OPERATION_WRITE, expected, offset, chunk, wanted);
+    }
+    free(chunk);
+}
+
+/* Makes every byte wrong, so that a read which skips any can't pass for a good one. */
+static void invert(unsigned char *data, size_t size)
+{
+    for (size_t i = 0; i < size; i++)
+        data[i] = (unsigned char)~data[i];
+}
+
+static void run_loop(const lane *self, unsigned loop)
+{
+    const workload *work = self->board->work;
+    pattern bytes = pattern_derive(pattern_derive(self->board->run_pattern, self->index), loop);
+
+    pattern_fill(bytes, self->data, self->size);
+    if (work->new_files && (ftruncate(self->scratch.fd, 0) < 0 || fsync(self->scratch.fd) < 0))
+        crew_fail("can't empty a file in '%s': %s", self->directory, strerror(errno));
+    time_transfer(self, loop, OPERATION_WRITE);
+    if (work->validate) {
+        validate_file(self, bytes);
+        invert(self->data, self->size);
+    }
+    time_transfer(self, loop, OPERATION_READ);
+    if (work->validate)
+        require_match(self, OPERATION_READ, bytes, 0, self->data, self->size);
+}
+
+static void *run_lane(void *argument)
+{
+    lane *self = argument;
+    const workload *work = self->board->work;
+    size_t misalignment = work->unaligned ? 1 : 0;
+
+    void *buffer = NULL;
+    if (ferry_buffer_alloc(self->size + misalignment, &buffer) < 0)
+        crew_fail("not enough memory: can't allocate %zu bytes", self->size + misalignment);
+    self->data = (unsigned char *)buffer + misalignment;
+    if (ferry_engine_create(&work->engine, &self->engine) < 0)
+        crew_fail("can't start an engine: %s", ferry_last_error()->message);
+
+    for (unsigned loop = WARM_UP_LOOP; loop <= work->loops; loop++)
+        run_loop(self, loop);
+
+    ferry_engine_free(self->engine);
+    ferry_buffer_free(buffer, self->size + misalignment);
+    return NULL;
+}
+
+void lanes_run(scoreboard *board, unsigned process)
+{
+    const workload *work = board->work;
+    size_t count = work->directory_count;
+    lane *lanes = calloc(count, sizeof *lanes);
+    if (!lanes)
+        crew_fail("%s", strerror(ENOMEM));
+
+    for (size_t i = 0; i < count; i++) {
+        lanes[i] = (lane){.board = board,
+                          .index = process * count + i,
+                          .directory = work->directories[i],
+                          .size = workload_share(work, i)};
+        int rc = scratch_create(lanes[i].directory, &lanes[i].scratch);
+        if (rc < 0)
+            crew_fail("can't make a file in '%s': %s", lanes[i].directory, strerror(-rc));
+    }
+    /* Nothing that can fail starts until all files are nameless: a failure kills everyone. */
+    pthread_barrier_wait(&board->files_made);
+
+    for (size_t i = 0; i < count; i++) {
+        int error = pthread_create(&lanes[i].thread, NULL, run_lane, &lanes[i]);
+        if (error)
+            crew_fail("can't start a thread: %s", strerror(error));
+    }
+    for (size_t i = 0; i < count; i++) {
+        pthread_join(lanes[i].thread, NULL);
+        scratch_close(&lanes[i].scratch);
+    }
+    free(lanes);
+}
