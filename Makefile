@@ -1,0 +1,87 @@
+# Every target does its own set-up. Pass options in ARGS: make bench ARGS="--dir /mnt/nvme"
+
+export PYTHON ?= python3
+# The C linters' verdicts change between releases. pyproject.toml pins the Python ones.
+export LLVM_VERSION ?= 14
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+VENV := .venv/bin
+
+C_SUITES := plain asan tsan no-uring
+options.plain :=
+options.asan := -DFERRY_SANITIZE=address,undefined
+options.tsan := -DFERRY_SANITIZE=thread
+options.no-uring := -DFERRY_URING=OFF
+C_TESTS := $(C_SUITES:%=test-c-%)
+
+.SILENT:
+.PHONY: help demo test test-c $(C_TESTS) test-example test-python lint lint-c lint-python \
+	format bench clean toolchain package extras
+
+help:
+	echo "make demo     swap GPT-2's tensors to disk and back"
+	echo "make test     everything below"
+	echo "  test-c        the C suite: $(C_TESTS)"
+	echo "  test-example  the C example"
+	echo "  test-python   pytest"
+	echo "make lint     lint-c and lint-python; make format fixes the layout"
+	echo "make bench    the engine beside the device's limit, fio and DeepNVMe"
+	echo "make clean    remove what was built, but keep .venv"
+
+demo: package extras needs-demo
+	$(VENV)/python -m examples.demo $(ARGS)
+
+bench: package extras needs-bench
+	scripts/system-packages fio bench
+	$(VENV)/python -m benchmarks.transfers $(ARGS)
+
+test: test-c test-example test-python
+
+test-c: $(C_TESTS)
+
+$(C_TESTS): test-c-%: toolchain
+	scripts/system-packages c-test
+	scripts/c-tests $* $(options.$*)
+
+test-example: extras
+	build/extras/examples/roundtrip build/extras/roundtrip.bin
+	rm build/extras/roundtrip.bin
+
+test-python: package extras needs-test
+	scripts/system-packages fio
+	$(VENV)/python -m pytest $(ARGS)
+
+lint: lint-c lint-python
+
+lint-c: toolchain
+	scripts/system-packages lint
+	scripts/lint-c
+
+lint-python: needs-lint
+	$(VENV)/ruff check
+	$(VENV)/ruff format --check
+	$(VENV)/mypy
+
+format: needs-lint
+	scripts/system-packages lint
+	git ls-files -co --exclude-standard '*.c' '*.h' | xargs clang-format-$(LLVM_VERSION) -i
+	$(VENV)/ruff check --select I --fix
+	$(VENV)/ruff format
+
+clean:
+	rm -rf build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	find . -name .venv -prune -o -name __pycache__ -prune -exec rm -rf {} +
+
+toolchain:
+	scripts/system-packages build python
+	scripts/python-packages build
+
+# A dependency group of pyproject.toml.
+needs-%: toolchain
+	scripts/python-packages $*
+
+package: toolchain
+	scripts/install-package
+
+extras: toolchain
+	scripts/cmake-build extras -DFERRY_EXTRAS=ON
