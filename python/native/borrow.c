@@ -1,0 +1,231 @@
+#include "borrow.h"
+
+#include <string.h>
+
+#include "errors.h"
+
+typedef struct owned_layout {
+    ferry_layout layout;
+    int64_t shape_then_strides[];
+} owned_layout;
+
+int strided_items_init(strided_items *items, size_t item_size, Py_ssize_t dimensions)
+{
+    if (dimensions < 0 || dimensions > FERRY_MAX_DIMENSIONS) {
+        PyErr_Format(PyExc_ValueError, "a strided tensor may have up to %d dimensions, not %zd",
+                     FERRY_MAX_DIMENSIONS, dimensions);
+        return -1;
+    }
+    items->item_size = item_size;
+    items->dimensions = (size_t)dimensions;
+    items->sign_bytes = 0;
+    return 0;
+}
+
+int segment_set_items(ferry_segment *segment, const strided_items *items)
+{
+    size_t dimensions = items->dimensions;
+    int64_t size = (int64_t)items->item_size;
+    bool plain = items->sign_bytes == 0;
+    for (size_t i = dimensions; i-- > 0;) {
+        plain = plain && (items->shape[i] == 1 || items->strides[i] == size);
+        if (items->shape[i] < 0 || __builtin_mul_overflow(size, items->shape[i], &size)) {
+            PyErr_SetString(PyExc_ValueError, "the tensor's size in bytes is out of range");
+            return -1;
+        }
+    }
+    segment->size = (size_t)size;
+    if (plain || size == 0)
+        return 0;
+
+    owned_layout *owned = PyMem_Malloc(sizeof *owned + 2 * dimensions * sizeof(int64_t));
+    if (!owned) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    int64_t *shape = owned->shape_then_strides;
+    int64_t *strides = shape + dimensions;
+    memcpy(shape, items->shape, dimensions * sizeof *shape);
+    memcpy(strides, items->strides, dimensions * sizeof *strides);
+    owned->layout = (ferry_layout){.struct_size = sizeof(ferry_layout),
+                                   .item_size = items->item_size,
+                                   .dimensions = dimensions,
+                                   .shape = shape,
+                                   .strides = strides,
+                                   .sign_bytes = items->sign_bytes};
+    segment->layout = &owned->layout;
+    return 0;
+}
+
+void segment_free_layout(ferry_segment *segment)
+{
+    PyMem_Free((void *)segment->layout);
+    segment->layout = NULL;
+}
+
+int refuse_read_only(PyObject *object)
+{
+    PyObject *name = PyType_GetName(Py_TYPE(object));
+    if (name)
+        PyErr_Format(PyExc_TypeError, "cannot read into a read-only %U object", name);
+    Py_XDECREF(name);
+    return -1;
+}
+
+/* In a struct format, "O" is a Python object, and text between colons names a field. */
+static bool format_holds_objects(const char *format)
+{
+    bool in_name = false;
+    for (; format && *format; format++) {
+        if (*format == ':')
+            in_name = !in_name;
+        else if (*format == 'O' && !in_name)
+            return true;
+    }
+    return false;
+}
+
+/* Gives 1 or 0, or -1 with no exception set if the object has no NumPy dtype. */
+static int dtype_holds_objects(PyObject *object)
+{
+    PyObject *dtype = PyObject_GetAttrString(object, "dtype");
+    PyObject *flag = dtype ? PyObject_GetAttrString(dtype, "hasobject") : NULL;
+    int holds = flag ? PyObject_IsTrue(flag) : -1;
+    PyErr_Clear();
+    Py_XDECREF(flag);
+    Py_XDECREF(dtype);
+    return holds;
+}
+
+static int get_view_of_plain_data(PyObject *object, Py_buffer *view)
+{
+    int holds_objects;
+    if (PyObject_GetBuffer(object, view, PyBUF_RECORDS_RO) == 0) {
+        holds_objects = format_holds_objects(view->format);
+    } else {
+        /* NumPy has no format for some dtypes, such as datetime64, but shares their bytes. */
+        saved_error refusal = save_error();
+        holds_objects = dtype_holds_objects(object);
+        if (holds_objects < 0) {
+            restore_error(refusal);
+            return -1;
+        }
+        discard_error(refusal);
+        if (!holds_objects && PyObject_GetBuffer(object, view, PyBUF_STRIDES) < 0)
+            return -1;
+    }
+    if (!holds_objects)
+        return 0;
+    PyErr_SetString(PyExc_TypeError, "an array of objects holds pointers, not data to transfer");
+    return -1;
+}
+
+static int borrow_buffer(PyObject *object, bool writable, struct loan *loan, ferry_segment *segment)
+{
+    Py_buffer *view = &loan->view;
+    if (get_view_of_plain_data(object, view) < 0)
+        return -1;
+    if (writable && view->readonly)
+        return refuse_read_only(object);
+
+    segment->data = view->buf;
+    segment->size = (size_t)view->len;
+    if (!view->strides)
+        return 0;
+    strided_items items;
+    if (strided_items_init(&items, (size_t)view->itemsize, view->ndim) < 0)
+        return -1;
+    for (size_t i = 0; i < items.dimensions; i++) {
+        items.shape[i] = view->shape[i];
+        items.strides[i] = view->strides[i];
+    }
+    return segment_set_items(segment, &items);
+}
+
+/* Both are set once the program has imported torch and passed us something that needs them. */
+static PyObject *torch_tensor_type;
+static PyObject *locate_torch_tensor;
+
+static int load_torch_support(void)
+{
+    PyObject *torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    if (!torch || torch == Py_None)
+        return 0;
+    PyObject *support = PyImport_ImportModule("tensorferry._torch_memory");
+    if (!support)
+        return -1;
+    locate_torch_tensor = PyObject_GetAttrString(support, "locate");
+    if (locate_torch_tensor)
+        torch_tensor_type = PyObject_GetAttrString(support, "Tensor");
+    Py_DECREF(support);
+    return torch_tensor_type ? 0 : -1;
+}
+
+static int set_torch_layout(ferry_segment *segment, PyObject *layout)
+{
+    Py_ssize_t item_size;
+    PyObject *shape, *strides;
+    unsigned long long sign_bytes;
+    strided_items items;
+    if (!PyArg_ParseTuple(layout, "nOOK", &item_size, &shape, &strides, &sign_bytes) ||
+        strided_items_init(&items, (size_t)item_size, PyTuple_Size(shape)) < 0)
+        return -1;
+    items.sign_bytes = sign_bytes;
+    for (size_t i = 0; i < items.dimensions; i++) {
+        items.shape[i] = PyLong_AsLongLong(PyTuple_GetItem(shape, (Py_ssize_t)i));
+        items.strides[i] = PyLong_AsLongLong(PyTuple_GetItem(strides, (Py_ssize_t)i));
+    }
+    return PyErr_Occurred() ? -1 : segment_set_items(segment, &items);
+}
+
+static int borrow_torch(PyObject *tensor, bool writable, struct loan *loan, ferry_segment *segment)
+{
+    PyObject *located = PyObject_CallFunctionObjArgs(locate_torch_tensor, tensor,
+                                                     writable ? Py_True : Py_False, NULL);
+    if (!located)
+        return -1;
+    loan->owner = Py_NewRef(PyTuple_GetItem(located, 0));
+    segment->data = PyLong_AsVoidPtr(PyTuple_GetItem(located, 1));
+    segment->size = PyLong_AsSize_t(PyTuple_GetItem(located, 2));
+    PyObject *layout = PyTuple_GetItem(located, 3);
+    int rc = PyErr_Occurred() ? -1 : 0;
+    if (rc == 0 && layout != Py_None)
+        rc = set_torch_layout(segment, layout);
+    Py_DECREF(located);
+    return rc;
+}
+
+int borrow_memory(PyObject *object, bool writable, struct loan *loan, ferry_segment *segment)
+{
+    if (PyObject_CheckBuffer(object)) {
+        if (borrow_buffer(object, writable, loan, segment) == 0)
+            return 0;
+        /* Some arrays offer a buffer for only a few dtypes, and DLPack for the rest. */
+        if (!PyErr_ExceptionMatches(PyExc_BufferError))
+            return -1;
+        saved_error refusal = save_error();
+        if (!PyObject_HasAttrString(object, "__dlpack__")) {
+            restore_error(refusal);
+            return -1;
+        }
+        discard_error(refusal);
+        return borrow_dlpack(object, writable, loan, segment);
+    }
+
+    /* torch's DLPack refuses parameters, loses lazy signs and does not hold the storage. */
+    if (!torch_tensor_type && load_torch_support() < 0)
+        return -1;
+    if (torch_tensor_type && PyObject_TypeCheck(object, (PyTypeObject *)torch_tensor_type))
+        return borrow_torch(object, writable, loan, segment);
+
+    if (PyObject_HasAttrString(object, "__dlpack__"))
+        return borrow_dlpack(object, writable, loan, segment);
+    raise_wrong_type("expected an object with the buffer protocol or DLPack", object);
+    return -1;
+}
+
+void loan_end(struct loan *loan)
+{
+    PyBuffer_Release(&loan->view);
+    Py_CLEAR(loan->owner);
+}

@@ -1,0 +1,17 @@
+/* tensorferry.Engine. */
+#ifndef NATIVE_ENGINE_H
+#define NATIVE_ENGINE_H
+
+#include <Python.h>
+#include <tensorferry.h>
+
+/*
+ * Get the handle of an Engine, or NULL for None, and keep it valid until engine_unpin(), even if
+ * another thread closes the engine. Gives 0, or -1 with an exception set.
+ */
+int engine_pin(PyObject *engine, ferry_engine **handle);
+void engine_unpin(PyObject *engine);
+
+int engine_add_to_module(PyObject *module);
+
+#endif

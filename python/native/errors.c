@@ -1,0 +1,85 @@
+#include "errors.h"
+
+#include <string.h>
+#include <tensorferry.h>
+
+static PyObject *describe_reason(const ferry_error *error)
+{
+    if (error->offset == FERRY_NO_OFFSET || strstr(error->reason, "offset"))
+        return PyUnicode_DecodeFSDefault(error->reason);
+    return PyUnicode_FromFormat("%s at offset %llu", error->reason,
+                                (unsigned long long)error->offset);
+}
+
+static void raise_os_error(const ferry_error *error, PyObject *path)
+{
+    /* Copy everything first: allocating an exception can run finalizers that fail anew. */
+    int code = -error->code;
+    PyObject *offset = error->offset == FERRY_NO_OFFSET
+                           ? Py_NewRef(Py_None)
+                           : PyLong_FromUnsignedLongLong(error->offset);
+    PyObject *reason = offset ? describe_reason(error) : NULL;
+    PyObject *exception = NULL;
+    if (reason)
+        exception = path ? PyObject_CallFunction(PyExc_OSError, "iOO", code, reason, path)
+                         : PyObject_CallFunction(PyExc_OSError, "iO", code, reason);
+    if (exception && PyObject_SetAttrString(exception, "offset", offset) == 0)
+        PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
+    Py_XDECREF(exception);
+    Py_XDECREF(reason);
+    Py_XDECREF(offset);
+}
+
+PyObject *raise_last_error(PyObject *path)
+{
+    const ferry_error *error = ferry_last_error();
+    if (error->kind == FERRY_ERROR_SYSTEM) {
+        raise_os_error(error, path);
+        return NULL;
+    }
+    PyObject *type = error->kind == FERRY_ERROR_END_OF_FILE ? PyExc_EOFError : PyExc_ValueError;
+    PyObject *message = PyUnicode_DecodeFSDefault(error->message);
+    if (message)
+        PyErr_SetObject(type, message);
+    Py_XDECREF(message);
+    return NULL;
+}
+
+PyObject *raise_wrong_type(const char *expectation, PyObject *object)
+{
+    PyObject *name = PyType_GetName(Py_TYPE(object));
+    if (name)
+        PyErr_Format(PyExc_TypeError, "%s, not %U", expectation, name);
+    Py_XDECREF(name);
+    return NULL;
+}
+
+PyObject *raise_not_writable(PyObject *path)
+{
+    PyObject *io = PyImport_ImportModule("io");
+    PyObject *type = io ? PyObject_GetAttrString(io, "UnsupportedOperation") : NULL;
+    if (type)
+        PyErr_Format(type, "%R is not open for writing", path);
+    Py_XDECREF(type);
+    Py_XDECREF(io);
+    return NULL;
+}
+
+saved_error save_error(void)
+{
+    saved_error saved;
+    PyErr_Fetch(&saved.type, &saved.value, &saved.traceback);
+    return saved;
+}
+
+void restore_error(saved_error saved)
+{
+    PyErr_Restore(saved.type, saved.value, saved.traceback);
+}
+
+void discard_error(saved_error saved)
+{
+    Py_XDECREF(saved.type);
+    Py_XDECREF(saved.value);
+    Py_XDECREF(saved.traceback);
+}

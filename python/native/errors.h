@@ -1,0 +1,25 @@
+/* Turning the library's errors into Python exceptions. */
+#ifndef NATIVE_ERRORS_H
+#define NATIVE_ERRORS_H
+
+#include <Python.h>
+
+/* Raise ferry_last_error(). path is the caller's spelling of the file, or NULL. Returns NULL. */
+PyObject *raise_last_error(PyObject *path);
+
+/* Raise TypeError("<expectation>, not <type of object>"). Returns NULL. */
+PyObject *raise_wrong_type(const char *expectation, PyObject *object);
+
+/* Raise io.UnsupportedOperation for a write to a read-only file. Returns NULL. */
+PyObject *raise_not_writable(PyObject *path);
+
+/* The exception in progress, if any, put aside while clean-up runs Python code. */
+typedef struct saved_error {
+    PyObject *type, *value, *traceback;
+} saved_error;
+
+saved_error save_error(void);
+void restore_error(saved_error saved);
+void discard_error(saved_error saved);
+
+#endif

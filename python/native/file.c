@@ -1,0 +1,489 @@
+#include "file.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#include "arguments.h"
+#include "engine.h"
+#include "errors.h"
+#include "request.h"
+#include "types.h"
+#include "waiting.h"
+
+typedef struct file_object {
+    PyObject base;
+    ferry_file *handle; /* NULL once the file is closed and no call is using it. */
+    size_t pins;        /* Calls that are using handle, maybe without the GIL. */
+    PyObject *path;
+    unsigned flags;
+    pid_t opener;
+    bool closed;
+    list_node in_open_files;
+    list_node transfers;
+} file_object;
+
+static PyTypeObject *file_type;
+static list_node open_files = {&open_files, &open_files};
+
+static bool is_writable(const file_object *self)
+{
+    return self->flags & (FERRY_OPEN_WRITE | FERRY_OPEN_REPLACE);
+}
+
+static bool is_replacement(const file_object *self)
+{
+    return self->flags & FERRY_OPEN_REPLACE;
+}
+
+static int check_open(const file_object *self)
+{
+    if (!self->closed)
+        return 0;
+    PyErr_Format(PyExc_ValueError, "I/O operation on closed file %R", self->path);
+    return -1;
+}
+
+static int pin(file_object *self)
+{
+    if (check_open(self) < 0)
+        return -1;
+    self->pins++;
+    return 0;
+}
+
+/* Freeing the handle early lets a closed engine's workers stop while this object lives on. */
+static void unpin(file_object *self)
+{
+    if (--self->pins > 0 || !self->closed)
+        return;
+    ferry_file *handle = self->handle;
+    self->handle = NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    ferry_file_free(handle);
+    PyEval_RestoreThread(thread);
+}
+
+/* ---- Opening ---- */
+
+static int open_handle(file_object *self, PyObject *engine)
+{
+    PyObject *encoded_path;
+    if (!PyUnicode_FSConverter(self->path, (void *)&encoded_path))
+        return -1;
+    ferry_engine *engine_handle;
+    int rc = engine_pin(engine, &engine_handle);
+    if (rc == 0) {
+        const char *path = PyBytes_AsString(encoded_path);
+        PyThreadState *thread = PyEval_SaveThread();
+        rc = ferry_file_open(engine_handle, path, self->flags, &self->handle);
+        PyEval_RestoreThread(thread);
+        if (rc < 0)
+            raise_last_error(self->path);
+        engine_unpin(engine);
+    }
+    Py_DECREF(encoded_path);
+    return rc;
+}
+
+static PyObject *open_file(PyObject *path, unsigned flags, PyObject *engine)
+{
+    file_object *self = (file_object *)PyType_GenericAlloc(file_type, 0);
+    if (!self)
+        return NULL;
+    list_init(&self->in_open_files);
+    list_init(&self->transfers);
+    self->flags = flags;
+    self->opener = getpid();
+    self->path = PyOS_FSPath(path);
+    if (!self->path || open_handle(self, engine) < 0) {
+        Py_DECREF(&self->base);
+        return NULL;
+    }
+    list_move_to_end(&open_files, &self->in_open_files);
+    return &self->base;
+}
+
+static PyObject *file_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObject *keywords)
+{
+    static char *names[] = {"path", "mode", "create", "engine", NULL};
+    PyObject *path, *engine = Py_None;
+    const char *mode = "r";
+    int create = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O|s$pO:File", names, &path, &mode, &create,
+                                     &engine))
+        return NULL;
+    if (strcmp(mode, "w") == 0)
+        return open_file(path, FERRY_OPEN_WRITE | FERRY_OPEN_CREATE | FERRY_OPEN_TRUNCATE, engine);
+    if (strcmp(mode, "r+") == 0)
+        return open_file(path, FERRY_OPEN_WRITE | (create ? FERRY_OPEN_CREATE : 0), engine);
+    if (strcmp(mode, "r") != 0)
+        return PyErr_Format(PyExc_ValueError, "mode must be 'r', 'w' or 'r+', not '%s'", mode);
+    if (create)
+        return PyErr_Format(PyExc_ValueError, "create=True needs mode 'r+'");
+    return open_file(path, FERRY_OPEN_READ, engine);
+}
+
+static PyObject *open_replacement(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords)
+{
+    static char *names[] = {"path", "durable", "engine", NULL};
+    PyObject *path, *engine = Py_None;
+    int durable = 1;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O|$pO:open_replacement", names, &path,
+                                     &durable, &engine))
+        return NULL;
+    return open_file(path, FERRY_OPEN_REPLACE | (durable ? 0 : FERRY_OPEN_NOT_DURABLE), engine);
+}
+
+/* ---- Transfers ---- */
+
+static int check_can_start(const file_object *self, bool is_write)
+{
+    if (check_open(self) < 0)
+        return -1;
+    if (!is_write || is_writable(self))
+        return 0;
+    raise_not_writable(self->path);
+    return -1;
+}
+
+/* offset may be NULL, for 0. */
+static int borrow_segment(struct transfer *transfer, size_t index, PyObject *memory,
+                          PyObject *offset, ferry_segment *segment)
+{
+    if ((offset && parse_byte_count(offset, "offset", &segment->offset) < 0) ||
+        borrow_memory(memory, !transfer->is_write, &transfer->loans[index], segment) < 0)
+        return -1;
+    transfer->size += segment->size;
+    return 0;
+}
+
+static int borrow_pair(struct transfer *transfer, size_t index, PyObject *pair,
+                       ferry_segment *segment)
+{
+    if (!(PyTuple_Check(pair) || PyList_Check(pair)) || PySequence_Size(pair) != 2) {
+        PyErr_Format(PyExc_TypeError, "item %zu must be a pair of a tensor and an offset", index);
+        return -1;
+    }
+    PyObject *fixed = PySequence_Tuple(pair);
+    PyObject *offset = fixed ? PyTuple_GetItem(fixed, 1) : NULL;
+    int rc =
+        offset ? borrow_segment(transfer, index, PyTuple_GetItem(fixed, 0), offset, segment) : -1;
+    Py_XDECREF(fixed);
+    return rc;
+}
+
+static int submit(file_object *self, struct transfer *transfer, const ferry_segment *segments,
+                  bool validate)
+{
+    if (pin(self) < 0)
+        return -1;
+    ferry_transfer_options options = {.struct_size = sizeof options,
+                                      .validate = validate ? FERRY_ON : FERRY_OFF};
+    PyThreadState *thread = PyEval_SaveThread();
+    int rc = (transfer->is_write ? ferry_write_many : ferry_read_many)(
+        self->handle, segments, transfer->loan_count, &options, &transfer->request);
+    PyEval_RestoreThread(thread);
+    if (rc == 0)
+        transfer_track(transfer, &self->transfers);
+    else if (check_open(self) == 0)
+        raise_last_error(self->path);
+    unpin(self);
+    return rc;
+}
+
+/* Takes over transfer and the segments' layouts. borrowed is false if an exception is set. */
+static PyObject *start(file_object *self, struct transfer *transfer, ferry_segment *segments,
+                       bool borrowed, bool validate)
+{
+    size_t count = transfer->loan_count;
+    bool started = borrowed && submit(self, transfer, segments, validate) == 0;
+    for (size_t i = 0; i < count; i++)
+        segment_free_layout(&segments[i]);
+    transfers_reap();
+    if (started)
+        return request_wrap(transfer, &self->base, self->path);
+    transfer_release(transfer);
+    return NULL;
+}
+
+static PyObject *start_one(file_object *self, bool is_write, PyObject *args, PyObject *keywords)
+{
+    char *names[] = {is_write ? "source" : "into", "offset", "validate", NULL};
+    PyObject *memory, *offset = NULL;
+    int validate = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, is_write ? "O|O$p:write" : "O|O$p:read", names,
+                                     &memory, &offset, &validate) ||
+        check_can_start(self, is_write) < 0)
+        return NULL;
+    struct transfer *transfer = transfer_create(1, is_write);
+    if (!transfer)
+        return NULL;
+    ferry_segment segment = {0};
+    bool borrowed = borrow_segment(transfer, 0, memory, offset, &segment) == 0;
+    return start(self, transfer, &segment, borrowed, validate);
+}
+
+static PyObject *start_many(file_object *self, bool is_write, PyObject *args, PyObject *keywords)
+{
+    static char *names[] = {"pairs", "validate", NULL};
+    PyObject *iterable;
+    int validate = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords,
+                                     is_write ? "O|$p:write_many" : "O|$p:read_many", names,
+                                     &iterable, &validate) ||
+        check_can_start(self, is_write) < 0)
+        return NULL;
+    PyObject *pairs = PySequence_Tuple(iterable);
+    if (!pairs)
+        return NULL;
+
+    PyObject *request = NULL;
+    size_t count = (size_t)PyTuple_Size(pairs);
+    ferry_segment *segments = PyMem_Calloc(count, sizeof *segments);
+    struct transfer *transfer = segments ? transfer_create(count, is_write) : NULL;
+    if (transfer) {
+        int rc = 0;
+        for (size_t i = 0; rc == 0 && i < count; i++)
+            rc = borrow_pair(transfer, i, PyTuple_GetItem(pairs, (Py_ssize_t)i), &segments[i]);
+        request = start(self, transfer, segments, rc == 0, validate);
+    } else {
+        PyErr_NoMemory();
+    }
+    PyMem_Free(segments);
+    Py_DECREF(pairs);
+    return request;
+}
+
+static PyObject *file_read(file_object *self, PyObject *args, PyObject *keywords)
+{
+    return start_one(self, false, args, keywords);
+}
+
+static PyObject *file_write(file_object *self, PyObject *args, PyObject *keywords)
+{
+    return start_one(self, true, args, keywords);
+}
+
+static PyObject *file_read_many(file_object *self, PyObject *args, PyObject *keywords)
+{
+    return start_many(self, false, args, keywords);
+}
+
+static PyObject *file_write_many(file_object *self, PyObject *args, PyObject *keywords)
+{
+    return start_many(self, true, args, keywords);
+}
+
+/* ---- Syncing and closing ---- */
+
+static int wait_for_requests(void *handle, int64_t timeout_ns)
+{
+    return ferry_file_drain(handle, timeout_ns);
+}
+
+/* The library's sync and close wait too, but can't be interrupted. Needs a pin. */
+static int drain(file_object *self)
+{
+    int rc = wait_interruptibly(wait_for_requests, self->handle, FERRY_FOREVER);
+    return rc == WAIT_INTERRUPTED ? -1 : 0;
+}
+
+static int abort_handle(ferry_file *handle)
+{
+    ferry_file_abort(handle);
+    return 0;
+}
+
+/* Call a function that ends every request so far, and give their memory back. Needs a pin. */
+static int settle(file_object *self, int (*step)(ferry_file *))
+{
+    PyThreadState *thread = PyEval_SaveThread();
+    int rc = step(self->handle);
+    PyEval_RestoreThread(thread);
+    if (rc < 0)
+        raise_last_error(self->path);
+    transfers_end_done_loans(&self->transfers);
+    transfers_reap();
+    return rc < 0 ? -1 : 0;
+}
+
+/* Needs a pin. */
+static int shut(file_object *self, int (*step)(ferry_file *))
+{
+    self->closed = true;
+    list_remove(&self->in_open_files);
+    return settle(self, step);
+}
+
+static PyObject *file_sync(file_object *self, PyObject *Py_UNUSED(args))
+{
+    if (pin(self) < 0)
+        return NULL;
+    bool synced = drain(self) == 0 && settle(self, ferry_file_sync) == 0;
+    unpin(self);
+    return synced ? Py_NewRef(Py_None) : NULL;
+}
+
+static int close_file(file_object *self, bool discard)
+{
+    if (!self->handle)
+        return 0;
+    self->pins++;
+    int rc = discard ? 0 : drain(self);
+    if (rc == 0)
+        rc = shut(self, discard ? abort_handle : ferry_file_close);
+    unpin(self);
+    return rc;
+}
+
+static PyObject *file_close(file_object *self, PyObject *Py_UNUSED(args))
+{
+    return close_file(self, false) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *file_enter(file_object *self, PyObject *Py_UNUSED(args))
+{
+    return check_open(self) < 0 ? NULL : Py_NewRef(&self->base);
+}
+
+static PyObject *file_exit(file_object *self, PyObject *args)
+{
+    PyObject *type, *value, *traceback;
+    if (!PyArg_UnpackTuple(args, "__exit__", 3, 3, &type, &value, &traceback))
+        return NULL;
+    bool discard = type != Py_None && is_replacement(self);
+    return close_file(self, discard) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+/* A replacement that nobody closed may be incomplete, and a parent reports its own failures. */
+static bool owes_report(const file_object *self)
+{
+    return !is_replacement(self) && self->opener == getpid();
+}
+
+static void file_dealloc(file_object *self)
+{
+    if (self->handle) {
+        saved_error pending = save_error();
+        self->pins++;
+        if (shut(self, owes_report(self) ? ferry_file_close : abort_handle) < 0)
+            PyErr_WriteUnraisable(self->path);
+        unpin(self);
+        restore_error(pending);
+    }
+    while (!list_is_empty(&self->transfers))
+        list_remove(self->transfers.next);
+    Py_XDECREF(self->path);
+    free_instance(&self->base);
+}
+
+void files_finish_at_exit(void)
+{
+    while (!list_is_empty(&open_files)) {
+        file_object *self = LIST_ITEM(open_files.next, file_object, in_open_files);
+        list_remove(&self->in_open_files);
+        if (!owes_report(self))
+            continue;
+        Py_INCREF(&self->base);
+        self->pins++;
+        /* Readers stay open for exit handlers that run after this one. */
+        if (drain(self) < 0 || (is_writable(self) && shut(self, ferry_file_close) < 0))
+            PyErr_WriteUnraisable(self->path);
+        unpin(self);
+        Py_DECREF(&self->base);
+    }
+}
+
+/* ---- The type ---- */
+
+static PyObject *file_get_closed(PyObject *self, void *Py_UNUSED(context))
+{
+    return PyBool_FromLong(((file_object *)self)->closed);
+}
+
+static PyObject *file_get_size(PyObject *object, void *Py_UNUSED(context))
+{
+    file_object *self = (file_object *)object;
+    if (pin(self) < 0)
+        return NULL;
+    uint64_t size;
+    PyThreadState *thread = PyEval_SaveThread();
+    int rc = ferry_file_size(self->handle, &size);
+    PyEval_RestoreThread(thread);
+    PyObject *result = rc < 0 ? raise_last_error(self->path) : PyLong_FromUnsignedLongLong(size);
+    unpin(self);
+    return result;
+}
+
+static PyObject *file_repr(file_object *self)
+{
+    return PyUnicode_FromFormat("<%stensorferry.File %R>", self->closed ? "closed " : "",
+                                self->path);
+}
+
+static PyGetSetDef file_attributes[] = {
+    {"closed", file_get_closed, NULL, "Whether the file has been closed.", NULL},
+    {"size", file_get_size, NULL, "The size in bytes. Unfinished writes may or may not count.",
+     NULL},
+    {0},
+};
+
+static PyMethodDef file_methods[] = {
+    {"read", AS_METHOD(file_read), METH_VARARGS | METH_KEYWORDS,
+     "read($self, /, into, offset=0, *, validate=False)\n--\n\n"
+     "Start filling all of into from offset, and return the Request."},
+    {"write", AS_METHOD(file_write), METH_VARARGS | METH_KEYWORDS,
+     "write($self, /, source, offset=0, *, validate=False)\n--\n\n"
+     "Start writing all of source at offset, and return the Request."},
+    {"read_many", AS_METHOD(file_read_many), METH_VARARGS | METH_KEYWORDS,
+     "read_many($self, /, pairs, *, validate=False)\n--\n\n"
+     "Start one Request that fills each (into, offset)."},
+    {"write_many", AS_METHOD(file_write_many), METH_VARARGS | METH_KEYWORDS,
+     "write_many($self, /, pairs, *, validate=False)\n--\n\n"
+     "Start one Request that writes each (source, offset). Of two that overlap, the later wins."},
+    {"sync", AS_METHOD(file_sync), METH_NOARGS,
+     "sync($self, /)\n--\n\n"
+     "Wait for every request so far and make the file durable.\n\n"
+     "Raises the error of a failed write that nobody waited for."},
+    {"close", AS_METHOD(file_close), METH_NOARGS,
+     "close($self, /)\n--\n\n"
+     "Wait for every request and close, without syncing.\n\n"
+     "Raises the error of a failed write that nobody waited for."},
+    {"__enter__", AS_METHOD(file_enter), METH_NOARGS, NULL},
+    {"__exit__", AS_METHOD(file_exit), METH_VARARGS, NULL},
+    {0},
+};
+
+static PyType_Slot file_slots[] = {
+    {Py_tp_doc, "File(path, mode='r', *, create=False, engine=None)\n--\n\n"
+                "A regular file whose reads and writes run in the background.\n\n"
+                "'r' reads, 'w' empties or makes the file, and 'r+' updates it;\n"
+                "with create=True, 'r+' also makes it."},
+    {Py_tp_new, file_new},
+    {Py_tp_dealloc, file_dealloc},
+    {Py_tp_repr, file_repr},
+    {Py_tp_methods, file_methods},
+    {Py_tp_getset, file_attributes},
+    {0},
+};
+
+static PyType_Spec file_spec = {
+    .name = "tensorferry.File",
+    .basicsize = sizeof(file_object),
+    .flags = FINAL_TYPE,
+    .slots = file_slots,
+};
+
+static PyMethodDef functions[] = {
+    {"open_replacement", AS_METHOD(open_replacement), METH_VARARGS | METH_KEYWORDS,
+     "open_replacement(path, *, durable=True, engine=None)\n--\n\n"
+     "A new File that atomically takes path's place when it is closed.\n\n"
+     "It is thrown away if it is dropped, or its with block ends in an exception."},
+    {0},
+};
+
+int file_add_to_module(PyObject *module)
+{
+    file_type = add_type(module, &file_spec);
+    return file_type ? PyModule_AddFunctions(module, functions) : -1;
+}

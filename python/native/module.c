@@ -1,0 +1,51 @@
+/* tensorferry._native: a thin layer over the public C API. */
+#include <Python.h>
+#include <tensorferry.h>
+
+#include "buffer.h"
+#include "engine.h"
+#include "file.h"
+#include "mailbox.h"
+#include "request.h"
+#include "transfer.h"
+
+static PyObject *finish_at_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    transfers_stop_scheduling();
+    files_finish_at_exit();
+    return Py_NewRef(Py_None);
+}
+
+static int register_exit_handler(void)
+{
+    static PyMethodDef definition = {"finish_at_exit", finish_at_exit, METH_NOARGS, NULL};
+    PyObject *atexit = PyImport_ImportModule("atexit");
+    PyObject *handler = atexit ? PyCFunction_New(&definition, NULL) : NULL;
+    PyObject *result = handler ? PyObject_CallMethod(atexit, "register", "O", handler) : NULL;
+    int rc = result ? 0 : -1;
+    Py_XDECREF(result);
+    Py_XDECREF(handler);
+    Py_XDECREF(atexit);
+    return rc;
+}
+
+static PyModuleDef module_definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "tensorferry._native",
+    .m_size = -1,
+};
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    PyObject *module = PyModule_Create(&module_definition);
+    if (!module)
+        return NULL;
+    if (PyModule_AddStringConstant(module, "__version__", ferry_version()) < 0 ||
+        buffer_add_to_module(module) < 0 || engine_add_to_module(module) < 0 ||
+        file_add_to_module(module) < 0 || mailbox_add_to_module(module) < 0 ||
+        request_add_to_module(module) < 0 || transfers_init() < 0 || register_exit_handler() < 0)
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,151 @@
+#include "transfer.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+
+#include "errors.h"
+
+/* Workers share only these atomics with Python threads, so there is no lock for fork to strand. */
+static _Atomic(struct transfer *) finished;
+static atomic_bool reap_scheduled;
+static atomic_bool scheduling_stopped;
+static atomic_uint threads_scheduling;
+
+/* Takes the place of a transfer's notices once they have been posted. */
+static struct notice all_posted;
+
+struct transfer *transfer_create(size_t loan_count, bool is_write)
+{
+    struct transfer *created = PyMem_Calloc(1, sizeof *created + loan_count * sizeof(struct loan));
+    if (!created) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    list_init(&created->in_owner);
+    created->users = 1;
+    created->is_write = is_write;
+    created->loan_count = loan_count;
+    return created;
+}
+
+static int reap_on_main_thread(void *Py_UNUSED(context))
+{
+    atomic_store(&reap_scheduled, false);
+    transfers_reap();
+    return 0;
+}
+
+/* Frees a dropped request's memory even if the program never calls us again. Needs no GIL. */
+static void schedule_reap(void)
+{
+    if (atomic_exchange(&reap_scheduled, true))
+        return;
+    atomic_fetch_add(&threads_scheduling, 1);
+    if (!atomic_load(&scheduling_stopped) && Py_AddPendingCall(reap_on_main_thread, NULL) < 0)
+        atomic_store(&reap_scheduled, false);
+    atomic_fetch_sub(&threads_scheduling, 1);
+}
+
+void transfers_stop_scheduling(void)
+{
+    atomic_store(&scheduling_stopped, true);
+    while (atomic_load(&threads_scheduling) > 0)
+        sched_yield();
+}
+
+/* Runs on a worker. */
+static void report_finished(void *context)
+{
+    struct transfer *self = context;
+    for (struct notice *each = atomic_exchange(&self->notices, &all_posted), *next; each;
+         each = next) {
+        next = each->next;
+        notice_post(each);
+    }
+    self->next_finished = atomic_load(&finished);
+    while (!atomic_compare_exchange_weak(&finished, &self->next_finished, self))
+        continue;
+    schedule_reap();
+}
+
+void transfer_track(struct transfer *transfer, list_node *owners_list)
+{
+    list_move_to_end(owners_list, &transfer->in_owner);
+    transfer->users++;
+    /* Only a second callback is refused. */
+    (void)ferry_request_on_done(transfer->request, report_finished, transfer);
+}
+
+void transfer_notify(struct transfer *transfer, struct notice *notice)
+{
+    notice->next = atomic_load(&transfer->notices);
+    while (notice->next != &all_posted)
+        if (atomic_compare_exchange_weak(&transfer->notices, &notice->next, notice))
+            return;
+    notice_post(notice);
+}
+
+void transfer_end_loans(struct transfer *transfer)
+{
+    list_remove(&transfer->in_owner);
+    if (transfer->loan_count == 0)
+        return;
+    /* Ending a loan can run finalizers and switch threads, and either may come back here. */
+    saved_error pending = save_error();
+    while (transfer->loan_count > 0)
+        loan_end(&transfer->loans[--transfer->loan_count]);
+    restore_error(pending);
+}
+
+void transfer_release(struct transfer *transfer)
+{
+    if (--transfer->users > 0)
+        return;
+    transfer_end_loans(transfer);
+    ferry_request_free(transfer->request);
+    PyMem_Free(transfer);
+}
+
+void transfers_end_done_loans(list_node *owners_list)
+{
+    /* Choose first, since ending a loan lets other threads change the owner's list. */
+    list_node done;
+    list_init(&done);
+    for (list_node *node = owners_list->next, *next; node != owners_list; node = next) {
+        next = node->next;
+        if (ferry_request_done(LIST_ITEM(node, struct transfer, in_owner)->request))
+            list_move_to_end(&done, node);
+    }
+    while (!list_is_empty(&done)) {
+        struct transfer *each = LIST_ITEM(done.next, struct transfer, in_owner);
+        each->users++;
+        transfer_end_loans(each);
+        transfer_release(each);
+    }
+}
+
+void transfers_reap(void)
+{
+    if (!atomic_load(&finished))
+        return;
+    for (struct transfer *each = atomic_exchange(&finished, NULL), *next; each; each = next) {
+        next = each->next_finished;
+        transfer_end_loans(each);
+        transfer_release(each);
+    }
+}
+
+static void forget_parents_workers(void)
+{
+    atomic_store(&threads_scheduling, 0);
+    atomic_store(&reap_scheduled, false);
+}
+
+int transfers_init(void)
+{
+    if (pthread_atfork(NULL, NULL, forget_parents_workers) == 0)
+        return 0;
+    PyErr_NoMemory();
+    return -1;
+}

@@ -1,0 +1,55 @@
+/*
+ * A request together with the memory that it has borrowed.
+ *
+ * A transfer outlives a dropped Request. When it finishes, the worker puts it on a lock-free list,
+ * and a Python thread later ends its loans. Every function here needs the GIL; all but
+ * transfer_create() keep an exception that is already set.
+ */
+#ifndef NATIVE_TRANSFER_H
+#define NATIVE_TRANSFER_H
+
+#include <Python.h>
+#include <tensorferry.h>
+
+#include "borrow.h"
+#include "list.h"
+#include "mailbox.h"
+
+struct transfer {
+    list_node in_owner; /* Linked from transfer_track() until the loans end. */
+    struct transfer *next_finished;
+    _Atomic(struct notice *) notices;
+    ferry_request *request;
+    uint64_t size;
+    size_t users;
+    bool is_write;
+    size_t loan_count;
+    struct loan loans[];
+};
+
+/* The caller fills the loans, sets request and size, and is the first user. */
+struct transfer *transfer_create(size_t loan_count, bool is_write);
+
+/* Keep a started transfer until it finishes, on its owner's list of those that hold memory. */
+void transfer_track(struct transfer *transfer, list_node *owners_list);
+
+/* Post notice when the transfer has finished: at once if it has. */
+void transfer_notify(struct transfer *transfer, struct notice *notice);
+
+/* Give the memory back. The request must be done, or never started. May be repeated. */
+void transfer_end_loans(struct transfer *transfer);
+
+void transfer_release(struct transfer *transfer);
+
+/* End the loans of those on an owner's list that are done, even if no worker has said so yet. */
+void transfers_end_done_loans(list_node *owners_list);
+
+/* End the loans of every transfer that workers have reported, at constant cost for each. */
+void transfers_reap(void);
+
+/* Stop workers from asking the interpreter to reap, since it is about to go away. */
+void transfers_stop_scheduling(void);
+
+int transfers_init(void);
+
+#endif

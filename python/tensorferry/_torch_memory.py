@@ -1,0 +1,74 @@
+"""Where a torch tensor's values lie. The extension imports this only after torch."""
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+# The item size, the shape, the strides in bytes and the sign bytes, as in ferry_layout.
+Layout = tuple[int, tuple[int, ...], tuple[int, ...], int]
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_SIGN_BIT_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def locate(tensor: Tensor, writable: bool) -> tuple[object, int, int, Layout | None]:
+    """Give the storage to keep alive, the first item's address, the size and the layout.
+
+    The layout is None for one plain run of bytes. This runs once for each tensor of a batch.
+    """
+    if (
+        type(tensor) not in _PLAIN_TYPES
+        or not tensor.is_cpu
+        or tensor.layout is not torch.strided
+        or tensor.is_quantized
+        or tensor.is_nested
+    ):
+        _refuse_unless_dense_on_cpu(tensor)
+
+    storage = tensor.untyped_storage()
+    address = tensor.data_ptr()
+    size = extent = tensor.nbytes
+    layout = None
+    if size:
+        if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_conj():
+            item_size, shape = tensor.element_size(), tuple(tensor.shape)
+            strides = tuple(stride * item_size for stride in tensor.stride())
+            layout = (item_size, shape, strides, _sign_bytes(tensor))
+            extent = item_size + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        # Sharded training frees a parameter by resizing its storage to nothing.
+        start = storage.data_ptr()
+        if not start or address + extent > start + storage.nbytes():
+            raise ValueError("the tensor's storage has been freed, or is too small for its shape")
+    if writable:
+        increment_version(tensor)
+    return storage, address, size, layout
+
+
+def _refuse_unless_dense_on_cpu(tensor: Tensor) -> None:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        kind = type(tensor).__name__
+    elif not tensor.is_cpu:
+        kind = tensor.device.type
+    elif tensor.is_nested:
+        kind = "nested"
+    elif tensor.layout is not torch.strided:
+        kind = str(tensor.layout)
+    elif tensor.is_quantized:
+        kind = "quantized"
+    else:
+        return
+    raise TypeError(f"expected a dense tensor on the CPU, not a {kind} tensor")
+
+
+def _sign_bytes(tensor: Tensor) -> int:
+    """Which of an item's bytes hold a sign that is stored flipped."""
+    last_byte = 1 << (tensor.element_size() - 1)
+    if tensor.is_complex():
+        real_sign = last_byte >> (tensor.element_size() // 2)
+        negated = real_sign | last_byte if tensor.is_neg() else 0
+        return negated ^ last_byte if tensor.is_conj() else negated
+    if not tensor.is_neg():
+        return 0
+    if tensor.dtype not in _SIGN_BIT_FLOATS:
+        raise TypeError(f"call resolve_neg() on a lazily negated {tensor.dtype} tensor first")
+    return last_byte
