@@ -7,7 +7,7 @@
 #include "measure.h"
 
 /* Together these keep every total of bytes within 64 bits. */
-#define MOST_BYTES (UINT64_C(1) << 50)
+#define MOST_BYTES (UINT64_C(1000) << 40)
 enum { MOST_PROCESSES = 1024, MOST_LOOPS = 1000000 };
 
 static const char description[] =

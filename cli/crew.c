@@ -44,12 +44,12 @@ static int start_workers(const crew_job *job, worker *workers, const sigset_t *u
     for (unsigned process = 0; process < job->processes; process++) {
         pid_t pid = fork();
         if (pid < 0)
-            return complain(STATUS_FAILED, "can't start process %u of %u: %s", process + 1,
+            return complain(STATUS_FAILED, "cannot start process %u of %u: %s", process + 1,
                             job->processes, strerror(errno));
         if (pid == 0) {
             this_worker = &workers[process];
             if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != parent)
-                crew_fail("can't tie a worker's life to its parent's");
+                crew_fail("cannot tie a worker's life to its parent's");
             pthread_sigmask(SIG_SETMASK, usual_mask, NULL);
             job->work(job->context, process);
             exit(STATUS_OK);
@@ -129,7 +129,7 @@ int crew_run(const crew_job *job)
     worker *workers =
         mmap(NULL, workers_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (workers == MAP_FAILED)
-        return complain(STATUS_FAILED, "can't share memory with workers: %s", strerror(errno));
+        return complain(STATUS_FAILED, "cannot share memory with workers: %s", strerror(errno));
 
     sigset_t awaited;
     sigset_t usual_mask;

@@ -19,7 +19,7 @@ const flag engine_flags[] = {
     {"block-size", "SIZE", "the most bytes in one device request", .set = set_knob},
     {"queue-depth", "N", "device requests that each thread keeps in flight", .set = set_knob},
     {"threads", "N", "the engine's threads", .set = set_knob},
-    {"staging-bytes", "SIZE", "memory for data that can't go straight to the device",
+    {"staging-bytes", "SIZE", "memory for data that cannot go straight to the device",
      .set = set_knob},
     {"direct", NULL, "insist on direct I/O; off uses the page cache", .set = set_knob},
     {"single-submit", NULL, "hand the kernel one block per call, not a batch", .set = set_knob},

@@ -42,16 +42,16 @@ static uint64_t now_ns(clockid_t clock)
 }
 
 /* The library's message would name /proc/self/fd, which says nothing about the drive. */
-static void require(const lane *self, const char *action, int rc)
+static void require(const lane *self, int rc)
 {
     if (rc < 0)
-        crew_fail("can't %s in '%s': %s", action, self->directory, ferry_last_error()->reason);
+        crew_fail("in '%s': %s", self->directory, ferry_last_error()->reason);
 }
 
 static ferry_stats engine_stats(const lane *self)
 {
     ferry_stats stats = {.struct_size = sizeof stats};
-    require(self, "get the statistics", ferry_engine_get_stats(self->engine, &stats));
+    require(self, ferry_engine_get_stats(self->engine, &stats));
     return stats;
 }
 
@@ -71,20 +71,20 @@ static void time_transfer(const lane *self, unsigned loop, operation which)
     scoreboard *board = self->board;
     unsigned flags = which == OPERATION_READ ? FERRY_OPEN_READ : FERRY_OPEN_WRITE;
     ferry_file *file = NULL;
-    require(self, "open a file", ferry_file_open(self->engine, self->scratch.path, flags, &file));
+    require(self, ferry_file_open(self->engine, self->scratch.path, flags, &file));
     sample taken = {.cold = scratch_evict(&self->scratch, self->size)};
     ferry_stats before = engine_stats(self);
 
     pthread_barrier_wait(&board->barrier);
     taken.start_ns = now_ns(CLOCK_MONOTONIC);
     taken.cpu_start_ns = now_ns(CLOCK_PROCESS_CPUTIME_ID);
-    require(self, operation_name(which), transfer(self, file, which));
+    require(self, transfer(self, file, which));
     taken.cpu_end_ns = now_ns(CLOCK_PROCESS_CPUTIME_ID);
     taken.end_ns = now_ns(CLOCK_MONOTONIC);
     /* Untimed work must not take the drive or a core from a lane that is still being timed. */
     pthread_barrier_wait(&board->barrier);
 
-    require(self, "close a file", ferry_file_close(file));
+    require(self, ferry_file_close(file));
     ferry_file_free(file);
     ferry_stats after = engine_stats(self);
     taken.zero_copy_bytes = after.zero_copy_bytes - before.zero_copy_bytes;
@@ -109,7 +109,7 @@ static void validate_file(const lane *self, pattern expected)
 {
     unsigned char *chunk = malloc(READ_BACK_BYTES);
     if (!chunk)
-        crew_fail("can't validate: %s", strerror(ENOMEM));
+        crew_fail("cannot validate: %s", strerror(ENOMEM));
     scratch_evict(&self->scratch, self->size);
 
     for (size_t offset = 0; offset < self->size; offset += READ_BACK_BYTES) {
@@ -120,7 +120,7 @@ static void validate_file(const lane *self, pattern expected)
             ssize_t count =
                 pread(self->scratch.fd, chunk + filled, wanted - filled, (off_t)(offset + filled));
             if (count <= 0)
-                crew_fail("validation failed in '%s': can't read byte %zu back: %s",
+                crew_fail("validation failed in '%s': cannot read byte %zu back: %s",
                           self->directory, offset + filled,
                           count < 0 ? strerror(errno) : "the file ends there");
             filled += (size_t)count;
@@ -144,7 +144,7 @@ static void run_loop(const lane *self, unsigned loop)
 
     pattern_fill(bytes, self->data, self->size);
     if (work->new_files && (ftruncate(self->scratch.fd, 0) < 0 || fsync(self->scratch.fd) < 0))
-        crew_fail("can't empty a file in '%s': %s", self->directory, strerror(errno));
+        crew_fail("cannot empty a file in '%s': %s", self->directory, strerror(errno));
     time_transfer(self, loop, OPERATION_WRITE);
     if (work->validate) {
         validate_file(self, bytes);
@@ -163,10 +163,10 @@ static void *run_lane(void *argument)
 
     void *buffer = NULL;
     if (ferry_buffer_alloc(self->size + misalignment, &buffer) < 0)
-        crew_fail("not enough memory: can't allocate %zu bytes", self->size + misalignment);
+        crew_fail("not enough memory: cannot allocate %zu bytes", self->size + misalignment);
     self->data = (unsigned char *)buffer + misalignment;
     if (ferry_engine_create(&work->engine, &self->engine) < 0)
-        crew_fail("can't start an engine: %s", ferry_last_error()->message);
+        crew_fail("cannot start an engine: %s", ferry_last_error()->message);
 
     for (unsigned loop = WARM_UP_LOOP; loop <= work->loops; loop++)
         run_loop(self, loop);
@@ -191,7 +191,7 @@ void lanes_run(scoreboard *board, unsigned process)
                           .size = workload_share(work, i)};
         int rc = scratch_create(lanes[i].directory, &lanes[i].scratch);
         if (rc < 0)
-            crew_fail("can't make a file in '%s': %s", lanes[i].directory, strerror(-rc));
+            crew_fail("cannot make a file in '%s': %s", lanes[i].directory, strerror(-rc));
     }
     /* Nothing that can fail starts until all files are nameless: a failure kills everyone. */
     pthread_barrier_wait(&board->files_made);
@@ -199,7 +199,7 @@ void lanes_run(scoreboard *board, unsigned process)
     for (size_t i = 0; i < count; i++) {
         int error = pthread_create(&lanes[i].thread, NULL, run_lane, &lanes[i]);
         if (error)
-            crew_fail("can't start a thread: %s", strerror(error));
+            crew_fail("cannot start a thread: %s", strerror(error));
     }
     for (size_t i = 0; i < count; i++) {
         pthread_join(lanes[i].thread, NULL);

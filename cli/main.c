@@ -77,6 +77,6 @@ int main(int argc, char **argv)
 
     int status = dispatch(argc, argv);
     if (status == STATUS_OK && (fflush(stdout) != 0 || ferror(stdout)))
-        return complain(STATUS_FAILED, "can't write to standard output: %s", strerror(errno));
+        return complain(STATUS_FAILED, "cannot write to standard output: %s", strerror(errno));
     return status;
 }

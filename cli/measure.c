@@ -27,7 +27,7 @@ static int resolve_engine(const workload *work, measurement *result)
         ferry_engine_get_options(engine, &result->engine) < 0) {
         const ferry_error *error = ferry_last_error();
         status = complain(error->kind == FERRY_ERROR_ARGUMENT ? STATUS_USAGE : STATUS_FAILED,
-                          "can't start an engine: %s", error->message);
+                          "cannot start an engine: %s", error->message);
     } else {
         snprintf(result->backend, sizeof result->backend, "%s", result->engine.backend);
         result->engine.backend = result->backend;
@@ -182,7 +182,7 @@ int measure(const workload *work, measurement *result)
     scoreboard *board = NULL;
     int rc = scoreboard_create(work, &board);
     if (rc != 0)
-        return complain(STATUS_FAILED, "can't share %zu bytes with the workers: %s",
+        return complain(STATUS_FAILED, "cannot share %zu bytes with the workers: %s",
                         scoreboard_bytes(work), strerror(-rc));
 
     status = crew_run(&(crew_job){.processes = work->processes,

@@ -24,13 +24,13 @@ static int probe(const char *directory, file_system *found)
     scratch_file file;
     int rc = scratch_create(directory, &file);
     if (rc < 0)
-        return complain(STATUS_FAILED, "can't make a file in '%s': %s", directory, strerror(-rc));
+        return complain(STATUS_FAILED, "cannot make a file in '%s': %s", directory, strerror(-rc));
 
     int status = STATUS_OK;
     struct stat identity;
     struct statfs space;
     if (fstat(file.fd, &identity) < 0 || fstatfs(file.fd, &space) < 0) {
-        status = complain(STATUS_FAILED, "can't examine '%s': %s", directory, strerror(errno));
+        status = complain(STATUS_FAILED, "cannot examine '%s': %s", directory, strerror(errno));
     } else {
         found->device = identity.st_dev;
         /* A file system without a size reports no blocks at all. */
@@ -59,10 +59,13 @@ static int check_space(const workload *work, const file_system *systems, size_t 
 
 static int check_memory(const workload *work, const file_system *systems, uint64_t staging_bytes)
 {
-    uint64_t needed = work->processes * work->size_bytes + workload_lanes(work) * staging_bytes;
-    for (size_t directory = 0; directory < work->directory_count; directory++)
-        if (systems[directory].in_memory)
-            needed += work->processes * workload_share(work, directory);
+    uint64_t needed = 0;
+    for (size_t directory = 0; directory < work->directory_count; directory++) {
+        uint64_t data = workload_share(work, directory);
+        uint64_t staging = data < staging_bytes ? data : staging_bytes;
+        uint64_t file = systems[directory].in_memory ? data : 0;
+        needed += work->processes * (data + staging + file);
+    }
 
     uint64_t available = free_memory_bytes();
     if (needed <= available)

@@ -6,7 +6,7 @@
 
 /**
  * Check that each directory takes files and has the space, and that there is memory for
- * the data and for staging_bytes in each lane. Returns an exit status, having complained.
+ * the data and for what each lane may stage. Returns an exit status, having complained.
  */
 int room_check(const workload *work, uint64_t staging_bytes);
 
