@@ -176,8 +176,8 @@ enum {
     FERRY_OPEN_TRUNCATE = 1 << 2, /**< With WRITE: empty it. */
     /**
      * In place of the flags above: write a new file that takes the path's place, atomically
-     * and durably, at ferry_file_close(). Until then, and after any failure, the path is
-     * untouched. The new file gets the old one's permissions, or the umask's. A symlink
+     * and durably, at ferry_file_close(). Whatever fails, the path holds the old file or the
+     * whole new one. The new file gets the old one's permissions, or the umask's. A symlink
      * at the path is replaced, not followed.
      */
     FERRY_OPEN_REPLACE = 1 << 3,

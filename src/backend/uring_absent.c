@@ -1,0 +1,13 @@
+/* Stands in for uring.c in a build without liburing, so that asking for it says why not. */
+#include "backend/backend.h"
+#include "base/error.h"
+
+static int refuse(unsigned depth, int bell, ferry_queue **queue)
+{
+    (void)depth;
+    (void)bell;
+    (void)queue;
+    return ferry_refuse(-ENOSYS, NULL, "io_uring is not in this build, which had no liburing");
+}
+
+const ferry_backend ferry_uring_backend = {.name = "uring", .open = refuse};

@@ -1,0 +1,43 @@
+/* Recording the calling thread's latest failure. Each recorder returns the code. */
+#ifndef FERRY_BASE_ERROR_H
+#define FERRY_BASE_ERROR_H
+
+#include <errno.h>
+
+#include "tensorferry.h"
+
+/* path may be NULL. With add_cause, the text of the errno follows the reason. */
+__attribute__((format(printf, 6, 7))) void ferry_error_record(ferry_error_kind kind, int code,
+                                                              const char *path, uint64_t offset,
+                                                              bool add_cause, const char *format,
+                                                              ...);
+
+/* A macro, so that analyzers see that a failure never evaluates to 0. */
+#define FERRY_RECORD(kind, code, ...)                                                              \
+    __extension__({                                                                                \
+        int recorded_code = (code);                                                                \
+        recorded_code = recorded_code < 0 ? recorded_code : -EIO;                                  \
+        ferry_error_record(kind, recorded_code, __VA_ARGS__);                                      \
+        recorded_code;                                                                             \
+    })
+
+/* A system call failed: say what was being done. */
+#define ferry_fail(code, path, ...)                                                                \
+    FERRY_RECORD(FERRY_ERROR_SYSTEM, code, path, FERRY_NO_OFFSET, true, __VA_ARGS__)
+#define ferry_fail_at(code, path, offset, ...)                                                     \
+    FERRY_RECORD(FERRY_ERROR_SYSTEM, code, path, offset, true, __VA_ARGS__)
+/* The system is not as needed, and the errno's own text would not explain it. */
+#define ferry_refuse(code, path, ...)                                                              \
+    FERRY_RECORD(FERRY_ERROR_SYSTEM, code, path, FERRY_NO_OFFSET, false, __VA_ARGS__)
+/* The caller's arguments are wrong. */
+#define ferry_reject(code, path, ...)                                                              \
+    FERRY_RECORD(FERRY_ERROR_ARGUMENT, code, path, FERRY_NO_OFFSET, false, __VA_ARGS__)
+#define ferry_no_memory() ferry_fail(-ENOMEM, NULL, "cannot allocate")
+
+/* Copy the latest failure, to carry it to another thread. Release with free(); may be NULL. */
+ferry_error *ferry_error_save(void);
+
+/* Make a saved failure this thread's latest. Without one, only its code is known. */
+int ferry_error_restore(const ferry_error *saved, int code);
+
+#endif

@@ -1,0 +1,15 @@
+/* Starting and stopping an engine's workers, all or none. Hold start_lock once it is shared. */
+#ifndef FERRY_ENGINE_CREW_H
+#define FERRY_ENGINE_CREW_H
+
+#include "engine/engine.h"
+
+int ferry_crew_start(ferry_engine *engine);
+
+/* There must be no unfinished request. */
+void ferry_crew_stop(ferry_engine *engine);
+
+/* Release what the workers held, in a forked child, where they do not exist. */
+void ferry_crew_forget(ferry_engine *engine);
+
+#endif

@@ -1,0 +1,158 @@
+#include "engine/engine.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/sized.h"
+#include "engine/crew.h"
+#include "engine/fork.h"
+#include "engine/options.h"
+#include "engine/schedule.h"
+#include "os/wait.h"
+
+static ferry_engine *_Atomic default_engine;
+
+static void destroy(ferry_engine *engine)
+{
+    pthread_cond_destroy(&engine->file_changed);
+    pthread_mutex_destroy(&engine->lock);
+    pthread_mutex_destroy(&engine->start_lock);
+    free(engine);
+}
+
+static int start_first_that_works(ferry_engine *engine, const ferry_backend *const *backends)
+{
+    const char *wanted = engine->options.backend;
+    int rc = -ENOENT;
+    for (; *backends && rc < 0; backends++) {
+        if (wanted && strcmp(wanted, (*backends)->name) != 0)
+            continue;
+        if (engine->backend) {
+            size_t used = strlen(engine->fallback_reason);
+            (void)snprintf(engine->fallback_reason + used, sizeof engine->fallback_reason - used,
+                           "%s%s: %s", used ? "; " : "", engine->backend->name,
+                           ferry_last_error()->reason);
+        }
+        engine->backend = *backends;
+        engine->options.backend = engine->backend->name;
+        rc = ferry_crew_start(engine);
+    }
+    return rc;
+}
+
+int ferry_engine_create_on(const ferry_backend *const *backends,
+                           const ferry_engine_options *options, ferry_engine **out)
+{
+    if (!out)
+        return ferry_reject(-EINVAL, NULL, "engine is NULL");
+    *out = NULL;
+    ferry_engine *engine = calloc(1, sizeof *engine);
+    if (!engine)
+        return ferry_no_memory();
+    engine->users = engine->references = 1;
+    pthread_mutex_init(&engine->start_lock, NULL);
+    pthread_mutex_init(&engine->lock, NULL);
+    ferry_condition_init(&engine->file_changed);
+    ferry_list_init(&engine->files);
+    ferry_schedule_reset(engine);
+
+    int rc = ferry_options_resolve(options, &engine->options);
+    if (rc == 0)
+        rc = ferry_fork_prepare_handlers();
+    if (rc == 0)
+        rc = start_first_that_works(engine, backends);
+    if (rc < 0) {
+        destroy(engine);
+        return rc;
+    }
+    ferry_fork_register(engine);
+    *out = engine;
+    return 0;
+}
+
+int ferry_engine_create(const ferry_engine_options *options, ferry_engine **engine)
+{
+    return ferry_engine_create_on(ferry_backends, options, engine);
+}
+
+int ferry_engine_resolve(ferry_engine **engine)
+{
+    if (!*engine)
+        *engine = default_engine;
+    if (*engine)
+        return 0;
+    ferry_engine_options options;
+    ferry_engine *made = NULL;
+    int rc = ferry_options_from_environment(&options);
+    if (rc == 0)
+        rc = ferry_engine_create(&options, &made);
+    if (rc < 0)
+        return rc;
+    /* Racing costs a spare engine once; a lock here would be one more to repair after fork. */
+    if (atomic_compare_exchange_strong(&default_engine, engine, made))
+        *engine = made;
+    else
+        ferry_engine_free(made);
+    return 0;
+}
+
+int ferry_engine_ensure_running(ferry_engine *engine)
+{
+    if (engine->running)
+        return 0;
+    pthread_mutex_lock(&engine->start_lock);
+    int rc = engine->running ? 0 : ferry_crew_start(engine);
+    pthread_mutex_unlock(&engine->start_lock);
+    return rc;
+}
+
+void ferry_engine_unreference(ferry_engine *engine)
+{
+    if (--engine->references)
+        return;
+    ferry_fork_unregister(engine);
+    destroy(engine);
+}
+
+void ferry_engine_free(ferry_engine *engine)
+{
+    if (!engine || --engine->users)
+        return;
+    pthread_mutex_lock(&engine->start_lock);
+    ferry_crew_stop(engine);
+    pthread_mutex_unlock(&engine->start_lock);
+    ferry_engine_unreference(engine);
+}
+
+uint64_t ferry_engine_staging_share(const ferry_engine *engine)
+{
+    return ferry_align_down(engine->options.staging_bytes / engine->options.threads, FERRY_UNIT);
+}
+
+int ferry_engine_get_options(ferry_engine *engine, ferry_engine_options *options)
+{
+    int rc = ferry_engine_resolve(&engine);
+    if (rc < 0)
+        return rc;
+    return ferry_sized_export(options, &engine->options, sizeof engine->options,
+                              "ferry_engine_options");
+}
+
+const char *ferry_engine_fallback_reason(ferry_engine *engine)
+{
+    return ferry_engine_resolve(&engine) < 0 ? "" : engine->fallback_reason;
+}
+
+int ferry_engine_get_stats(ferry_engine *engine, ferry_stats *stats)
+{
+    int rc = ferry_engine_resolve(&engine);
+    if (rc < 0)
+        return rc;
+    pthread_mutex_lock(&engine->lock);
+    rc = ferry_sized_export(stats, &engine->stats, sizeof engine->stats, "ferry_stats");
+    pthread_mutex_unlock(&engine->lock);
+    return rc;
+}

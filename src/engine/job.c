@@ -1,0 +1,203 @@
+#include "engine/job.h"
+
+#include <inttypes.h>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "engine/edge.h"
+#include "engine/fork.h"
+#include "engine/payload.h"
+#include "engine/sizing.h"
+#include "os/page_cache.h"
+#include "os/process.h"
+
+enum { MAX_STALLS = 1000 };
+#define HEAVY_BYTES (128 * FERRY_KIB)
+
+bool ferry_job_is_heavy(const ferry_job *job)
+{
+    return (job->staging || job->is_cached) && job->block.length >= HEAVY_BYTES;
+}
+
+static ferry_job_need end(ferry_job *job, int status)
+{
+    job->status = job->block.route == FERRY_EDGE ? ferry_edge_release(job, status) : status;
+    return FERRY_NEEDS_NOTHING;
+}
+
+/* Point the io at the whole block. */
+static void aim(ferry_job *job, int fd, bool is_write)
+{
+    const ferry_block *block = &job->block;
+    const bool is_exact = !job->staging || fd != job->request->file->fd;
+    const uint64_t offset = is_exact ? block->begin : block->offset;
+    const uint64_t length = is_exact ? block->end - block->begin : block->length;
+    char *buffer = job->staging ? job->staging + (offset - block->offset)
+                                : ferry_span_address(block->spans, offset);
+    job->io = (ferry_io){.fd = fd,
+                         .is_write = is_write,
+                         .buffer = buffer,
+                         .length = (uint32_t)length,
+                         .offset = offset};
+    job->needed_end = is_write ? offset + length : block->end;
+    job->stalls = 0;
+}
+
+static int fail_io(const ferry_job *job, int code)
+{
+    const ferry_io *io = &job->io;
+    /* The kernel cuts a write off at the limit, then finds what is left misaligned. */
+    if (code == -EINVAL && io->is_write && io->offset + io->length > ferry_file_size_limit())
+        code = -EFBIG;
+    int rc = ferry_fail_at(code, job->request->file->path, io->offset,
+                           "cannot %s %" PRIu32 " bytes at offset %" PRIu64,
+                           io->is_write ? "write" : "read", io->length, io->offset);
+    /* These have meanings of their own for a request. */
+    if (rc == -ETIMEDOUT || rc == -ENODATA || rc == -ECANCELED)
+        rc = FERRY_RECORD(FERRY_ERROR_SYSTEM, -EIO, job->request->file->path, io->offset, false,
+                          "%s", ferry_last_error()->reason);
+    return rc;
+}
+
+/* Where direct I/O was only a guess, its first refusal sends the file through the cache. */
+static bool give_up_direct(ferry_job *job)
+{
+    ferry_file *file = job->request->file;
+    if (job->is_cached || file->direct_rules.confirmed ||
+        file->engine->options.direct == FERRY_ON || !ferry_direct_disable(file->fd))
+        return false;
+    file->is_direct = false;
+    job->is_cached = true;
+    return true;
+}
+
+/* The one place that reads a result. Returns 0 if complete, 1 to run the io again, or an error. */
+static int judge(ferry_job *job)
+{
+    ferry_file *file = job->request->file;
+    ferry_io *io = &job->io;
+    if (io->result < 0 && io->result != -EINTR && io->result != -EAGAIN &&
+        !(io->result == -EINVAL && give_up_direct(job)))
+        return fail_io(job, io->result);
+    if (io->result >= 0 && io->offset + (uint64_t)io->result >= job->needed_end)
+        return 0;
+
+    /* Direct I/O can only go on from an aligned place. */
+    const ferry_direct_rules *rules = &file->direct_rules;
+    const uint64_t grain =
+        job->is_cached ? 1 : ferry_max(rules->offset_alignment, rules->memory_alignment);
+    const uint32_t moved = io->result > 0 ? (uint32_t)ferry_align_down(io->result, grain) : 0;
+    if (!moved && io->result >= 0 && !io->is_write) {
+        int rc = ferry_sizing_require(job->request, job->needed_end);
+        if (rc < 0)
+            return rc;
+    }
+    job->stalls = moved ? 0 : job->stalls + 1;
+    if (job->stalls > MAX_STALLS)
+        return fail_io(job, io->result < 0 ? io->result : -EIO);
+    io->buffer += moved;
+    io->offset += moved;
+    io->length -= moved;
+    job->retries++;
+    return 1;
+}
+
+static ferry_job_need validate(ferry_job *job)
+{
+    aim(job, job->request->file->fd, false);
+    int rc;
+    do {
+        ferry_io_run(&job->io);
+        rc = judge(job);
+    } while (rc > 0);
+    return end(job, rc < 0 ? rc : ferry_payload_compare(job));
+}
+
+static ferry_job_need write_block(ferry_job *job)
+{
+    ferry_payload_load(job);
+    aim(job, job->request->file->fd, true);
+    return FERRY_NEEDS_IO;
+}
+
+static ferry_job_need start_edge(ferry_job *job)
+{
+    int rc = ferry_edge_claim(job);
+    if (rc <= 0)
+        return rc < 0 ? end(job, rc) : FERRY_NEEDS_LOCK;
+    aim(job, job->request->file->fd, false);
+    job->needed_end = ferry_edge_old_end(job);
+    return FERRY_NEEDS_IO;
+}
+
+/* The descriptor to move a block through. */
+static int choose_fd(ferry_job *job)
+{
+    ferry_file *file = job->request->file;
+    job->is_cached = !file->is_direct;
+    if (job->is_cached || job->phase != FERRY_MOVING || job->request->intent != FERRY_READING ||
+        !file->prefers_cache ||
+        !ferry_page_cache_holds(file->fd, file->is_owner, job->block.begin, job->block.end))
+        return file->fd;
+    int fd = ferry_file_cached_fd(file);
+    job->is_cached = fd >= 0;
+    return fd >= 0 ? fd : file->fd;
+}
+
+ferry_job_need ferry_job_start(ferry_job *job, ferry_staging *staging)
+{
+    const ferry_request *request = job->request;
+    const ferry_block *block = &job->block;
+    if (request->status)
+        return end(job, request->status);
+    if (job->phase == FERRY_SIZING) {
+        int rc = ferry_sizing_run(job);
+        return rc == 0 ? FERRY_NEEDS_LOCK : end(job, rc < 0 ? rc : 0);
+    }
+
+    const int fd = choose_fd(job);
+    /* The page cache copies to any address, so one plain span needs no staging. */
+    const bool goes_straight =
+        block->route == FERRY_ZERO_COPY || (fd != request->file->fd && block->span_count == 1 &&
+                                            block->spans->region->kind == FERRY_MEMORY_HOST);
+    if (!goes_straight && !job->staging) {
+        job->staging = ferry_staging_take(staging, block->length);
+        if (!job->staging)
+            return FERRY_NEEDS_STAGING;
+    }
+
+    if (job->phase == FERRY_VALIDATING)
+        return validate(job);
+    if (block->route == FERRY_EDGE)
+        return start_edge(job);
+    if (ferry_request_writes(request))
+        return write_block(job);
+    job->fork_mark = ferry_fork_mark();
+    aim(job, fd, false);
+    return FERRY_NEEDS_IO;
+}
+
+ferry_job_need ferry_job_resume(ferry_job *job)
+{
+    ferry_file *file = job->request->file;
+    int rc = judge(job);
+    if (rc < 0 || (rc == 0 && job->io.is_write))
+        return end(job, rc);
+    if (job->request->status)
+        return end(job, job->request->status);
+    if (rc > 0)
+        return FERRY_NEEDS_IO;
+    if (job->block.route == FERRY_EDGE)
+        return write_block(job);
+
+    if (!job->staging && !job->is_cached && ferry_fork_may_have_moved_pages(job->fork_mark)) {
+        /* A copy by the processor is safe from the next fork too. */
+        int fd = ferry_file_cached_fd(file);
+        job->is_cached = fd >= 0;
+        job->fork_mark = ferry_fork_mark();
+        job->retries++;
+        aim(job, fd >= 0 ? fd : file->fd, false);
+        return FERRY_NEEDS_IO;
+    }
+    return end(job, ferry_payload_deliver(job));
+}

@@ -1,0 +1,53 @@
+/*
+ * A job is one step of a request on one worker: sizing the file, or one block. It never waits
+ * for a lock or for staging. It says what it needs, and the worker comes back to it.
+ */
+#ifndef FERRY_ENGINE_JOB_H
+#define FERRY_ENGINE_JOB_H
+
+#include "engine/file.h"
+#include "engine/request.h"
+#include "memory/staging.h"
+
+typedef enum ferry_job_need {
+    FERRY_NEEDS_IO, /* Run its io, then call ferry_job_resume(). */
+    FERRY_NEEDS_STAGING,
+    FERRY_NEEDS_LOCK, /* For either, call ferry_job_start() again later. */
+    FERRY_NEEDS_NOTHING
+} ferry_job_need;
+
+/* A lock on one offset of a file, against this handle's other jobs and all other handles. */
+typedef struct ferry_claim {
+    ferry_link link;
+    uint64_t offset;
+    bool is_held;
+} ferry_claim;
+
+typedef struct ferry_job {
+    ferry_request *request;
+    ferry_phase phase;
+    ferry_block block;
+    int status;
+    unsigned retries;
+
+    ferry_link link; /* In one of the worker's lists, unless its io is under way. */
+    ferry_io io;
+    bool is_in_flight;
+
+    char *staging; /* Holds the block's aligned range, if it is staged. */
+    bool is_cached;
+    uint64_t needed_end; /* A read may stop here, short of its io's end. */
+    unsigned stalls;     /* Results in a row that moved nothing. */
+    unsigned fork_mark;
+
+    ferry_claim edge, size;
+    uint64_t true_size; /* While size is held. */
+} ferry_job;
+
+ferry_job_need ferry_job_start(ferry_job *job, ferry_staging *staging);
+ferry_job_need ferry_job_resume(ferry_job *job);
+
+/* Whether it keeps a processor busy for long enough that the device could run dry. */
+bool ferry_job_is_heavy(const ferry_job *job);
+
+#endif

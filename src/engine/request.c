@@ -1,0 +1,96 @@
+/* What a caller can do with a request once it is submitted. */
+#include "engine/request.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "engine/file.h"
+#include "engine/schedule.h"
+
+int ferry_request_wait(ferry_request *request, int64_t timeout_ns)
+{
+    if (!request)
+        return ferry_reject(-EINVAL, NULL, "request is NULL");
+    if (!ferry_latch_wait(&request->done, timeout_ns))
+        return ferry_refuse(-ETIMEDOUT, NULL, "the request is still running");
+    request->was_awaited = true;
+    return request->status < 0 ? ferry_error_restore(request->error, request->status) : 0;
+}
+
+bool ferry_request_done(const ferry_request *request)
+{
+    return request && ferry_latch_is_open(&request->done);
+}
+
+bool ferry_request_cancel(ferry_request *request)
+{
+    if (!request)
+        return false;
+    ferry_link finished;
+    ferry_list_init(&finished);
+    pthread_mutex_lock(&request->engine->lock);
+    bool was_running = request->phase != FERRY_FINISHED;
+    if (was_running) {
+        ferry_schedule_cancel(request, &finished);
+        if (request->jobs)
+            ferry_schedule_alert_workers(request->engine);
+    }
+    pthread_mutex_unlock(&request->engine->lock);
+    ferry_requests_announce(&finished);
+    return was_running && request->status == -ECANCELED;
+}
+
+int ferry_request_on_done(ferry_request *request, void (*callback)(void *context), void *context)
+{
+    if (!request || !callback)
+        return ferry_reject(-EINVAL, NULL, "%s is NULL", request ? "callback" : "request");
+    pthread_mutex_lock(&request->engine->lock);
+    const bool is_finished = request->phase == FERRY_FINISHED;
+    const bool is_taken = !is_finished && request->callback;
+    if (!is_finished && !is_taken) {
+        request->callback = callback;
+        request->callback_context = context;
+    }
+    pthread_mutex_unlock(&request->engine->lock);
+    if (is_finished)
+        callback(context);
+    return is_taken ? ferry_reject(-EBUSY, NULL, "the request already has a callback") : 0;
+}
+
+void ferry_requests_announce(ferry_link *finished)
+{
+    FERRY_LIST_EACH (link, finished) {
+        ferry_request *request = FERRY_OWNER(link, ferry_request, in_lane);
+        if (request->has_sleepers)
+            ferry_latch_wake(&request->done);
+        if (request->callback)
+            request->callback(request->callback_context);
+        ferry_request_free(request);
+    }
+    ferry_list_init(finished);
+}
+
+void ferry_request_orphan(ferry_request *request)
+{
+    free(request->error);
+    request->status = ferry_refuse(-ECANCELED, request->file->path,
+                                   "the request belongs to the process that forked this one");
+    request->error = ferry_error_save();
+    request->phase = FERRY_FINISHED;
+    ferry_latch_open(&request->done);
+    ferry_request_free(request);
+}
+
+void ferry_request_free(ferry_request *request)
+{
+    if (!request || --request->references)
+        return;
+    ferry_engine *engine = request->engine;
+    for (size_t i = 0; i < request->region_count; i++)
+        free(request->regions[i].strided);
+    if (request->spans != &request->only_span)
+        free(request->spans);
+    free(request->error);
+    free(request);
+    ferry_engine_unreference(engine);
+}

@@ -1,0 +1,180 @@
+#include "engine/schedule.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "engine/order.h"
+#include "engine/worker.h"
+
+void ferry_schedule_reset(ferry_engine *engine)
+{
+    ferry_list_init(&engine->hungry_workers);
+    ferry_list_init(&engine->busy_lanes);
+    for (unsigned i = 0; i < FERRY_LANES; i++) {
+        ferry_list_init(&engine->lanes[i].turn);
+        ferry_list_init(&engine->lanes[i].requests);
+    }
+}
+
+ferry_lane *ferry_schedule_lane(ferry_engine *engine, dev_t device)
+{
+    for (unsigned i = 0; i < ferry_min(engine->devices_seen, FERRY_LANES); i++)
+        if (engine->lanes[i].device == device)
+            return &engine->lanes[i];
+    /* With more drives than lanes, some share one. */
+    ferry_lane *lane = &engine->lanes[engine->devices_seen++ % FERRY_LANES];
+    lane->device = device;
+    return lane;
+}
+
+static void enter_phase(ferry_request *request, ferry_phase phase, bool goes_first)
+{
+    ferry_geometry geometry = request->file->geometry;
+    ferry_intent intent = request->intent;
+    if (phase == FERRY_VALIDATING) {
+        geometry.reachable = 0;
+        intent = FERRY_READING;
+    }
+    request->phase = phase;
+    ferry_plan_start(&request->plan, &geometry, intent, request->spans, request->span_count);
+
+    ferry_lane *lane = request->file->lane;
+    ferry_list_push_front(goes_first ? &lane->requests : lane->requests.previous,
+                          &request->in_lane);
+    if (ferry_list_empty(&lane->turn))
+        ferry_list_push_back(&request->engine->busy_lanes, &lane->turn);
+}
+
+static void leave_lane(ferry_request *request)
+{
+    ferry_lane *lane = request->file->lane;
+    ferry_list_remove(&request->in_lane);
+    if (ferry_list_empty(&lane->requests))
+        ferry_list_remove(&lane->turn);
+}
+
+static void start(ferry_request *request)
+{
+    const ferry_file *file = request->file;
+    /* Others may shrink a shared file, so a write to one always looks. */
+    const bool fits = ferry_request_writes(request)
+                          ? file->is_private && request->end <= file->allocated
+                          : request->end <= file->known_size;
+    enter_phase(request, fits ? FERRY_MOVING : FERRY_SIZING, false);
+}
+
+static void open_latch(ferry_request *request, ferry_link *finished)
+{
+    request->phase = FERRY_FINISHED;
+    request->has_sleepers = ferry_latch_open(&request->done);
+    ferry_list_push_back(finished, &request->in_lane);
+}
+
+static void finish(ferry_request *request, ferry_link *finished)
+{
+    ferry_file *file = request->file;
+    if (request->status == 0 && request->end > file->known_size)
+        file->known_size = request->end;
+    ferry_order_remove(request, start);
+    if (request->status && request->status != -ECANCELED && ferry_request_writes(request)) {
+        request->references++;
+        ferry_list_push_back(&file->unreported, &request->in_file);
+    }
+    open_latch(request, finished);
+}
+
+/* Its details are this thread's latest error. */
+static void fail(ferry_request *request, int code)
+{
+    request->error = ferry_error_save();
+    request->status = code;
+    leave_lane(request);
+    if (request->file->is_private && ferry_request_writes(request))
+        ferry_file_ruin(request->file, code);
+}
+
+void ferry_schedule_add(ferry_request *request, ferry_link *finished)
+{
+    if (request->span_count)
+        ferry_order_add(request, start);
+    else
+        open_latch(request, finished);
+}
+
+void ferry_schedule_cancel(ferry_request *request, ferry_link *finished)
+{
+    if (request->status)
+        return;
+    fail(request, ferry_refuse(-ECANCELED, request->file->path, "the %s was cancelled",
+                               ferry_request_writes(request) ? "write" : "read"));
+    if (!request->jobs)
+        finish(request, finished);
+}
+
+bool ferry_schedule_take(ferry_engine *engine, ferry_job *job)
+{
+    if (ferry_list_empty(&engine->busy_lanes))
+        return false;
+    ferry_lane *lane = FERRY_OWNER(engine->busy_lanes.next, ferry_lane, turn);
+    ferry_list_remove(&lane->turn);
+    ferry_list_push_back(&engine->busy_lanes, &lane->turn);
+
+    ferry_request *request = FERRY_OWNER(lane->requests.next, ferry_request, in_lane);
+    *job = (ferry_job){.request = request, .phase = request->phase};
+    request->jobs++;
+    if (request->phase != FERRY_SIZING)
+        job->block = ferry_plan_next(&request->plan);
+    if (request->phase == FERRY_SIZING || ferry_plan_is_finished(&request->plan))
+        leave_lane(request);
+    return true;
+}
+
+static void count(ferry_stats *stats, const ferry_job *job)
+{
+    stats->retries += job->retries;
+    if (job->status || job->phase != FERRY_MOVING)
+        return;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < job->block.span_count; i++) {
+        ferry_span piece = ferry_block_piece(&job->block, i);
+        bytes += piece.end - piece.begin;
+    }
+    *(ferry_request_writes(job->request) ? &stats->written_bytes : &stats->read_bytes) += bytes;
+    *(job->is_cached ? &stats->cached_bytes
+      : job->staging ? &stats->staged_bytes
+                     : &stats->zero_copy_bytes) += bytes;
+}
+
+void ferry_schedule_return(ferry_job *job, ferry_link *finished)
+{
+    ferry_request *request = job->request;
+    count(&request->engine->stats, job);
+    if (job->status && !request->status)
+        fail(request, job->status);
+    if (--request->jobs || !ferry_list_empty(&request->in_lane))
+        return;
+    if (!request->status && request->phase == FERRY_SIZING)
+        enter_phase(request, FERRY_MOVING, true);
+    else if (!request->status && request->phase == FERRY_MOVING && request->validates)
+        enter_phase(request, FERRY_VALIDATING, true);
+    else
+        finish(request, finished);
+}
+
+void ferry_schedule_unlock(ferry_engine *engine)
+{
+    int bell = -1;
+    if (!ferry_list_empty(&engine->busy_lanes) && !ferry_list_empty(&engine->hungry_workers)) {
+        ferry_worker *worker = FERRY_OWNER(engine->hungry_workers.next, ferry_worker, hunger);
+        ferry_list_remove(&worker->hunger);
+        bell = worker->bell;
+    }
+    pthread_mutex_unlock(&engine->lock);
+    if (bell >= 0)
+        ferry_bell_ring(bell);
+}
+
+void ferry_schedule_alert_workers(ferry_engine *engine)
+{
+    for (unsigned i = 0; engine->running && i < engine->worker_count; i++)
+        ferry_bell_ring(engine->workers[i].bell);
+}

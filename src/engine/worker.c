@@ -1,0 +1,253 @@
+#include "engine/worker.h"
+
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "engine/schedule.h"
+
+/* Nothing rings when a lock comes free or the kernel has room again. */
+enum { RETRY_NS = 200000, MAX_REFUSALS = 50000 };
+
+static ferry_job *job_of(ferry_io *io)
+{
+    return FERRY_OWNER(io, ferry_job, io);
+}
+
+/* With the engine locked. */
+static void publish_news(ferry_worker *worker, const ferry_job *job)
+{
+    ferry_stats *stats = &worker->engine->stats, *news = &worker->news;
+    stats->device_requests += news->device_requests;
+    stats->submit_calls += news->submit_calls;
+    stats->overlapped_blocks += news->overlapped_blocks;
+    stats->peak_staging_bytes += news->peak_staging_bytes;
+    stats->peak_queue_depth = ferry_max(stats->peak_queue_depth, news->peak_queue_depth);
+    *news = (ferry_stats){0};
+    if (job->phase == FERRY_MOVING && !worker->has_worked) {
+        worker->has_worked = true;
+        stats->threads_used = ferry_min(stats->threads_used + 1, worker->engine->options.threads);
+    }
+}
+
+static void retire(ferry_worker *worker, ferry_job *job)
+{
+    if (job->staging)
+        ferry_staging_give_back(&worker->staging, job->staging, job->block.length);
+    ferry_link finished;
+    ferry_list_init(&finished);
+    pthread_mutex_lock(&worker->engine->lock);
+    publish_news(worker, job);
+    ferry_schedule_return(job, &finished);
+    /* Wakes nobody for what this set free: the worker is about to look for jobs itself. */
+    if (worker->staging_waiter || worker->engine->options.overlap_events == FERRY_OFF)
+        ferry_schedule_unlock(worker->engine);
+    else
+        pthread_mutex_unlock(&worker->engine->lock);
+    ferry_requests_announce(&finished);
+    ferry_list_push_front(&worker->spare_jobs, &job->link);
+    worker->job_count--;
+}
+
+/* Returns whether the job is a heavy one. */
+static bool provide(ferry_worker *worker, ferry_job *job, ferry_job_need need)
+{
+    const bool is_heavy = ferry_job_is_heavy(job);
+    if (worker->staging.bytes_in_use > worker->peak_staging) {
+        worker->news.peak_staging_bytes += worker->staging.bytes_in_use - worker->peak_staging;
+        worker->peak_staging = worker->staging.bytes_in_use;
+    }
+    if (need == FERRY_NEEDS_IO)
+        worker->ready[worker->ready_count++] = &job->io;
+    else if (need == FERRY_NEEDS_STAGING)
+        worker->staging_waiter = job;
+    else if (need == FERRY_NEEDS_LOCK)
+        ferry_list_push_back(&worker->lock_waiters, &job->link);
+    else
+        retire(worker, job);
+    return is_heavy;
+}
+
+static bool start(ferry_worker *worker, ferry_job *job)
+{
+    return provide(worker, job, ferry_job_start(job, &worker->staging));
+}
+
+static void retry_waiters(ferry_worker *worker)
+{
+    /* Each goes to the back if it has to wait again, so stop at today's last. */
+    ferry_link *last = worker->lock_waiters.previous;
+    for (ferry_link *link = &worker->lock_waiters; link != last;) {
+        link = worker->lock_waiters.next;
+        ferry_list_remove(link);
+        start(worker, FERRY_OWNER(link, ferry_job, link));
+    }
+    ferry_job *job = worker->staging_waiter;
+    worker->staging_waiter = NULL;
+    if (job)
+        start(worker, job);
+}
+
+static bool has_room(const ferry_worker *worker)
+{
+    return !worker->staging_waiter && worker->job_count < worker->engine->options.queue_depth;
+}
+
+typedef enum { SATED, HUNGRY, PAUSED, DISMISSED } appetite;
+
+static appetite take_jobs(ferry_worker *worker)
+{
+    ferry_engine *engine = worker->engine;
+    const bool overlaps = engine->options.overlap_events == FERRY_ON;
+    const bool is_busy = worker->in_flight || worker->landed_next < worker->landed_count;
+    if (!overlaps && is_busy)
+        return SATED;
+    for (unsigned taken = 0; has_room(worker); taken++) {
+        if (taken == 2 * engine->options.queue_depth) /* Jobs that end at once make no queue. */
+            return PAUSED;
+        ferry_link *spare = worker->spare_jobs.next;
+        ferry_list_remove(spare);
+        ferry_job *job = FERRY_OWNER(spare, ferry_job, link);
+
+        pthread_mutex_lock(&engine->lock);
+        ferry_list_remove(&worker->hunger);
+        const bool found = ferry_schedule_take(engine, job);
+        const bool is_stopping = engine->stopping;
+        if (!found && (overlaps || !worker->ready_count))
+            ferry_list_push_front(&engine->hungry_workers, &worker->hunger);
+        ferry_schedule_unlock(engine);
+        if (!found) {
+            ferry_list_push_front(&worker->spare_jobs, spare);
+            return is_stopping ? DISMISSED : HUNGRY;
+        }
+
+        worker->job_count++;
+        worker->news.overlapped_blocks += is_busy && job->phase == FERRY_MOVING;
+        /* The device gets each copied block at once, rather than after a batch of copies. */
+        if (start(worker, job) && overlaps)
+            return PAUSED;
+    }
+    return SATED;
+}
+
+/* Give an io a result that did not come from the backend. */
+static void land(ferry_worker *worker, ferry_io *io, int result)
+{
+    const unsigned waiting = worker->landed_count - worker->landed_next;
+    memmove(worker->landed, worker->landed + worker->landed_next, waiting * sizeof(ferry_io *));
+    io->result = result;
+    worker->landed[waiting] = io;
+    worker->landed_next = 0;
+    worker->landed_count = waiting + 1;
+}
+
+static void set_queue(ferry_worker *worker, ferry_queue *queue)
+{
+    pthread_mutex_lock(&worker->engine->lock);
+    worker->queue = queue;
+    pthread_mutex_unlock(&worker->engine->lock);
+}
+
+/* Returns how many the backend took, or the first one's error. */
+static int offer(ferry_worker *worker, ferry_io *const *ios, unsigned count)
+{
+    const ferry_engine *engine = worker->engine;
+    if (!worker->queue) {
+        ferry_queue *queue = NULL;
+        int rc = engine->backend->open(engine->options.queue_depth, worker->bell, &queue);
+        if (rc < 0)
+            return rc;
+        set_queue(worker, queue);
+    }
+    int taken = engine->backend->submit(worker->queue, ios,
+                                        engine->options.single_submit == FERRY_ON ? 1 : count);
+    if (taken == 0 || taken == -EAGAIN || taken == -EINTR)
+        return worker->in_flight || ++worker->refusals < MAX_REFUSALS ? 0 : -EBUSY;
+    worker->refusals = 0;
+    return taken;
+}
+
+static void submit_ready(ferry_worker *worker)
+{
+    unsigned sent = 0;
+    while (sent < worker->ready_count) {
+        int taken = offer(worker, worker->ready + sent, worker->ready_count - sent);
+        if (taken == 0)
+            break;
+        if (taken < 0) {
+            land(worker, worker->ready[sent++], taken);
+            continue;
+        }
+        for (int i = 0; i < taken; i++)
+            job_of(worker->ready[sent++])->is_in_flight = true;
+        worker->in_flight += (unsigned)taken;
+        worker->news.device_requests += (unsigned)taken;
+        worker->news.submit_calls++;
+        worker->news.peak_queue_depth = ferry_max(worker->news.peak_queue_depth, worker->in_flight);
+    }
+    worker->ready_count -= sent;
+    memmove(worker->ready, worker->ready + sent, worker->ready_count * sizeof(ferry_io *));
+}
+
+/* Fail all that a broken queue held. The next submission opens a new one. */
+static void abandon_queue(ferry_worker *worker, int code)
+{
+    ferry_queue *queue = worker->queue;
+    set_queue(worker, NULL);
+    worker->engine->backend->close(queue);
+    for (unsigned i = 0; i < worker->engine->options.queue_depth; i++)
+        if (worker->jobs[i].is_in_flight)
+            land(worker, &worker->jobs[i].io, code);
+    worker->in_flight = 0;
+}
+
+static void await_news(ferry_worker *worker, int64_t timeout_ns)
+{
+    if (!worker->in_flight) {
+        if (timeout_ns)
+            ferry_bell_wait(worker->bell, timeout_ns);
+        return;
+    }
+    worker->landed_next = worker->landed_count = 0;
+    int count = worker->engine->backend->reap(worker->queue, worker->landed, timeout_ns);
+    if (count < 0) {
+        abandon_queue(worker, count);
+        return;
+    }
+    worker->landed_count = (unsigned)count;
+    worker->in_flight -= (unsigned)count;
+    for (int i = 0; i < count; i++)
+        job_of(worker->landed[i])->is_in_flight = false;
+}
+
+/* Stops after a heavy job, so that the queue is refilled between copies. */
+static void resume_landed(ferry_worker *worker)
+{
+    while (worker->landed_next < worker->landed_count) {
+        ferry_job *job = job_of(worker->landed[worker->landed_next++]);
+        job->is_in_flight = false;
+        if (provide(worker, job, ferry_job_resume(job)))
+            return;
+    }
+}
+
+void ferry_worker_serve(ferry_worker *worker)
+{
+    ferry_list_init(&worker->spare_jobs);
+    ferry_list_init(&worker->lock_waiters);
+    for (unsigned i = 0; i < worker->engine->options.queue_depth; i++)
+        ferry_list_push_back(&worker->spare_jobs, &worker->jobs[i].link);
+
+    for (;;) {
+        resume_landed(worker);
+        retry_waiters(worker);
+        const appetite state = take_jobs(worker);
+        if (state == DISMISSED)
+            return;
+        submit_ready(worker);
+        if (worker->landed_next < worker->landed_count)
+            continue;
+        const bool must_poll = worker->ready_count || !ferry_list_empty(&worker->lock_waiters);
+        await_news(worker, state == PAUSED ? 0 : must_poll ? RETRY_NS : FERRY_FOREVER);
+    }
+}

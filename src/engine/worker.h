@@ -1,0 +1,40 @@
+/* A worker is a thread with one backend queue and a share of the staging memory. */
+#ifndef FERRY_ENGINE_WORKER_H
+#define FERRY_ENGINE_WORKER_H
+
+#include "engine/job.h"
+
+struct ferry_worker {
+    ferry_engine *engine;
+    pthread_t thread;
+    int bell;
+    ferry_latch started;
+    int start_status;
+    ferry_error *start_error;
+
+    /* Guarded by the engine's lock. */
+    ferry_link hunger;  /* In hungry_workers if it last found no job, and has room for one. */
+    ferry_queue *queue; /* NULL after it broke. Locked only to change it, for fork's sake. */
+
+    /* The thread's own. */
+    ferry_staging staging;
+    ferry_job *jobs;
+    unsigned job_count; /* In use. */
+    ferry_link spare_jobs;
+    ferry_link lock_waiters;
+    ferry_job *staging_waiter;
+    ferry_io **ready; /* For the backend to take. */
+    unsigned ready_count;
+    unsigned refusals;
+    unsigned in_flight;
+    ferry_io **landed; /* Back from the backend, and not looked at from landed_next on. */
+    unsigned landed_next, landed_count;
+    ferry_stats news; /* Not yet added to the engine's. */
+    uint64_t peak_staging;
+    bool has_worked;
+};
+
+/* Run jobs until the engine stops. */
+void ferry_worker_serve(ferry_worker *worker);
+
+#endif

@@ -1,0 +1,33 @@
+/* Copying between strided memory and any part of its row-major bytes. */
+#ifndef FERRY_MEMORY_STRIDED_H
+#define FERRY_MEMORY_STRIDED_H
+
+#include "tensorferry.h"
+
+/* A layout with every dimension merged that can be. */
+typedef struct ferry_strided {
+    size_t item_size;
+    uint64_t sign_bytes;
+    size_t run; /* Bytes that lie together. The axes step over whole runs. */
+    size_t axis_count;
+    struct ferry_axis {
+        int64_t length, stride;
+    } axes[];
+} ferry_strided;
+
+/*
+ * Check a layout against the size that it should have, and simplify it.
+ * Release *strided with free(). It is NULL if the memory turns out to be plain bytes.
+ */
+int ferry_strided_create(const ferry_layout *layout, size_t size, bool is_destination,
+                         ferry_strided **strided);
+
+/* Copy the row-major bytes [skip, skip + size) of data into packed. */
+void ferry_strided_gather(const ferry_strided *strided, char *data, uint64_t skip, char *packed,
+                          size_t size);
+
+/* The reverse. It may change packed. */
+void ferry_strided_scatter(const ferry_strided *strided, char *data, uint64_t skip, char *packed,
+                           size_t size);
+
+#endif

@@ -1,0 +1,158 @@
+#include "os/descriptor.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+
+ferry_fd_name ferry_name_of_fd(int fd)
+{
+    ferry_fd_name name;
+    (void)snprintf(name.text, sizeof name.text, "/proc/self/fd/%d", fd);
+    return name;
+}
+
+int ferry_require_regular(const char *path, mode_t mode)
+{
+    if (S_ISREG(mode))
+        return 0;
+    if (S_ISDIR(mode))
+        return ferry_fail(-EISDIR, path, "cannot open");
+    const char *kind = S_ISFIFO(mode) ? "FIFO" : S_ISSOCK(mode) ? "socket" : "device";
+    return ferry_refuse(-EINVAL, path, "this is a %s, not a regular file", kind);
+}
+
+int ferry_open_regular(const char *path, int flags, struct stat *status)
+{
+    flags |= O_CLOEXEC | O_NOCTTY;
+    int fd = FERRY_SYSCALL(open(path, flags | O_NONBLOCK, 0666));
+    if (fd == -EWOULDBLOCK) /* A regular file with a lease, which is worth waiting for. */
+        fd = FERRY_SYSCALL(open(path, flags, 0666));
+    if (fd < 0)
+        return ferry_fail(fd, path, "cannot open");
+
+    int rc = fstat(fd, status) < 0 || fcntl(fd, F_SETFL, 0) < 0
+                 ? ferry_fail(-errno, path, "cannot open")
+                 : ferry_require_regular(path, status->st_mode);
+    if (rc < 0) {
+        close(fd);
+        return rc;
+    }
+    return fd;
+}
+
+int ferry_fd_size(int fd, const char *path, uint64_t *size)
+{
+    struct stat status;
+    int rc = FERRY_SYSCALL(fstat(fd, &status));
+    if (rc != 0)
+        return ferry_fail(rc, path, "cannot get the size");
+    *size = (uint64_t)status.st_size;
+    return 0;
+}
+
+int ferry_fd_resize(int fd, const char *path, uint64_t size)
+{
+    int rc = FERRY_SYSCALL(ftruncate(fd, (off_t)size));
+    return rc < 0 ? ferry_fail_at(rc, path, size, "cannot set the size to %" PRIu64, size) : 0;
+}
+
+int ferry_fd_grow(int fd, const char *path, uint64_t old_size, uint64_t start, uint64_t new_size)
+{
+    /*
+     * Two steps, because a plain fallocate that fails halfway leaves the file half grown,
+     * and another writer could put bytes there before we cut it back.
+     */
+    int rc =
+        FERRY_SYSCALL(fallocate(fd, FALLOC_FL_KEEP_SIZE, (off_t)start, (off_t)(new_size - start)));
+    if (rc == 0 || rc == -EOPNOTSUPP || rc == -ENOSYS || rc == -EINVAL)
+        rc = FERRY_SYSCALL(ftruncate(fd, (off_t)new_size));
+    if (rc == 0)
+        return 0;
+    /* Gives back whatever was allocated; the first error is the one to report. */
+    (void)FERRY_SYSCALL(ftruncate(fd, (off_t)old_size));
+    return ferry_fail_at(rc, path, start, "cannot grow from %" PRIu64 " to %" PRIu64 " bytes",
+                         old_size, new_size);
+}
+
+int ferry_fd_sync(int fd, const char *path)
+{
+    int rc = FERRY_SYSCALL(fsync(fd));
+    return rc < 0 ? ferry_fail(rc, path, "cannot sync") : 0;
+}
+
+int ferry_fd_close(int fd, const char *path)
+{
+    /* Never retried: the descriptor is gone whatever the result. */
+    return close(fd) < 0 ? ferry_fail(-errno, path, "cannot close") : 0;
+}
+
+int ferry_open_parent(const char *name, const char *path)
+{
+    const char *slash = strrchr(name, '/');
+    char parent[PATH_MAX] = ".";
+    if (slash) {
+        size_t length = (size_t)(slash - name) + 1;
+        if (length >= sizeof parent)
+            return ferry_fail(-ENAMETOOLONG, path, "cannot open");
+        memcpy(parent, name, length);
+        parent[length] = '\0';
+    }
+    int fd = FERRY_SYSCALL(open(parent, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    if (fd == -EACCES) /* A drop box: it takes new files, but can't be listed. */
+        fd = FERRY_SYSCALL(open(parent, O_PATH | O_DIRECTORY | O_CLOEXEC));
+    return fd < 0 ? ferry_fail(fd, path, "cannot open its directory") : fd;
+}
+
+int ferry_sync_directory(int directory, int member, const char *path)
+{
+    int rc = FERRY_SYSCALL(fsync(directory));
+    if (rc == -EBADF) /* Opened with O_PATH. */
+        rc = FERRY_SYSCALL(syncfs(member));
+    /* EINVAL: this file system has no way to sync a directory. */
+    return rc < 0 && rc != -EINVAL ? ferry_fail(rc, path, "cannot sync its directory") : 0;
+}
+
+int ferry_sync_name(int fd, const char *path)
+{
+    char name[PATH_MAX] = "";
+    ssize_t length = readlink(ferry_name_of_fd(fd).text, name, sizeof name - 1);
+    int directory = ferry_open_parent(length > 0 ? name : path, path);
+    if (directory == -ENOENT && length > 0) /* Deleted, with its directory: no name is left. */
+        return 0;
+    if (directory < 0)
+        return directory;
+    int rc = ferry_sync_directory(directory, fd, path);
+    close(directory);
+    return rc;
+}
+
+static int lock_byte(int fd, int command, short type, uint64_t offset)
+{
+    struct flock lock = {
+        .l_type = type, .l_whence = SEEK_SET, .l_start = (off_t)offset, .l_len = 1};
+    return FERRY_SYSCALL(fcntl(fd, command, &lock));
+}
+
+bool ferry_fd_has_locks(int fd)
+{
+    return lock_byte(fd, F_OFD_GETLK, F_WRLCK, 0) == 0;
+}
+
+int ferry_fd_try_lock(int fd, const char *path, uint64_t offset)
+{
+    int rc = lock_byte(fd, F_OFD_SETLK, F_WRLCK, offset);
+    if (rc == -EAGAIN || rc == -EACCES)
+        return 0;
+    return rc < 0 ? ferry_fail(rc, path, "cannot lock") : 1;
+}
+
+int ferry_fd_unlock(int fd, const char *path, uint64_t offset)
+{
+    int rc = lock_byte(fd, F_OFD_SETLK, F_UNLCK, offset);
+    return rc < 0 ? ferry_fail(rc, path, "cannot unlock") : 0;
+}
