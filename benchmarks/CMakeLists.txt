@@ -1,0 +1,12 @@
+if(FERRY_URING)
+  find_path(uring_headers liburing.h NO_CACHE)
+  find_library(uring_library uring NO_CACHE)
+endif()
+
+if(uring_headers AND uring_library)
+  add_library(bare_uring MODULE bare_uring.c)
+  target_include_directories(bare_uring SYSTEM PRIVATE ${uring_headers})
+  target_link_libraries(bare_uring PRIVATE ${uring_library})
+else()
+  message(STATUS "No liburing: the device's limit will be measured with threads")
+endif()

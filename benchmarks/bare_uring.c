@@ -1,0 +1,68 @@
+/*
+ * The device's limit: a loop that does nothing but keep an io_uring queue full.
+ * It shares no code with the library. benchmarks/limit.py loads it.
+ */
+#include <errno.h>
+#include <liburing.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Block i is at memory + i * block_size, and at offsets[i] in the file. */
+typedef struct transfer {
+    int fd;
+    bool writing;
+    char *memory;
+    uint64_t size;
+    uint64_t block_size;
+    const uint64_t *offsets;
+} transfer;
+
+/** Return 0, or a negative errno once nothing is in flight. A short block is -EIO. */
+__attribute__((visibility("default"))) int bare_uring_run(const transfer *job, unsigned depth);
+
+static void queue_block(struct io_uring *ring, const transfer *job, uint64_t index)
+{
+    uint64_t start = index * job->block_size;
+    uint64_t left = job->size - start;
+    unsigned length = left < job->block_size ? left : job->block_size;
+    struct io_uring_sqe *sqe = io_uring_get_sqe(ring);
+    if (job->writing)
+        io_uring_prep_write(sqe, job->fd, job->memory + start, length, job->offsets[index]);
+    else
+        io_uring_prep_read(sqe, job->fd, job->memory + start, length, job->offsets[index]);
+    sqe->user_data = length;
+}
+
+int bare_uring_run(const transfer *job, unsigned depth)
+{
+    struct io_uring ring;
+    int rc = io_uring_queue_init(depth, &ring, 0);
+    if (rc < 0)
+        return rc;
+
+    uint64_t blocks = (job->size + job->block_size - 1) / job->block_size;
+    uint64_t queued = 0;
+    uint64_t finished = 0;
+    while (finished < queued || (rc == 0 && queued < blocks)) {
+        while (rc == 0 && queued < blocks && queued - finished < depth)
+            queue_block(&ring, job, queued++);
+
+        int submitted = io_uring_submit_and_wait(&ring, 1);
+        if (submitted < 0 && submitted != -EINTR && submitted != -EAGAIN) {
+            rc = submitted;
+            if (queued - finished == io_uring_sq_ready(&ring))
+                break;
+        }
+
+        struct io_uring_cqe *cqe;
+        while (io_uring_peek_cqe(&ring, &cqe) == 0) {
+            if (rc == 0 && cqe->res != (int)cqe->user_data)
+                rc = cqe->res < 0 ? cqe->res : -EIO;
+            io_uring_cqe_seen(&ring, cqe);
+            finished++;
+        }
+    }
+    io_uring_queue_exit(&ring);
+    return rc;
+}

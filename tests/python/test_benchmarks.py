@@ -1,0 +1,160 @@
+"""The benchmarks are fair and check their results. Speeds themselves are never asserted."""
+
+import collections
+import errno
+import itertools
+import json
+import os
+import zlib
+
+import pytest
+
+from benchmarks import fio, harness, jobs, limit, payload, transfers
+from benchmarks.harness import Contender, Sample
+from benchmarks.jobs import Job, Work, Workspace, WrongBytesError
+from benchmarks.payload import MIB
+
+SIZE = 8 * MIB
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace(tmp_path, SIZE)
+
+
+@pytest.fixture(params=["uring", "threads"])
+def bare(request, tmp_path):
+    if request.param == "threads":
+        return limit.Limit(tmp_path / "absent.so")
+    loop = limit.Limit()
+    if not loop.uses_uring:
+        assert limit.LIBRARY.exists() or os.environ.get("CI") != "true"
+        pytest.skip(loop.method)
+    return loop
+
+
+@pytest.mark.parametrize("count", range(2, 8))
+def test_every_contender_gets_every_place_and_predecessor_equally(count):
+    orders = [harness.turn_order(count, index) for index in range(2 * count)]
+    places = collections.Counter(pair for order in orders for pair in enumerate(order))
+    neighbours = collections.Counter(pair for order in orders for pair in itertools.pairwise(order))
+    assert places == dict.fromkeys(itertools.product(range(count), repeat=2), 2)
+    assert neighbours == dict.fromkeys(itertools.permutations(range(count), 2), 2)
+
+
+def test_steps_run_in_order_and_the_warm_up_is_dropped():
+    steps = []
+
+    def run():
+        steps.append("run")
+        return Sample(steps.count("run"), 0)
+
+    only = Contender(run, lambda: steps.append("prepare"), lambda: steps.append("finish"))
+    samples = harness.interleave({"a": only}, rounds=2, before_each=lambda: steps.append("lead"))
+    assert steps == ["prepare", "lead", "run", "finish"] * 3
+    assert samples == {"a": [Sample(2, 0), Sample(3, 0)]}
+
+
+def test_one_lucky_turn_does_not_win_a_calibration():
+    def taking(*seconds):
+        return Contender(iter([Sample(each, 0) for each in seconds]).__next__)
+
+    candidates = {"lucky": taking(1, 9, 9), "steady": taking(2, 2, 2), "slow": taking(5)}
+    assert harness.fastest(candidates, before_each=harness.nothing) == "steady"
+
+
+def test_ratios_pair_turns_of_the_same_round():
+    ours = [Sample(seconds, 0) for seconds in (2, 8, 3)]
+    baseline = [Sample(seconds, 0) for seconds in (1, 2, 3)]
+    assert f"{harness.speed_ratio(ours, baseline):.2f}" == "0.50 (0.25-1.00)"
+
+
+def test_the_payload_neither_compresses_nor_repeats():
+    memory = payload.huge_buffer(SIZE)
+    pages = set()
+    for edition in range(2):
+        payload.fill(memory, edition)
+        pages |= {page.tobytes() for page in memory.reshape(-1, payload.PAGE)}
+    assert len(pages) == 2 * SIZE // payload.PAGE
+    assert len(zlib.compress(memory[:MIB].tobytes())) > 0.99 * MIB
+
+
+def test_scattered_reads_are_never_neighbours(workspace):
+    offsets = sorted(workspace.job(Work.SCATTERED).offsets)
+    assert min(after - before for before, after in itertools.pairwise(offsets)) > jobs.PIECE
+
+
+@pytest.mark.parametrize("work", Work)
+def test_the_limit_passes_the_check_and_a_wrong_bit_does_not(workspace, bare, work):
+    job, memory = workspace.job(work), payload.huge_buffer(SIZE)
+    settings = limit.Settings(jobs.PIECE if job.offsets else 3 * MIB, 2)
+    contender = workspace.contender(job, bare.plan(settings, memory, job), memory)
+    harness.interleave({"limit": contender}, rounds=1)
+
+    contender.prepare()
+    contender.run()
+    memory[job.size - 1] ^= 1
+    with pytest.raises(WrongBytesError):
+        contender.finish()
+
+
+@pytest.mark.parametrize("work", [Work.READ, Work.OVERWRITE, Work.SCATTERED])
+def test_doing_nothing_after_an_honest_turn_is_caught(workspace, work):
+    job, memory = workspace.job(work), payload.huge_buffer(SIZE)
+    honest = limit.Limit().plan(limit.SCATTERED[0], memory, job)
+    harness.interleave({"honest": workspace.contender(job, honest, memory)}, rounds=1)
+    with pytest.raises(WrongBytesError):
+        harness.interleave({"idle": workspace.contender(job, harness.nothing, memory)}, rounds=1)
+
+
+def test_the_limit_reports_a_short_file(bare, tmp_path):
+    path = tmp_path / "short"
+    path.write_bytes(bytes(MIB))
+    run = bare.plan(limit.Settings(MIB, 4), payload.huge_buffer(SIZE), Job(Work.READ, path, SIZE))
+    with pytest.raises(OSError, match="short") as caught:
+        run()
+    assert caught.value.errno in (errno.EIO, None)
+
+
+def test_a_small_run_fills_every_row(tmp_path, capsys):
+    drive, output = tmp_path / "drive", tmp_path / "results.json"
+    drive.mkdir()
+    peers = ["fio"] if fio.version() or os.environ.get("CI") == "true" else []
+    options = ["--size", "8M", "--rounds", "2", "--peers", *peers]
+    transfers.main(["--dir", str(drive), "--json", str(output), *options])
+
+    lines = capsys.readouterr().out.splitlines()
+    assert sum(" met " in line or " MISSED " in line for line in lines) == len(transfers.ROW_NAMES)
+    document = json.loads(output.read_text())
+    assert set(document["results"]) == {work.value for work in Work}
+    for result in document["results"].values():
+        assert {"limit", "tensorferry buffer", *peers} <= set(result["samples"])
+        assert all(len(samples) == 2 for samples in result["samples"].values())
+    assert set(document["extra_memory_bytes"]) == {str(SIZE), str(10 * SIZE)}
+    assert list(drive.iterdir()) == []
+
+
+def test_rows_can_be_chosen(tmp_path, capsys):
+    transfers.main(["--dir", str(tmp_path), "--size", "8M", "--rows", "scat*", "--peers"])
+    output = capsys.readouterr().out
+    assert "scattered 64 KiB reads" in output
+    assert "overwrite" not in output
+    assert "Extra memory" not in output
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--size", "5M"],
+        ["--size", "much"],
+        ["--rounds", "0"],
+        ["--rows", "nothing"],
+        ["--dir", "no/such/directory"],
+        ["--engine", "colour=red"],
+    ],
+)
+def test_a_bad_argument_is_named(arguments, capsys):
+    with pytest.raises(SystemExit) as caught:
+        transfers.main(arguments)
+    assert caught.value.code == 2
+    assert arguments[0] in capsys.readouterr().err.splitlines()[-1]
