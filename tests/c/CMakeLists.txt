@@ -1,0 +1,27 @@
+find_library(cmocka_library cmocka REQUIRED)
+
+# The calls that support/failing_calls.c can make fail.
+set(wrapped calloc malloc close fallocate fsync ftruncate linkat openat renameat)
+list(TRANSFORM wrapped PREPEND "LINKER:--wrap=")
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(test_support OBJECT ${support_sources})
+target_include_directories(test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(test_support PUBLIC tensorferry_static ${cmocka_library})
+target_link_options(test_support PUBLIC ${wrapped})
+if(NOT FERRY_URING)
+  target_compile_definitions(test_support PRIVATE BUILT_WITHOUT_URING)
+endif()
+
+file(GLOB tests CONFIGURE_DEPENDS test_*.c)
+foreach(source ${tests})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE test_support)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 240 ENVIRONMENT
+    "ASAN_OPTIONS=allocator_may_return_null=1;TSAN_OPTIONS=die_after_fork=0:halt_on_error=1:allocator_may_return_null=1")
+endforeach()
+
+add_test(NAME exports COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.sh
+  ${PROJECT_SOURCE_DIR}/include/tensorferry.h $<TARGET_FILE:tensorferry>)

@@ -1,0 +1,243 @@
+/* Atomic, durable replacement of a whole file. */
+#include <fcntl.h>
+#include <limits.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+#include "support/failing_calls.h"
+#include "support/faulty_device.h"
+#include "support/support.h"
+
+static ferry_engine *engine;
+
+static int set_up(void **state)
+{
+    int rc = enter_scratch(state);
+    engine = make_faulty_engine(NULL, 1);
+    put_cold_file("file", "old", 3);
+    return rc;
+}
+
+static int tear_down(void **state)
+{
+    use_plain_file_system(false);
+    ferry_engine_free(engine);
+    return leave_scratch(state);
+}
+
+static int save(const char *path, const char *text)
+{
+    return ferry_write_file(engine, path, text, strlen(text), 0, NULL);
+}
+
+static mode_t mode_of(const char *path)
+{
+    struct stat status;
+    assert_int_equal(lstat(path, &status), 0);
+    return status.st_mode;
+}
+
+static void every_size_is_exact_from_an_odd_address(void **state)
+{
+    (void)state;
+    const size_t sizes[] = {0, 1, 511, 4096, 4097, 28824000};
+    char *data = random_bytes(28824001, 1);
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        assert_ok(ferry_write_file(engine, "file", data + 1, sizes[i], 0, VALIDATE));
+        assert_file_holds("file", data + 1, sizes[i]);
+    }
+    assert_int_equal(count_entries("."), 1);
+    free(data);
+}
+
+static void the_data_is_synced_before_the_name_and_the_name_after(void **state)
+{
+    (void)state;
+    start_trace();
+    assert_ok(save("file", "new"));
+    assert_string_equal(stop_trace(), "fsync(file) renameat fsync(directory)");
+    start_trace();
+    assert_ok(ferry_write_file(engine, "file", "newer", 5, FERRY_OPEN_NOT_DURABLE, NULL));
+    assert_string_equal(stop_trace(), "renameat");
+    assert_file_holds("file", "newer", 5);
+}
+
+static void nothing_shows_until_the_close(void **state)
+{
+    (void)state;
+    ferry_file *file = open_file(engine, "file", FERRY_OPEN_REPLACE);
+    assert_ok(write_now(file, "new", 3, 0));
+    assert_int_equal(count_entries("."), 1);
+    ferry_file_free(file);
+    assert_file_holds("file", "old", 3);
+}
+
+static void a_failed_or_cancelled_write_is_never_published(void **state)
+{
+    (void)state;
+    ferry_file *file = open_file(engine, "file", FERRY_OPEN_REPLACE);
+    device.write_error = -ENOSPC;
+    assert_fails(write_now(file, "new", 3, 0), ENOSPC, "file: cannot write");
+    device.write_error = 0;
+    assert_fails(ferry_file_close(file), ENOSPC, "file: cannot write");
+    ferry_file_free(file);
+
+    file = open_file(engine, "file", FERRY_OPEN_REPLACE);
+    device.is_stalled = true;
+    ferry_request *request;
+    assert_ok(ferry_write(file, "new", 3, 0, &request));
+    assert_true(ferry_request_cancel(request));
+    device.is_stalled = false;
+    assert_fails(ferry_file_close(file), ECANCELED, "cancelled");
+    ferry_request_free(request);
+    ferry_file_free(file);
+    assert_file_holds("file", "old", 3);
+}
+
+static void errors_at_sync_close_and_rename_keep_the_old_file(void **state)
+{
+    (void)state;
+    const char *calls[] = {"fallocate", "ftruncate", "fsync", "close", "linkat", "renameat"};
+    for (size_t i = 0; i < COUNT_OF(calls); i++) {
+        fail_call(calls[i], 0, ENOSPC);
+        assert_fails(save("file", "new"), ENOSPC, "file: cannot");
+        assert_file_holds("file", "old", 3);
+        assert_int_equal(count_entries("."), 1);
+    }
+    fail_call("fsync", 1, EIO);
+    assert_fails(save("file", "new"), EIO, "cannot sync its directory");
+}
+
+static void whichever_call_fails_the_path_holds_a_whole_file(void **state)
+{
+    (void)state;
+    for (int is_plain = 0; is_plain < 2; is_plain++) {
+        use_plain_file_system(is_plain);
+        bool was_reached = true;
+        for (unsigned skipped = 0; was_reached; skipped++) {
+            put_cold_file("file", "old", 3);
+            ferry_engine *fresh = NULL;
+            fail_call(NULL, skipped, EIO);
+            int rc = ferry_engine_create(NULL, &fresh);
+            if (rc == 0)
+                rc = ferry_write_file(fresh, "file", "new", 3, 0, NULL);
+            was_reached = stop_failing();
+            assert_true(was_reached || rc == 0);
+            bool is_new = rc == 0 || strstr(ferry_last_error()->message, "sync its directory");
+            assert_file_holds("file", is_new ? "new" : "old", 3);
+            assert_int_equal(count_entries("."), 1);
+            ferry_engine_free(fresh);
+        }
+    }
+}
+
+static bool die_while_writing(void *argument)
+{
+    (void)argument;
+    return write_now(open_file(engine, "file", FERRY_OPEN_REPLACE), "lost", 4, 0) == 0;
+}
+
+static void leftovers_are_removed_and_live_rivals_are_not(void **state)
+{
+    (void)state;
+    use_plain_file_system(true);
+    for (int i = 0; i < 3; i++)
+        assert_child_passed(start_child(die_while_writing, NULL));
+    assert_int_equal(count_entries("."), 2);
+    assert_file_holds("file", "old", 3);
+
+    ferry_file *rival = open_file(engine, "file", FERRY_OPEN_REPLACE);
+    assert_ok(write_now(rival, "slow", 4, 0));
+    assert_ok(save("file", "quick"));
+    assert_file_holds("file", "quick", 5);
+    close_file(rival);
+    assert_file_holds("file", "slow", 4);
+    assert_int_equal(count_entries("."), 1);
+}
+
+static void permissions_come_from_the_old_file_or_the_umask(void **state)
+{
+    (void)state;
+    for (int is_plain = 0; is_plain < 2; is_plain++) {
+        use_plain_file_system(is_plain);
+        mode_t before = umask(022);
+        assert_ok(save("fresh", "new"));
+        assert_int_equal(mode_of("fresh"), S_IFREG | 0644);
+        chmod("fresh", 0460);
+        assert_ok(save("fresh", "newer"));
+        assert_int_equal(mode_of("fresh"), S_IFREG | 0460);
+        umask(before);
+        unlink("fresh");
+    }
+}
+
+static void an_access_list_is_kept(void **state)
+{
+    (void)state;
+    /* Version 2; then owner rw, user 1234 r, group none, mask r, others none. */
+    const uint32_t list[] = {2,   0x60001, ~0U, 0x40002, 1234, 0x00004,
+                             ~0U, 0x40010, ~0U, 0x00020, ~0U};
+    if (setxattr("file", "system.posix_acl_access", list, sizeof list, 0) < 0) {
+        assert_int_equal(errno, EOPNOTSUPP);
+        assert_null(getenv("CI"));
+        skip();
+    }
+    assert_ok(save("file", "new"));
+    uint32_t found[COUNT_OF(list)];
+    assert_int_equal(getxattr("file", "system.posix_acl_access", found, sizeof found), sizeof list);
+    assert_memory_equal(found, list, sizeof list);
+}
+
+static void only_regular_files_and_symlinks_are_replaced(void **state)
+{
+    (void)state;
+    assert_int_equal(symlink("file", "link"), 0);
+    assert_ok(save("link", "new"));
+    assert_true(S_ISREG(mode_of("link")));
+    assert_file_holds("file", "old", 3);
+
+    assert_int_equal(mkfifo("fifo", 0600), 0);
+    assert_fails(save("fifo", "new"), EINVAL, "fifo: this is a FIFO");
+    ferry_file *file = open_file(engine, "later", FERRY_OPEN_REPLACE);
+    assert_int_equal(mkfifo("later", 0600), 0);
+    assert_fails(ferry_file_close(file), EINVAL, "FIFO");
+    ferry_file_free(file);
+    assert_true(S_ISFIFO(mode_of("fifo")) && S_ISFIFO(mode_of("later")));
+
+    assert_fails(save(".", "new"), EISDIR, "Is a directory");
+    assert_fails(save("./", "new"), EISDIR, "Is a directory");
+    assert_fails(save("", "new"), ENOENT, "cannot open");
+    assert_fails(save("nowhere/file", "new"), ENOENT, "nowhere/file: cannot open its directory");
+    assert_int_equal(count_entries("."), 4);
+}
+
+static void the_longest_name_works(void **state)
+{
+    (void)state;
+    char name[NAME_MAX + 2] = {0};
+    memset(name, 'n', NAME_MAX);
+    assert_ok(save(name, "new"));
+    assert_file_holds(name, "new", 3);
+    name[NAME_MAX] = 'n';
+    assert_fails(save(name, "new"), ENAMETOOLONG, "cannot open");
+}
+
+int main(void)
+{
+#define TEST(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
+    const struct CMUnitTest tests[] = {
+        TEST(every_size_is_exact_from_an_odd_address),
+        TEST(the_data_is_synced_before_the_name_and_the_name_after),
+        TEST(nothing_shows_until_the_close),
+        TEST(a_failed_or_cancelled_write_is_never_published),
+        TEST(errors_at_sync_close_and_rename_keep_the_old_file),
+        TEST(whichever_call_fails_the_path_holds_a_whole_file),
+        TEST(leftovers_are_removed_and_live_rivals_are_not),
+        TEST(permissions_come_from_the_old_file_or_the_umask),
+        TEST(an_access_list_is_kept),
+        TEST(only_regular_files_and_symlinks_are_replaced),
+        TEST(the_longest_name_works),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
