@@ -1,5 +1,6 @@
 #include "file.h"
 
+#include <errno.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -14,6 +15,7 @@ typedef struct file_object {
     PyObject base;
     ferry_file *handle; /* NULL once the file is closed and no call is using it. */
     size_t pins;        /* Calls that are using handle, maybe without the GIL. */
+    size_t closers;     /* Calls that are waiting to close. New work is refused meanwhile. */
     PyObject *path;
     unsigned flags;
     pid_t opener;
@@ -37,7 +39,7 @@ static bool is_replacement(const file_object *self)
 
 static int check_open(const file_object *self)
 {
-    if (!self->closed)
+    if (!self->closed && self->closers == 0)
         return 0;
     PyErr_Format(PyExc_ValueError, "I/O operation on closed file %R", self->path);
     return -1;
@@ -284,7 +286,13 @@ static int wait_for_requests(void *handle, int64_t timeout_ns)
 /* The library's sync and close wait too, but can't be interrupted. Needs a pin. */
 static int drain(file_object *self)
 {
-    int rc = wait_interruptibly(wait_for_requests, self->handle, FERRY_FOREVER);
+    /* Each slice also covers what other threads have added since, so it alone might never end. */
+    uint64_t serial = transfers_next_serial();
+    int rc;
+    do {
+        rc = wait_interruptibly(wait_for_requests, self->handle, WAIT_SLICE_NS);
+        transfers_reap();
+    } while (rc == -ETIMEDOUT && !transfers_done_before(&self->transfers, serial));
     return rc == WAIT_INTERRUPTED ? -1 : 0;
 }
 
@@ -329,7 +337,9 @@ static int close_file(file_object *self, bool discard)
     if (!self->handle)
         return 0;
     self->pins++;
+    self->closers++;
     int rc = discard ? 0 : drain(self);
+    self->closers--;
     if (rc == 0)
         rc = shut(self, discard ? abort_handle : ferry_file_close);
     unpin(self);

@@ -12,6 +12,8 @@ static atomic_bool reap_scheduled;
 static atomic_bool scheduling_stopped;
 static atomic_uint threads_scheduling;
 
+static uint64_t next_serial;
+
 /* Takes the place of a transfer's notices once they have been posted. */
 static struct notice all_posted;
 
@@ -72,6 +74,7 @@ static void report_finished(void *context)
 void transfer_track(struct transfer *transfer, list_node *owners_list)
 {
     list_move_to_end(owners_list, &transfer->in_owner);
+    transfer->serial = next_serial++;
     transfer->users++;
     /* Only a second callback is refused. */
     (void)ferry_request_on_done(transfer->request, report_finished, transfer);
@@ -105,6 +108,21 @@ void transfer_release(struct transfer *transfer)
     transfer_end_loans(transfer);
     ferry_request_free(transfer->request);
     PyMem_Free(transfer);
+}
+
+uint64_t transfers_next_serial(void)
+{
+    return next_serial;
+}
+
+bool transfers_done_before(const list_node *owners_list, uint64_t serial)
+{
+    for (const list_node *node = owners_list->next; node != owners_list; node = node->next) {
+        const struct transfer *each = LIST_ITEM(node, struct transfer, in_owner);
+        if (!ferry_request_done(each->request))
+            return each->serial >= serial;
+    }
+    return true;
 }
 
 void transfers_end_done_loans(list_node *owners_list)

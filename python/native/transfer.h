@@ -20,6 +20,7 @@ struct transfer {
     struct transfer *next_finished;
     _Atomic(struct notice *) notices;
     ferry_request *request;
+    uint64_t serial; /* Grows along the owner's list. */
     uint64_t size;
     size_t users;
     bool is_write;
@@ -40,6 +41,12 @@ void transfer_notify(struct transfer *transfer, struct notice *notice);
 void transfer_end_loans(struct transfer *transfer);
 
 void transfer_release(struct transfer *transfer);
+
+/* The serial that the next transfer to be tracked will get. */
+uint64_t transfers_next_serial(void);
+
+/* Whether all on an owner's list that were tracked before serial are done. */
+bool transfers_done_before(const list_node *owners_list, uint64_t serial);
 
 /* End the loans of those on an owner's list that are done, even if no worker has said so yet. */
 void transfers_end_done_loans(list_node *owners_list);

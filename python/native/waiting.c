@@ -4,8 +4,6 @@
 #include <tensorferry.h>
 #include <time.h>
 
-static const int64_t SLICE_NS = 50000000;
-
 static int64_t now_ns(void)
 {
     struct timespec now;
@@ -25,7 +23,7 @@ int wait_interruptibly(timed_wait wait, void *subject, int64_t timeout_ns)
         if (PyErr_CheckSignals() < 0)
             return WAIT_INTERRUPTED;
         PyThreadState *thread = PyEval_SaveThread();
-        rc = wait(subject, left_ns < SLICE_NS ? left_ns : SLICE_NS);
+        rc = wait(subject, left_ns < WAIT_SLICE_NS ? left_ns : WAIT_SLICE_NS);
         PyEval_RestoreThread(thread);
     }
     return rc;

@@ -8,7 +8,7 @@
 /* Waits up to timeout_ns. Gives 0 or a negative errno; -ETIMEDOUT means "not yet". */
 typedef int (*timed_wait)(void *subject, int64_t timeout_ns);
 
-enum { WAIT_INTERRUPTED = 1 };
+enum { WAIT_INTERRUPTED = 1, WAIT_SLICE_NS = 50000000 };
 
 /* Gives wait's last result, or WAIT_INTERRUPTED with a signal handler's exception set. */
 int wait_interruptibly(timed_wait wait, void *subject, int64_t timeout_ns);
