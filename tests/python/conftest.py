@@ -1,0 +1,61 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from support import BACKENDS, missing
+
+import tensorferry as ferry
+
+HERE = Path(__file__).resolve().parent
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: moves gigabytes; leave out with -m 'not slow'")
+    # /tmp is often in memory, and the tests need a file system with direct I/O.
+    if config.option.basetemp is None:
+        parent = Path(os.environ.get("FERRY_TEST_DIR") or HERE.parents[1] / "build")
+        parent.mkdir(parents=True, exist_ok=True)
+        config.option.basetemp = base = tempfile.mkdtemp(prefix="pytest-", dir=parent)
+        config.add_cleanup(lambda: shutil.rmtree(base, ignore_errors=True))
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """Removed after each test, because some fill it with gigabytes."""
+    yield tmp_path
+    shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "data.bin"
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def backend(request):
+    try:
+        ferry.Engine(backend=request.param).close()
+    except OSError as error:
+        missing(f"the {request.param} backend: {error}")
+    return request.param
+
+
+@pytest.fixture
+def engine(backend):
+    with ferry.Engine(backend=backend) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def faulty_device_library(tmp_path_factory):
+    compiler = shutil.which(os.environ.get("CC", "cc")) or missing("a C compiler")
+    library = tmp_path_factory.mktemp("faulty_device") / "faulty_device.so"
+    source = HERE / "faulty_device.c"
+    subprocess.run(
+        [compiler, "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", library, source], check=True
+    )
+    return library

@@ -1,0 +1,164 @@
+"""Helpers for the binding's tests. Importing this loads neither torch nor NumPy."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import inspect
+import os
+import random
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+BACKENDS = ["uring", "aio", "threads"]
+
+
+def missing(what):
+    """Skip for want of something, except in CI, where everything must be tested."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(f"missing {what}")
+    pytest.skip(f"missing {what}", allow_module_level=True)
+
+
+def require(module):
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        return missing(module)
+
+
+def noise(size, seed=0):
+    return random.Random(seed).randbytes(size)
+
+
+def eventually(condition):
+    """Wait for something that another thread will make true."""
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.002)
+
+
+def is_borrowed(array: bytearray):
+    """A bytearray refuses to change size while anything holds its buffer."""
+    try:
+        array.append(0)
+    except BufferError:
+        return True
+    array.pop()
+    return False
+
+
+def count_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def count_threads():
+    return len(os.listdir("/proc/self/task"))
+
+
+def memory_status(field):
+    """A line of /proc/self/status, such as VmRSS, in bytes."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * KIB for line in lines if line.startswith(f"{field}:"))
+
+
+def run_python(code, *arguments, **variables):
+    """Run code in a new interpreter whose TENSORFERRY_ variables are only those given."""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("TENSORFERRY_")}
+    search_path = [str(Path(__file__).parent), environment.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+    return subprocess.run(
+        [sys.executable, "-c", inspect.cleandoc(code), *map(str, arguments)],
+        env=environment | variables,
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+
+
+def device_variables(library):
+    """The environment in which the default engine's I/O passes through faulty_device.c."""
+    preloads = [os.environ.get("LD_PRELOAD"), str(library)]
+    return {
+        "LD_PRELOAD": ":".join(filter(None, preloads)),
+        "TENSORFERRY_BACKEND": "threads",
+        "TENSORFERRY_DIRECT": "on",
+    }
+
+
+def in_new_process(test):
+    """Run a test in its own interpreter, for one that changes or measures the whole process.
+
+    Its arguments must survive repr(). One named `device` gets a FaultyDevice.
+    """
+    signature = inspect.signature(test)
+
+    @functools.wraps(test)
+    def launch(faulty_device_library=None, **arguments):
+        variables = device_variables(faulty_device_library) if faulty_device_library else {}
+        device = "device=FaultyDevice()" if faulty_device_library else ""
+        code = f"""
+            from pathlib import PosixPath
+            from support import FaultyDevice
+            from {test.__module__} import {test.__name__} as test
+            test.__wrapped__(**{arguments!r}, {device})
+            """
+        child = run_python(code, **variables)
+        assert (child.returncode, child.stderr) == (0, ""), child.stderr
+
+    launch.__signature__ = signature.replace(
+        parameters=[
+            parameter.replace(name="faulty_device_library") if name == "device" else parameter
+            for name, parameter in signature.parameters.items()
+        ]
+    )
+    return launch
+
+
+def fork(function):
+    """Start function in a forked child. Returns a call that waits for it and checks it."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            ctypes.CDLL(None).alarm(60)
+            function()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+
+    def join(exit_code=0):
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == exit_code
+
+    return join
+
+
+class FaultyDevice:
+    """The controls of faulty_device.c, as attributes."""
+
+    def _variable(self, name):
+        return ctypes.c_long.in_dll(ctypes.CDLL(None), f"device_{name}")
+
+    def __getattr__(self, name):
+        return self._variable(name).value
+
+    def __setattr__(self, name, value):
+        self._variable(name).value = value
+
+    def wait_until_busy(self):
+        eventually(lambda: self.held_transfers > 0)
+
+    @contextlib.contextmanager
+    def stall(self):
+        self.stalled = True
+        try:
+            yield
+        finally:
+            self.stalled = False
