@@ -43,7 +43,8 @@ def plan(settings: limit.Settings, job: Job, *, uring: bool) -> Run:
 
     def run() -> Sample:
         # Registering its buffers touches them before the clock starts, if it may lock memory.
-        if uring:
+        # Not for writes: with this option, the fsync of fio 3.33 flushes nothing.
+        if uring and not job.work.writes:
             with contextlib.suppress(subprocess.CalledProcessError):
                 return _run([*command, "--fixedbufs"], job)
         return _run(command, job)
