@@ -233,11 +233,12 @@ int main(void)
         TEST(a_failed_or_cancelled_write_is_never_published),
         TEST(errors_at_sync_close_and_rename_keep_the_old_file),
         TEST(whichever_call_fails_the_path_holds_a_whole_file),
-        TEST(leftovers_are_removed_and_live_rivals_are_not),
         TEST(permissions_come_from_the_old_file_or_the_umask),
         TEST(an_access_list_is_kept),
         TEST(only_regular_files_and_symlinks_are_replaced),
         TEST(the_longest_name_works),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    const struct CMUnitTest fork_tests[] = {TEST(leftovers_are_removed_and_live_rivals_are_not)};
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    return CAN_FORK ? failures + cmocka_run_group_tests(fork_tests, NULL, NULL) : failures;
 }

@@ -75,7 +75,7 @@ static void race_writers(ferry_engine *engine, arrangement how, size_t record_si
 static void adjacent_unaligned_writes_keep_each_other(void **state)
 {
     (void)state;
-    for (arrangement how = ONE_HANDLE; how <= A_PROCESS_EACH; how++) {
+    for (arrangement how = ONE_HANDLE; how <= (CAN_FORK ? A_PROCESS_EACH : A_HANDLE_EACH); how++) {
         ferry_engine *engines[] = {make_engine(NULL), make_faulty_engine(NULL, how)};
         for (size_t i = 0; i < COUNT_OF(engines); i++) {
             race_writers(engines[i], how, 1001, 1);  /* Extending. */
@@ -265,8 +265,11 @@ int main(void)
         SCRATCH_TEST(adjacent_unaligned_writes_keep_each_other),
         SCRATCH_TEST(a_held_lock_delays_only_the_write_that_needs_it),
         SCRATCH_TEST(threads_submit_cancel_sync_and_close_at_once),
+    };
+    const struct CMUnitTest fork_tests[] = {
         SCRATCH_TEST(a_forked_child_works_and_leaves_the_parent_alone),
         SCRATCH_TEST(every_backend_survives_fork_under_load),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    return CAN_FORK ? failures + cmocka_run_group_tests(fork_tests, NULL, NULL) : failures;
 }

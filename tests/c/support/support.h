@@ -59,6 +59,16 @@ void put_cold_file(const char *path, const void *data, size_t size);
 void assert_file_holds(const char *path, const void *data, size_t size);
 int count_entries(const char *directory);
 
+/*
+ * A sanitizer's own locks and thread table do not survive a fork beside running threads,
+ * so only the plain builds start threads in a child.
+ */
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+#define CAN_FORK 0
+#else
+#define CAN_FORK 1
+#endif
+
 /* Run a function in a forked child. It passes by returning true. */
 int start_child(bool (*run)(void *argument), void *argument);
 void assert_child_passed(int child);
