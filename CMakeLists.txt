@@ -5,10 +5,11 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(tensorferry VERSION ${version} LANGUAGES C)
 
 option(FERRY_URING "Build the io_uring backend if liburing is found" ON)
+option(FERRY_ISAL "Use ISA-L for checksums if it is found, and otherwise zlib" ON)
 option(FERRY_WERROR "Treat warnings as errors" OFF)
 option(FERRY_TESTS "Build the C tests (needs cmocka)" OFF)
 option(FERRY_EXTRAS "Build the examples and the benchmarks' bare io_uring loop" OFF)
-option(FERRY_PYTHON "Build the Python extension" ${SKBUILD})
+option(FERRY_PYTHON "Build the Python extension" OFF)
 set(FERRY_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -11,7 +11,7 @@ C_SUITES := plain asan tsan no-uring
 options.plain :=
 options.asan := -DFERRY_SANITIZE=address,undefined
 options.tsan := -DFERRY_SANITIZE=thread
-options.no-uring := -DFERRY_URING=OFF
+options.no-uring := -DFERRY_URING=OFF -DFERRY_ISAL=OFF
 C_TESTS := $(C_SUITES:%=test-c-%)
 
 .SILENT:

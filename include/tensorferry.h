@@ -266,7 +266,15 @@ typedef struct ferry_transfer_options {
     /** On: afterwards, read the range again by plain pread and compare; -EIO if it differs. */
     ferry_switch validate;
     uint32_t reserved; /**< Must be zero. */
+    /**
+     * If not NULL: room for each segment's ferry_crc32(), worked out as its bytes pass. It is
+     * in use, like the data, until the request finishes. A write's segments may not overlap.
+     */
+    uint32_t *checksums;
 } ferry_transfer_options;
+
+/** Continue the CRC-32 of zip and zlib over more bytes. The CRC of no bytes is 0. */
+FERRY_API uint32_t ferry_crc32(uint32_t crc, const void *data, size_t size);
 
 /**
  * Start filling size bytes at into from the file at offset.

@@ -16,7 +16,8 @@ enum { MAX_STALLS = 1000 };
 
 bool ferry_job_is_heavy(const ferry_job *job)
 {
-    return (job->staging || job->is_cached) && job->block.length >= HEAVY_BYTES;
+    return (job->staging || job->is_cached || job->request->checksums) &&
+           job->block.length >= HEAVY_BYTES;
 }
 
 static ferry_job_need end(ferry_job *job, int status)

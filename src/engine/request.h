@@ -20,6 +20,7 @@ struct ferry_request {
     ferry_file *file; /* Valid only until it finishes. */
     ferry_intent intent;
     bool validates;
+    uint32_t *checksums;
     bool spans_are_apart;
     uint64_t sequence;
     uint64_t begin, end; /* Of all spans together. */

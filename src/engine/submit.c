@@ -23,6 +23,10 @@ static int add_segment(ferry_request *request, const ferry_segment *segment)
     ferry_region *region = &request->regions[request->region_count++];
     *region = (ferry_region){
         .data = segment->data, .begin = segment->offset, .end = segment->offset + segment->size};
+    if (request->checksums) {
+        region->checksum = &request->checksums[request->region_count - 1];
+        *region->checksum = 0;
+    }
     if (segment->layout) {
         int rc = ferry_strided_create(segment->layout, segment->size,
                                       !ferry_request_writes(request), &region->strided);
@@ -39,6 +43,9 @@ static int arrange_spans(ferry_request *request)
 {
     request->spans_are_apart = ferry_spans_sort(request->spans, request->span_count);
     if (!request->spans_are_apart && ferry_request_writes(request)) {
+        if (request->checksums)
+            return ferry_reject(-EINVAL, request->file->path,
+                                "segments that overlap can't be written with checksums");
         ferry_span *pieces = ferry_spans_last_wins(request->spans, &request->span_count);
         if (!pieces)
             return ferry_no_memory();
@@ -63,6 +70,7 @@ static int apply_options(ferry_request *request, const ferry_transfer_options *g
     if (options.reserved)
         return ferry_reject(-EINVAL, NULL, "ferry_transfer_options.reserved must be zero");
     request->validates = options.validate == FERRY_ON;
+    request->checksums = options.checksums;
     return ferry_check_switch("validate", options.validate);
 }
 

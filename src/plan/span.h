@@ -21,6 +21,7 @@ typedef struct ferry_region {
     uint64_t begin, end; /* In the file. */
     ferry_memory_kind kind;
     ferry_strided *strided;
+    uint32_t *checksum; /* The caller's, or NULL. */
 } ferry_region;
 
 /* The part of a region that takes effect. Never empty. */
