@@ -361,6 +361,12 @@ FERRY_API int ferry_request_on_done(ferry_request *request, void (*callback)(voi
 /** Release a request. An unfinished one goes on, and still needs its memory. NULL is ignored. */
 FERRY_API void ferry_request_free(ferry_request *request);
 
+#include "parts/writer.h"
+
+#include "parts/store.h"
+
+#include "parts/optim.h"
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,19 +1,8 @@
 # Development.SABIModule needs CMake 3.26; the plain module with the same macro is equivalent.
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
-Python_add_library(_native MODULE
-  native/arguments.c
-  native/borrow.c
-  native/borrow_dlpack.c
-  native/buffer.c
-  native/engine.c
-  native/errors.c
-  native/file.c
-  native/mailbox.c
-  native/module.c
-  native/request.c
-  native/transfer.c
-  native/waiting.c)
+file(GLOB sources CONFIGURE_DEPENDS native/*.c)
+Python_add_library(_native MODULE ${sources})
 set_target_properties(_native PROPERTIES SUFFIX ".abi3.so")
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030B0000 PY_SSIZE_T_CLEAN)
 target_link_libraries(_native PRIVATE tensorferry_static)
@@ -21,3 +10,6 @@ target_link_libraries(_native PRIVATE tensorferry_static)
 target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")
 
 install(TARGETS _native LIBRARY DESTINATION tensorferry)
+# Lines that Python runs at start-up.
+file(GLOB start_up_files CONFIGURE_DEPENDS *.pth)
+install(FILES ${start_up_files} DESTINATION .)

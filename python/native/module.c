@@ -2,12 +2,15 @@
 #include <Python.h>
 #include <tensorferry.h>
 
+#include "adamw.h"
 #include "buffer.h"
 #include "engine.h"
 #include "file.h"
 #include "mailbox.h"
 #include "request.h"
+#include "store.h"
 #include "transfer.h"
+#include "writer.h"
 
 static PyObject *finish_at_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
@@ -45,7 +48,9 @@ PyMODINIT_FUNC PyInit__native(void)
     if (PyModule_AddStringConstant(module, "__version__", ferry_version()) < 0 ||
         buffer_add_to_module(module) < 0 || engine_add_to_module(module) < 0 ||
         file_add_to_module(module) < 0 || mailbox_add_to_module(module) < 0 ||
-        request_add_to_module(module) < 0 || transfers_init() < 0 || register_exit_handler() < 0)
+        request_add_to_module(module) < 0 || store_add_to_module(module) < 0 ||
+        writer_add_to_module(module) < 0 || adamw_add_to_module(module) < 0 ||
+        transfers_init() < 0 || register_exit_handler() < 0)
         Py_CLEAR(module);
     return module;
 }

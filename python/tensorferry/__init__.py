@@ -1,6 +1,23 @@
 """Move tensors between memory and NVMe storage at the device's limit."""
 
+from ._errors import ChecksumError, FormatError
 from ._native import Engine, File, Request, __version__, empty
+from ._store import Store
+from ._verify import verify
 from ._whole_file import read, write
+from ._writer import Writer
 
-__all__ = ["Engine", "File", "Request", "__version__", "empty", "read", "write"]
+__all__ = [
+    "ChecksumError",
+    "Engine",
+    "File",
+    "FormatError",
+    "Request",
+    "Store",
+    "Writer",
+    "__version__",
+    "empty",
+    "read",
+    "verify",
+    "write",
+]

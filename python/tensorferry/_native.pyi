@@ -4,6 +4,9 @@ from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, final
 
 from _typeshed import ReadableBuffer
 
+from ._native_adamw import *  # noqa: F403
+from ._native_store import *  # noqa: F403
+
 __version__: str
 
 class _SupportsDLPack(Protocol):

@@ -1,0 +1,3 @@
+"""The swap store."""
+
+Store = None

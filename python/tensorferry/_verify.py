@@ -1,0 +1,3 @@
+"""Checking checkpoints."""
+
+verify = None

@@ -1,0 +1,3 @@
+"""The sequential writer."""
+
+Writer = None
