@@ -1,0 +1,3 @@
+"""Any per-parameter torch optimizer, with its state on disk."""
+
+offload = None
