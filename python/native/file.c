@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "arguments.h"
+#include "checksum.h"
 #include "engine.h"
 #include "errors.h"
 #include "request.h"
@@ -174,16 +175,20 @@ static int borrow_pair(struct transfer *transfer, size_t index, PyObject *pair,
     return rc;
 }
 
+static ferry_transfer_options transfer_options(bool validate)
+{
+    return (ferry_transfer_options){.struct_size = sizeof(ferry_transfer_options),
+                                    .validate = validate ? FERRY_ON : FERRY_OFF};
+}
+
 static int submit(file_object *self, struct transfer *transfer, const ferry_segment *segments,
-                  bool validate)
+                  size_t count, const ferry_transfer_options *options)
 {
     if (pin(self) < 0)
         return -1;
-    ferry_transfer_options options = {.struct_size = sizeof options,
-                                      .validate = validate ? FERRY_ON : FERRY_OFF};
     PyThreadState *thread = PyEval_SaveThread();
     int rc = (transfer->is_write ? ferry_write_many : ferry_read_many)(
-        self->handle, segments, transfer->loan_count, &options, &transfer->request);
+        self->handle, segments, count, options, &transfer->request);
     PyEval_RestoreThread(thread);
     if (rc == 0)
         transfer_track(transfer, &self->transfers);
@@ -195,10 +200,9 @@ static int submit(file_object *self, struct transfer *transfer, const ferry_segm
 
 /* Takes over transfer and the segments' layouts. borrowed is false if an exception is set. */
 static PyObject *start(file_object *self, struct transfer *transfer, ferry_segment *segments,
-                       bool borrowed, bool validate)
+                       size_t count, bool borrowed, ferry_transfer_options options)
 {
-    size_t count = transfer->loan_count;
-    bool started = borrowed && submit(self, transfer, segments, validate) == 0;
+    bool started = borrowed && submit(self, transfer, segments, count, &options) == 0;
     for (size_t i = 0; i < count; i++)
         segment_free_layout(&segments[i]);
     transfers_reap();
@@ -222,18 +226,14 @@ static PyObject *start_one(file_object *self, bool is_write, PyObject *args, PyO
         return NULL;
     ferry_segment segment = {0};
     bool borrowed = borrow_segment(transfer, 0, memory, offset, &segment) == 0;
-    return start(self, transfer, &segment, borrowed, validate);
+    return start(self, transfer, &segment, 1, borrowed, transfer_options(validate));
 }
 
-static PyObject *start_many(file_object *self, bool is_write, PyObject *args, PyObject *keywords)
+/* checksums may be NULL. Otherwise it is borrowed after the pairs, and for as long. */
+static PyObject *start_pairs(file_object *self, bool is_write, PyObject *iterable,
+                             PyObject *checksums, bool validate)
 {
-    static char *names[] = {"pairs", "validate", NULL};
-    PyObject *iterable;
-    int validate = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords,
-                                     is_write ? "O|$p:write_many" : "O|$p:read_many", names,
-                                     &iterable, &validate) ||
-        check_can_start(self, is_write) < 0)
+    if (check_can_start(self, is_write) < 0)
         return NULL;
     PyObject *pairs = PySequence_Tuple(iterable);
     if (!pairs)
@@ -242,18 +242,42 @@ static PyObject *start_many(file_object *self, bool is_write, PyObject *args, Py
     PyObject *request = NULL;
     size_t count = (size_t)PyTuple_Size(pairs);
     ferry_segment *segments = PyMem_Calloc(count, sizeof *segments);
-    struct transfer *transfer = segments ? transfer_create(count, is_write) : NULL;
+    size_t loan_count = checksums ? count + 1 : count;
+    struct transfer *transfer = segments ? transfer_create(loan_count, is_write) : NULL;
     if (transfer) {
         int rc = 0;
         for (size_t i = 0; rc == 0 && i < count; i++)
             rc = borrow_pair(transfer, i, PyTuple_GetItem(pairs, (Py_ssize_t)i), &segments[i]);
-        request = start(self, transfer, segments, rc == 0, validate);
+        ferry_transfer_options options = transfer_options(validate);
+        if (rc == 0 && checksums)
+            rc = borrow_checksums(checksums, count, &transfer->loans[count], &options.checksums);
+        request = start(self, transfer, segments, count, rc == 0, options);
     } else {
         PyErr_NoMemory();
     }
     PyMem_Free(segments);
     Py_DECREF(pairs);
     return request;
+}
+
+static PyObject *start_many(file_object *self, bool is_write, PyObject *args, PyObject *keywords)
+{
+    static char *names[] = {"pairs", "validate", NULL};
+    PyObject *pairs;
+    int validate = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords,
+                                     is_write ? "O|$p:write_many" : "O|$p:read_many", names, &pairs,
+                                     &validate))
+        return NULL;
+    return start_pairs(self, is_write, pairs, NULL, validate);
+}
+
+static PyObject *start_checksummed(file_object *self, bool is_write, PyObject *args)
+{
+    PyObject *pairs, *checksums;
+    if (!PyArg_ParseTuple(args, "OO", &pairs, &checksums))
+        return NULL;
+    return start_pairs(self, is_write, pairs, checksums, false);
 }
 
 static PyObject *file_read(file_object *self, PyObject *args, PyObject *keywords)
@@ -274,6 +298,16 @@ static PyObject *file_read_many(file_object *self, PyObject *args, PyObject *key
 static PyObject *file_write_many(file_object *self, PyObject *args, PyObject *keywords)
 {
     return start_many(self, true, args, keywords);
+}
+
+static PyObject *file_read_checksummed(file_object *self, PyObject *args)
+{
+    return start_checksummed(self, false, args);
+}
+
+static PyObject *file_write_checksummed(file_object *self, PyObject *args)
+{
+    return start_checksummed(self, true, args);
 }
 
 /* ---- Syncing and closing ---- */
@@ -451,6 +485,12 @@ static PyMethodDef file_methods[] = {
     {"write_many", AS_METHOD(file_write_many), METH_VARARGS | METH_KEYWORDS,
      "write_many($self, /, pairs, *, validate=False)\n--\n\n"
      "Start one Request that writes each (source, offset). Of two that overlap, the later wins."},
+    {"_read_checksummed", AS_METHOD(file_read_checksummed), METH_VARARGS,
+     "_read_checksummed($self, pairs, checksums, /)\n--\n\n"
+     "As read_many, also filling an array('I') with the CRC-32 of each pair."},
+    {"_write_checksummed", AS_METHOD(file_write_checksummed), METH_VARARGS,
+     "_write_checksummed($self, pairs, checksums, /)\n--\n\n"
+     "As write_many, also filling an array('I') with the CRC-32 of each pair."},
     {"sync", AS_METHOD(file_sync), METH_NOARGS,
      "sync($self, /)\n--\n\n"
      "Wait for every request so far and make the file durable.\n\n"
@@ -495,5 +535,7 @@ static PyMethodDef functions[] = {
 int file_add_to_module(PyObject *module)
 {
     file_type = add_type(module, &file_spec);
-    return file_type ? PyModule_AddFunctions(module, functions) : -1;
+    if (!file_type || checksum_add_to_module(module) < 0)
+        return -1;
+    return PyModule_AddFunctions(module, functions);
 }

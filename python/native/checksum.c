@@ -1,0 +1,59 @@
+#include "checksum.h"
+
+#include "arguments.h"
+
+/* Below this, giving up the GIL costs more than the work. */
+enum { WORTH_RELEASING_GIL = 1 << 16 };
+
+int borrow_checksums(PyObject *object, size_t count, struct loan *loan, uint32_t **checksums)
+{
+    Py_buffer *view = &loan->view;
+    if (PyObject_GetBuffer(object, view, PyBUF_WRITABLE) < 0)
+        return -1;
+    if ((size_t)view->len != count * sizeof(uint32_t) ||
+        (count && (uintptr_t)view->buf % _Alignof(uint32_t))) {
+        PyErr_Format(PyExc_ValueError, "checksums must be an array of %zu 32-bit items", count);
+        return -1;
+    }
+    *checksums = view->buf;
+    return 0;
+}
+
+static PyObject *continue_crc(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer view;
+    unsigned crc = 0;
+    if (!PyArg_ParseTuple(args, "y*|I:crc32", &view, &crc))
+        return NULL;
+    PyThreadState *thread = view.len >= WORTH_RELEASING_GIL ? PyEval_SaveThread() : NULL;
+    crc = ferry_crc32(crc, view.buf, (size_t)view.len);
+    if (thread)
+        PyEval_RestoreThread(thread);
+    PyBuffer_Release(&view);
+    return PyLong_FromUnsignedLong(crc);
+}
+
+static PyObject *combine_crcs(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned first, second;
+    PyObject *size_object;
+    uint64_t size;
+    if (!PyArg_ParseTuple(args, "IIO:crc32_combine", &first, &second, &size_object) ||
+        parse_byte_count(size_object, "second_size", &size) < 0)
+        return NULL;
+    return PyLong_FromUnsignedLong(ferry_crc32_combine(first, second, size));
+}
+
+static PyMethodDef functions[] = {
+    {"crc32", continue_crc, METH_VARARGS,
+     "crc32(data, crc=0, /)\n--\n\nContinue the CRC-32 of zip and zlib over contiguous bytes."},
+    {"crc32_combine", combine_crcs, METH_VARARGS,
+     "crc32_combine(first, second, second_size, /)\n--\n\n"
+     "The CRC-32 of two runs of bytes, one after the other, from that of each."},
+    {0},
+};
+
+int checksum_add_to_module(PyObject *module)
+{
+    return PyModule_AddFunctions(module, functions);
+}

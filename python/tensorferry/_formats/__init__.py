@@ -1,0 +1,1 @@
+"""File formats. Nothing here imports torch or NumPy."""
