@@ -52,7 +52,8 @@ int ferry_engine_create_on(const ferry_backend *const *backends,
     ferry_engine *engine = calloc(1, sizeof *engine);
     if (!engine)
         return ferry_no_memory();
-    engine->users = engine->references = 1;
+    engine->users = 1;
+    engine->references = 1;
     pthread_mutex_init(&engine->start_lock, NULL);
     pthread_mutex_init(&engine->lock, NULL);
     ferry_condition_init(&engine->file_changed);
@@ -92,10 +93,10 @@ int ferry_engine_resolve(ferry_engine **engine)
     if (rc < 0)
         return rc;
     /* Racing costs a spare engine once; a lock here would be one more to repair after fork. */
-    if (atomic_compare_exchange_strong(&default_engine, engine, made))
-        *engine = made;
-    else
+    ferry_engine *none = NULL;
+    if (!atomic_compare_exchange_strong(&default_engine, &none, made))
         ferry_engine_free(made);
+    *engine = default_engine;
     return 0;
 }
 

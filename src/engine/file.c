@@ -52,7 +52,8 @@ static int choose_geometry(ferry_file *file)
     if (file->is_writable && !file->is_private && !file->has_locks)
         obstacle = "its file system has no locks to guard partly written blocks";
     else if (options->direct != FERRY_OFF)
-        obstacle = ferry_direct_enable(file->fd, ferry_min(share, options->block_size),
+        obstacle = ferry_direct_enable(file->fd,
+                                       ferry_min(ferry_min(share, options->block_size), FERRY_MIB),
                                        &file->direct_rules);
     if (obstacle && options->direct == FERRY_ON)
         return ferry_refuse(-EINVAL, file->path, "cannot use direct I/O: %s", obstacle);
@@ -178,7 +179,8 @@ void ferry_file_release_descriptors(ferry_file *file)
         close(file->fd);
     if (file->cached_fd >= 0)
         close(file->cached_fd);
-    file->fd = file->cached_fd = UNAVAILABLE;
+    file->fd = UNAVAILABLE;
+    file->cached_fd = UNAVAILABLE;
     if (file->is_private)
         ferry_replacement_end(&file->replacement);
 }

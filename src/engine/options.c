@@ -11,7 +11,7 @@
 #include "base/sized.h"
 #include "os/process.h"
 
-#define DEFAULT_BLOCK_SIZE (2 * FERRY_MIB)
+#define DEFAULT_BLOCK_SIZE (4 * FERRY_MIB)
 #define DEFAULT_STAGING_BYTES (64 * FERRY_MIB)
 enum { DEFAULT_QUEUE_DEPTH = 32, MOST_DEFAULT_THREADS = 4 };
 

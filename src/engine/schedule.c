@@ -5,6 +5,8 @@
 #include "engine/order.h"
 #include "engine/worker.h"
 
+#define SMALLEST_SPLIT FERRY_MIB
+
 void ferry_schedule_reset(ferry_engine *engine)
 {
     ferry_list_init(&engine->hungry_workers);
@@ -34,6 +36,9 @@ static void enter_phase(ferry_request *request, ferry_phase phase, bool goes_fir
         geometry.reachable = 0;
         intent = FERRY_READING;
     }
+    /* A middling request still gets enough blocks for its copies to overlap the device. */
+    const uint64_t eighth = ferry_align_up(request->bytes / 8, SMALLEST_SPLIT);
+    geometry.staged_size = ferry_min(geometry.staged_size, ferry_max(eighth, SMALLEST_SPLIT));
     request->phase = phase;
     ferry_plan_start(&request->plan, &geometry, intent, request->spans, request->span_count);
 

@@ -77,7 +77,7 @@ static void adjacent_unaligned_writes_keep_each_other(void **state)
     (void)state;
     for (arrangement how = ONE_HANDLE; how <= (CAN_FORK ? A_PROCESS_EACH : A_HANDLE_EACH); how++) {
         ferry_engine *engines[] = {make_engine(NULL), make_faulty_engine(NULL, how)};
-        for (size_t i = 0; i < COUNT_OF(engines); i++) {
+        for (size_t i = 0; i < 2; i++) {
             race_writers(engines[i], how, 1001, 1);  /* Extending. */
             race_writers(engines[i], how, 70001, 2); /* Overwriting, then extending. */
             unlink("file");
