@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 from .._errors import FormatError
@@ -26,7 +26,7 @@ def is_index(path: str) -> bool:
     return path.lower().endswith(".json")
 
 
-def open_each(path: _Path) -> Iterator[tuple[SafetensorsReader, list[Entry]]]:
+def open_each(path: _Path) -> Generator[tuple[SafetensorsReader, list[Entry]], None, None]:
     """Open each file of a model in turn, with the entries to take from it.
 
     `path` is a safetensors file, an index, or a folder that holds one model.
@@ -43,7 +43,7 @@ def open_each(path: _Path) -> Iterator[tuple[SafetensorsReader, list[Entry]]]:
 
 def open_shards(
     index: str, shard_of: dict[str, str]
-) -> Iterator[tuple[SafetensorsReader, list[Entry]]]:
+) -> Generator[tuple[SafetensorsReader, list[Entry]], None, None]:
     names_in: dict[str, list[str]] = {}
     for name, shard in shard_of.items():
         names_in.setdefault(shard, []).append(name)

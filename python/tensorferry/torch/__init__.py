@@ -1,6 +1,17 @@
 """Drop-in replacements for safetensors.torch, torch.save and torch.load."""
 
 from ._async_save import async_save
+from ._safetensors import load_file, safe_open, save_file
+from ._safetensors_model import load_model, save_model
 from ._zip import load, save
 
-__all__ = ["async_save", "load", "save"]
+__all__ = [
+    "async_save",
+    "load",
+    "load_file",
+    "load_model",
+    "safe_open",
+    "save",
+    "save_file",
+    "save_model",
+]

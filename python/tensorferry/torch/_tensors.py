@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._formats.memory import SMALLEST_PLACED, place
 
+CPU = torch.device("cpu")
 _WIDEST_ITEM = 16
 
 
@@ -32,7 +33,7 @@ def empty_tensors(
                 placed[index] = (offset, size, max(alignment, dtype.itemsize))
     memory = dict(zip(placed, place(list(placed.values())), strict=True))
     return [
-        _over(memory[index], dtype, shape)
+        tensor_over(memory[index], dtype, shape)
         if index in memory
         else torch.empty(shape, dtype=dtype, device=device)
         for index, (dtype, shape, _) in enumerate(wanted)
@@ -45,6 +46,6 @@ def empty_bytes(ranges: Sequence[tuple[int, int]], device: torch.device) -> list
     return empty_tensors(wanted, device, _WIDEST_ITEM)
 
 
-def _over(memory: memoryview, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+def tensor_over(memory: memoryview, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     # Detached, it is a tensor in its own right and not a view of a flat one.
     return torch.frombuffer(memory, dtype=dtype).view(shape).detach()

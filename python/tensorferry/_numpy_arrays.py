@@ -1,0 +1,91 @@
+"""NumPy's side of safetensors: its dtypes, and arrays to load into."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._formats.memory import SMALLEST_PLACED, place
+from ._formats.safetensors_header import Entry, shown
+from ._formats.safetensors_reader import SafetensorsReader
+
+_BUILT_IN = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "C64": "complex64",
+}
+_FROM_ML_DTYPES = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_CODES = {name: code for code, name in (_BUILT_IN | _FROM_ML_DTYPES).items()}
+
+
+def code_of(name: str, dtype: np.dtype[Any]) -> str:
+    code = _look_up_code(dtype)
+    if code is None:
+        raise TypeError(f"array {name!r} is {dtype}, for which safetensors has no dtype")
+    return code
+
+
+@functools.lru_cache  # A dtype takes microseconds to spell its name.
+def _look_up_code(dtype: np.dtype[Any]) -> str | None:
+    return _CODES.get(dtype.name)
+
+
+@functools.cache
+def _look_up_dtype(code: str) -> np.dtype[Any]:
+    if code in _FROM_ML_DTYPES:
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), _FROM_ML_DTYPES[code]))
+    return np.dtype(_BUILT_IN[code])
+
+
+def _dtype_of(entry: Entry, path: str) -> np.dtype[Any]:
+    try:
+        return _look_up_dtype(entry.dtype)
+    except (ImportError, AttributeError):
+        remedy = "; install a recent ml_dtypes, or load it with tensorferry.torch"
+    except KeyError:
+        remedy = ""
+    raise TypeError(
+        f"{path}: tensor {shown(entry.name)} is {entry.dtype}, which NumPy lacks{remedy}"
+    )
+
+
+class NumPy:
+    """The Framework that loads NumPy arrays."""
+
+    def measure(self, entry: Entry, path: str) -> tuple[int, Sequence[int]]:
+        return _dtype_of(entry, path).itemsize, entry.shape
+
+    def load(self, reader: SafetensorsReader, entries: Sequence[Entry]) -> list[NDArray[Any]]:
+        typed = [(entry, _dtype_of(entry, reader.path)) for entry in entries]
+        large = [(e.offset, e.size, t.itemsize) for e, t in typed if e.size >= SMALLEST_PLACED]
+        placed = iter(place(large))
+        arrays = [
+            np.ndarray(entry.shape, dtype, next(placed) if entry.size >= SMALLEST_PLACED else None)
+            for entry, dtype in typed
+        ]
+        reader.read(entries, arrays)
+        return arrays
+
+    def wrap(self, memory: memoryview, entry: Entry, shape: Sequence[int]) -> NDArray[Any]:
+        return np.ndarray(shape, _look_up_dtype(entry.dtype), memory)
+
+    def gather(
+        self, into: memoryview, source: memoryview, shape: Sequence[int], strides: Sequence[int]
+    ) -> None:
+        raw = f"u{len(into) // prod(shape)}"
+        np.copyto(np.ndarray(shape, raw, into), np.ndarray(shape, raw, source, 0, strides))

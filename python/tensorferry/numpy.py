@@ -1,0 +1,63 @@
+"""Drop-in replacements for safetensors.numpy's save_file and load_file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._formats.framework import load_all
+from ._formats.safetensors_open import check_backend
+from ._formats.safetensors_writer import SafetensorsWriter
+from ._numpy_arrays import NumPy, code_of
+
+if TYPE_CHECKING:
+    from ._native import _Path
+
+__all__ = ["load_file", "save_file"]
+
+_SWAPPED_AT_ONCE = 16 << 20
+
+
+def save_file(
+    tensor_dict: Mapping[str, NDArray[Any]],
+    filename: _Path,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Save arrays of any strides and byte order as safetensors: atomic, durable, checksummed."""
+    if not isinstance(tensor_dict, Mapping):
+        raise TypeError(f"expected a dict of arrays, not {type(tensor_dict).__name__}")
+    arrays = {name: _as_array(name, value) for name, value in tensor_dict.items()}
+    specs = [(name, code_of(name, array.dtype), array.shape) for name, array in arrays.items()]
+    with SafetensorsWriter(filename, specs, metadata) as writer:
+        writer.write([(name, array) for name, array in arrays.items() if array.dtype.isnative])
+        for name, array in arrays.items():
+            if not array.dtype.isnative:
+                _write_swapped(writer, name, array)
+
+
+def load_file(filename: _Path, *, backend: str = "mmap") -> dict[str, NDArray[Any]]:
+    """Load a safetensors file, a shard index or a model's folder, and check its checksums."""
+    check_backend(backend)
+    return load_all(filename, NumPy())
+
+
+def _as_array(name: str, value: object) -> NDArray[Any]:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"{name!r} must be a NumPy array, not {type(value).__name__}")
+    if type(value) is not np.ndarray and np.ma.is_masked(value):
+        raise TypeError(f"{name!r} would lose its mask; call filled() on it first")
+    return np.asarray(value)
+
+
+def _write_swapped(writer: SafetensorsWriter, name: str, array: NDArray[Any]) -> None:
+    for piece in np.nditer(
+        array,
+        flags=["external_loop", "buffered", "zerosize_ok"],
+        op_dtypes=[array.dtype.newbyteorder("=")],
+        order="C",
+        buffersize=_SWAPPED_AT_ONCE // array.itemsize,
+    ):
+        writer.write([(name, piece)])

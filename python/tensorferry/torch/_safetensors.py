@@ -1,0 +1,94 @@
+"""Dicts of tensors in safetensors files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._formats.framework import Framework, load_all
+from .._formats.safetensors_header import Spec
+from .._formats.safetensors_open import OpenFile, check_backend
+from .._formats.safetensors_writer import SafetensorsWriter
+from ._safetensors_dtypes import spec_of
+from ._safetensors_loading import Device, Torch
+from ._tensors import engine_reaches
+
+if TYPE_CHECKING:
+    from .._native import _Path
+
+# Some loaders take a file with no metadata, but not one whose metadata lacks a format.
+_IMPLIED_METADATA = {"format": "pt"}
+
+
+def save_file(
+    tensors: Mapping[str, Tensor], filename: _Path, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Save tensors of any strides as safetensors: atomic, durable and checksummed.
+
+    Tensors that share memory are each saved in full. `save_model` saves them once.
+    """
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"expected a dict of tensors, not {type(tensors).__name__}")
+    specs = []
+    direct: list[tuple[str, Tensor]] = []
+    relayed: list[tuple[str, Tensor]] = []
+    for name, tensor in tensors.items():
+        specs.append(_spec(name, tensor))
+        is_direct = tensor.is_cpu or engine_reaches(tensor.device)
+        (direct if is_direct else relayed).append((name, tensor))
+    with SafetensorsWriter(filename, specs, metadata, implied_metadata=_IMPLIED_METADATA) as writer:
+        writer.write(direct)
+        for name, tensor in relayed:
+            writer.write([(name, tensor.detach().cpu())])
+
+
+def _spec(name: str, tensor: object) -> Spec:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name!r} must be a tensor, not {type(tensor).__name__}")
+    if tensor.is_meta:
+        raise TypeError(f"tensor {name!r} is on the meta device, and has no values to save")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"tensor {name!r} is {kind}, and safetensors holds only dense tensors")
+    return spec_of(name, tensor.dtype, tensor.shape)
+
+
+def load_file(
+    filename: _Path, device: Device = "cpu", *, backend: str = "mmap"
+) -> dict[str, Tensor]:
+    """Load a safetensors file, a shard index or a model's folder, and check its checksums.
+
+    Raises FormatError for a damaged or foreign file, and ChecksumError for changed bytes.
+    """
+    check_backend(backend)
+    return load_all(filename, Torch(device))
+
+
+class safe_open(OpenFile[Any]):
+    """Open a safetensors file, to read tensors or parts of them as they are needed."""
+
+    def __init__(
+        self,
+        filename: _Path,
+        framework: str = "pt",
+        device: Device | None = "cpu",
+        *,
+        backend: str = "mmap",
+    ) -> None:
+        check_backend(backend)
+        super().__init__(filename, _choose(framework, "cpu" if device is None else device))
+
+
+def _choose(framework: str, device: Device) -> Framework[Any]:
+    if framework in ("pt", "torch", "pytorch"):
+        return Torch(device)
+    if framework not in ("np", "numpy"):
+        raise ValueError(f"framework must be 'pt' or 'numpy', not {framework!r}")
+    if str(device) != "cpu":
+        raise ValueError(f"NumPy arrays can't be on the device {device!r}")
+    from .._numpy_arrays import NumPy  # torch does not require NumPy.
+
+    return NumPy()
