@@ -1,0 +1,143 @@
+"""The files that a handle has work on, and what became of that work."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .._native import Engine, File, Request, default_engine
+
+Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+_Identity = tuple[int, int]
+
+_MOST_OPEN_FILES = 64
+
+
+@dataclass(slots=True)
+class OpenFile:
+    file: File
+    is_writable: bool
+    name: str | bytes
+    requests: list[Request] = field(default_factory=list)
+    afterwards: dict[Request, Callable[[], object]] = field(default_factory=dict)  # On success.
+
+
+class OpenFiles:
+    """One File for each inode, since the engine orders requests only within a File.
+
+    A name is looked up anew each time, so it means the file that it names at that moment.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._open: dict[_Identity, OpenFile] = {}
+        self._failure: Exception | None = None
+        self._failure_count = 0
+
+    def by_path(self, path: Path, writable: bool) -> OpenFile:
+        path = os.fspath(path)
+        return self._get(path, path, writable)
+
+    def by_descriptor(self, fd: int) -> OpenFile:
+        """For writing. It is opened again, as a write-only descriptor can't read an edge block."""
+        link = f"/proc/self/fd/{fd}"
+        try:
+            access = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+        except (OSError, ValueError, OverflowError):
+            raise OSError(errno.EBADF, f"descriptor {fd} is not open") from None
+        name = os.readlink(link)
+        if access == os.O_RDONLY:
+            raise OSError(errno.EBADF, f"descriptor {fd} is not open for writing", name)
+        try:
+            return self._get(link, name, True)
+        except OSError as error:
+            error.filename = name
+            raise
+
+    def finish_all(self) -> None:
+        """Wait for every request and close every file. Failures are kept for later."""
+        while self._open:
+            self._finish(next(iter(self._open)))
+
+    def close_idle(self) -> None:
+        for identity in [key for key, opened in self._open.items() if not opened.requests]:
+            self._finish(identity)
+
+    def raise_failure(self) -> None:
+        failure, others = self._failure, self._failure_count - 1
+        self._failure, self._failure_count = None, 0
+        if failure is not None:
+            if others:
+                failure.add_note(f"{others} more of this handle's operations failed")
+            try:
+                raise failure
+            finally:
+                del failure  # Or its traceback would keep the caller's tensors in a cycle.
+
+    def _get(self, path: str | bytes, name: str | bytes, writable: bool) -> OpenFile:
+        while True:
+            try:
+                identity = _identify(path, create=writable)
+                opened = self._open.get(identity)
+                if opened is not None:
+                    if opened.is_writable or not writable:
+                        return opened
+                    self._finish(identity)
+                elif len(self._open) >= _MOST_OPEN_FILES:
+                    self._finish(next(iter(self._open)))
+                opened = OpenFile(self._open_file(path, writable), writable, name)
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE) or not self._open:
+                    raise
+                self.finish_all()
+                continue
+            if _identify(path, create=writable) == identity:
+                self._open[identity] = opened
+                return opened
+            opened.file.close()  # The path was replaced meanwhile, so which file this is is unknown.
+
+    def _open_file(self, path: str | bytes, writable: bool) -> File:
+        try:
+            return File(path, "r+" if writable else "r", engine=self._engine)
+        except OSError as error:
+            if error.errno != errno.EINVAL or default_engine().direct is not None:
+                raise
+        # No direct I/O here, and nobody insisted on it.
+        return File(path, "r+" if writable else "r")
+
+    def _finish(self, identity: _Identity) -> None:
+        """After Ctrl-C this can be called again."""
+        opened = self._open[identity]
+        failures: list[Exception] = []
+        try:
+            opened.file.close()  # One sleep for all of its requests.
+        except OSError as error:
+            failures.append(error)
+        of_requests: list[Exception] = []
+        for request in opened.requests:
+            try:
+                request.wait()
+                if request in opened.afterwards:
+                    opened.afterwards[request]()
+            except Exception as error:
+                of_requests.append(error)
+        del self._open[identity]
+
+        # Closing repeats the failure of a write.
+        for failure in of_requests or failures:
+            if isinstance(failure, OSError):
+                failure.filename = opened.name
+            self._failure = self._failure or failure.with_traceback(None)
+            self._failure_count += 1
+
+
+def _identify(path: str | bytes, create: bool) -> _Identity:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        if not create:
+            raise
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o600))
+        status = os.stat(path)
+    return status.st_dev, status.st_ino

@@ -1,0 +1,130 @@
+"""One handle's operations: run together, with the effect of running one after another."""
+
+import operator
+import os
+import threading
+import weakref
+
+import torch
+from torch import Tensor
+
+from .._native import Engine, Request, empty
+from ._files import OpenFile, OpenFiles, Path
+from ._ranges import Ranges, extent
+from ._utils import require_tensor
+
+
+class Queue:
+    """Hold `lock` around every call."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.lock = threading.RLock()
+        self.unreported = 0  # Operations that the next wait() will count.
+        self._files = OpenFiles(engine)
+        self._destinations = Ranges()
+        self._sources = Ranges()
+        self._room_for_copies = engine.staging_bytes
+        self._copied_bytes = 0
+        self._owner = os.getpid()
+        _queues.add(self)
+
+    def __del__(self) -> None:
+        # A forked child leaves its parent's work to the parent.
+        if self._owner == os.getpid():
+            self.wait()
+
+    def read(self, tensor: Tensor, path: Path, offset: int, validate: bool) -> OpenFile:
+        """Start a read. Its request is the last of the file that is returned."""
+        begin, end = extent(require_tensor(tensor))
+        if self._destinations.overlaps(begin, end) or self._sources.overlaps(begin, end):
+            self._settle()
+        opened = self._files.by_path(path, False)
+        # Through .data, autograd does not take every view of a shared pool to have changed.
+        target = tensor.data
+        into = target if target.is_cpu or target.is_cuda else _empty_on_host(target)
+        try:
+            request = opened.file.read(into, offset, validate=validate)
+        except Exception:
+            self._files.close_idle()
+            raise
+        opened.requests.append(request)
+        if into is not target:
+            opened.afterwards[request] = lambda: target.copy_(into)
+        self._destinations.add(begin, end)
+        return opened
+
+    def write(
+        self, tensor: Tensor, file: Path | int, offset: int, validate: bool, *, in_place: bool
+    ) -> OpenFile:
+        """Start a write, like a read. Unless `in_place`, the tensor is free to change at once."""
+        begin, end = extent(require_tensor(tensor))
+        if operator.index(offset) < 0:
+            raise ValueError(f"file_offset must not be negative, and is {offset}")
+        size = tensor.nbytes
+        is_reachable = tensor.is_cpu or tensor.is_cuda
+        copies = not is_reachable or (not in_place and size <= self._room_for_copies)
+        if self._destinations.overlaps(begin, end) or (
+            copies and self._copied_bytes + size > self._room_for_copies
+        ):
+            self._settle()
+        source = _empty_on_host(tensor).copy_(tensor.detach()) if copies else tensor
+
+        files = self._files
+        opened = files.by_descriptor(file) if isinstance(file, int) else files.by_path(file, True)
+        try:
+            request = opened.file.write(source, offset, validate=validate)
+        except Exception:
+            files.close_idle()
+            raise
+        opened.requests.append(request)
+        if copies:
+            self._copied_bytes += size
+        elif in_place:
+            self._sources.add(begin, end)
+        else:
+            # Writing a large tensor takes little longer than copying it, and no memory.
+            self.complete(opened)
+        return opened
+
+    def complete(self, opened: OpenFile) -> None:
+        """Finish the operation that was just started, and raise its failure, but no other's."""
+        request: Request = opened.requests[-1]
+        try:
+            request.wait()
+            if request in opened.afterwards:
+                opened.afterwards.pop(request)()
+        finally:
+            request.cancel()  # After Ctrl-C, the caller must get its memory back.
+            opened.requests.pop()
+            self._files.close_idle()
+
+    def wait(self) -> int:
+        """Finish everything. Raises the first failure since the last wait, or gives the count."""
+        self._settle()
+        count, self.unreported = self.unreported, 0
+        self._files.raise_failure()
+        return count
+
+    def _settle(self) -> None:
+        self._files.finish_all()
+        self._destinations.clear()
+        self._sources.clear()
+        self._copied_bytes = 0
+
+
+def _empty_on_host(like: Tensor) -> Tensor:
+    if not like.nbytes:
+        return like.new_empty(like.shape, device="cpu")
+    return torch.frombuffer(empty(like.nbytes), dtype=like.dtype).view(like.shape)
+
+
+_queues: weakref.WeakSet[Queue] = weakref.WeakSet()
+
+
+def _replace_locks() -> None:
+    """The threads that held them do not exist in a forked child."""
+    for queue in _queues:
+        queue.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_replace_locks)
