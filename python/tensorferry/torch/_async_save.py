@@ -1,0 +1,145 @@
+"""Saving from a snapshot, while the caller carries on."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import mmap
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._formats.memory import PAGE
+from .._formats.zip_writer import LARGE
+from .._native import open_replacement
+from . import _async_save_queue as queue
+from ._zip_save import bytes_of, content_of, pickle_apart, write_checkpoint
+
+if TYPE_CHECKING:
+    from .._native import _Path
+
+_ALIGNMENT = 64
+# Memory from earlier snapshots. Fresh pages would cost several times the copy itself.
+_idle: list[mmap.mmap] = []
+
+
+def async_save(
+    obj: object,
+    path: _Path,
+    pickle_module: Any = pickle,
+    pickle_protocol: int = 2,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    durable: bool = True,
+) -> Future[None]:
+    """Copy `obj`, and save the copy in the background, as safetensors if `path` ends that way.
+
+    Saves to one path land in order. With two saves under way, this waits for one to end.
+    A failure is raised by the future or, if nobody asks it, reported on standard error.
+    """
+    target = queue.canonical(path)
+    is_safetensors = target.endswith(".safetensors")
+    if metadata is not None and not is_safetensors:
+        raise ValueError("only a .safetensors file holds metadata")
+
+    with queue.room():
+        if is_safetensors:
+            sources, write = _as_safetensors(obj, target, metadata, durable)
+        else:
+            sources, write = _as_zip(obj, target, pickle_module, pickle_protocol, durable)
+        memory, copies = _snapshot(sources)
+
+        def write_and_release() -> None:
+            try:
+                write(copies)
+            finally:
+                copies.clear()
+                _release(memory)
+
+        return queue.start(target, write_and_release)
+
+
+_Plan = tuple[list[Tensor], Callable[[list[Tensor]], None]]
+
+
+def _as_zip(obj: object, path: str, module: Any, protocol: int, durable: bool) -> _Plan:
+    pickled, storages = pickle_apart(obj, module, protocol)
+
+    def write(copies: list[Tensor]) -> None:
+        with open_replacement(path, durable=durable) as file:
+            write_checkpoint(file, pickled, map(content_of, copies))
+
+    return [bytes_of(storage) for storage in storages], write
+
+
+def _as_safetensors(
+    obj: object, path: str, metadata: Mapping[str, str] | None, durable: bool
+) -> _Plan:
+    from ._safetensors import save_file
+
+    if not isinstance(obj, Mapping):
+        raise TypeError(f"a safetensors file holds a dict of tensors, not a {type(obj).__name__}")
+    for name, value in obj.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name!r} is a {type(value).__name__}, not a tensor")
+        if value.layout is not torch.strided or value.is_meta or value.is_quantized:
+            raise TypeError(f"{name!r} is not a dense tensor with data")
+    names, kept = list(obj), None if metadata is None else dict(metadata)
+
+    def write(copies: list[Tensor]) -> None:
+        save_file(dict(zip(names, copies, strict=True)), path, kept, durable=durable)
+
+    return [tensor.detach() for tensor in obj.values()], write
+
+
+def _snapshot(sources: Sequence[Tensor]) -> tuple[mmap.mmap, list[Tensor]]:
+    """Large copies start on a page, as their records will, so they need no staging."""
+    offsets, end = [], 0
+    for source in sources:
+        end += -end % (PAGE if source.nbytes >= LARGE else _ALIGNMENT)
+        offsets.append(end)
+        end += source.nbytes
+    memory = _acquire(end)
+    copies = [
+        _tensor_in(memory, offset, source).copy_(source)
+        for source, offset in zip(sources, offsets, strict=True)
+    ]
+    return memory, copies
+
+
+def _tensor_in(memory: mmap.mmap, offset: int, like: Tensor) -> Tensor:
+    if not (count := like.numel()):
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=offset)
+    return flat if like.dim() == 1 else flat.view(like.shape)
+
+
+def _acquire(size: int) -> mmap.mmap:
+    """The tightest idle memory that fits, or new memory in place of the smallest."""
+    candidates = []
+    with contextlib.suppress(IndexError):
+        for _ in itertools.count():  # Popping needs no lock for a fork to strand.
+            candidates.append(_idle.pop())
+    candidates.sort(key=len)
+    memory = next((each for each in candidates if len(each) >= size), None)
+    _idle.extend([each for each in candidates if each is not memory] if memory else candidates[1:])
+    del candidates
+    if memory is None:
+        try:
+            memory = mmap.mmap(-1, max(size, PAGE), flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError(f"no memory for a snapshot of {size:,} bytes") from error
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def _release(memory: mmap.mmap) -> None:
+    """Keep the pages, but let the kernel take them if it runs short."""
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_FREE)
+    _idle.append(memory)

@@ -1,0 +1,83 @@
+"""torch.save and torch.load, at the device's speed."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
+
+import torch
+
+from .._native import File, open_replacement
+from .._writer import Writer
+from . import _async_save_queue
+from ._zip_load import load_archive, open_archive, use_weights_only
+from ._zip_save import content_of, pickle_apart, write_checkpoint
+
+if TYPE_CHECKING:
+    from .._native import _Path
+
+MapLocation: TypeAlias = Callable[..., Any] | torch.device | str | dict[str, str] | None
+
+
+def save(
+    obj: object,
+    f: _Path | IO[bytes],
+    pickle_module: Any = pickle,
+    pickle_protocol: int = 2,
+    _use_new_zipfile_serialization: bool = True,
+    *,
+    durable: bool = True,
+) -> None:
+    """As torch.save. A path is replaced atomically, and `durable=False` skips only the fsyncs."""
+    options = (pickle_module, pickle_protocol, _use_new_zipfile_serialization)
+    if not isinstance(f, str | bytes | os.PathLike):
+        torch.save(obj, f, *options)
+        return
+
+    _async_save_queue.wait_for(f)
+    if not _use_new_zipfile_serialization:
+        with Writer(f, durable=durable) as out:
+            torch.save(obj, out, *options)
+    elif torch.serialization._serialization_tls.skip_data:
+        torch.save(obj, os.fsdecode(f), *options)
+    else:
+        with open_replacement(f, durable=durable) as file:
+            pickled, storages = pickle_apart(obj, pickle_module, pickle_protocol)
+            write_checkpoint(file, pickled, map(content_of, storages))
+
+
+def load(
+    f: _Path | IO[bytes],
+    map_location: MapLocation = None,
+    pickle_module: Any = None,
+    *,
+    weights_only: bool | None = None,
+    mmap: bool | None = None,
+    **pickle_load_args: Any,
+) -> Any:
+    """As torch.load. Raises FormatError for a damaged file, and ChecksumError for changed bytes."""
+    if isinstance(f, str | bytes | os.PathLike):
+        f = os.fsdecode(f)
+        _async_save_queue.wait_for(f)
+        with File(f) as file:
+            archive = open_archive(file, f)
+            if archive and _wants_owned_data(map_location, mmap):
+                safe = use_weights_only(weights_only, pickle_module)
+                module = None if safe else pickle_module or pickle
+                return load_archive(archive, map_location, module, pickle_load_args)
+    return torch.load(
+        f, map_location, pickle_module, weights_only=weights_only, mmap=mmap, **pickle_load_args
+    )
+
+
+def _wants_owned_data(map_location: MapLocation, mmap: bool | None) -> bool:
+    from torch.utils.serialization import config
+
+    return not (
+        (config.load.mmap if mmap is None else mmap)
+        or str(map_location) == "meta"
+        or torch.serialization._serialization_tls.skip_data
+        or torch._guards.detect_fake_mode(None)
+    )

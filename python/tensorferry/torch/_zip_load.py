@@ -1,0 +1,243 @@
+"""Feeding torch's own unpickling with storages that are read ahead and checked."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pickle
+import sys
+import warnings
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import FormatError
+from .._formats import zip_outline
+from .._formats.batch import new_checksums, read_checksummed
+from .._formats.kinds import Kind, identify_file, wrong_kind
+from .._formats.zip_reader import Archive, Extent, Record
+from .._formats.zip_verify import check_records
+from .._native import File, Request
+from ._tensors import empty_bytes
+
+_CPU = torch.device("cpu")
+_BATCH_BYTES = 32 << 20
+_BATCH_RECORDS = 1024
+_BATCHES_AHEAD = 4
+# Versions of torch that have it validate sparse tensors only when told.
+_TAKES_WEIGHTS_ONLY = "weights_only" in inspect.signature(torch.serialization._load).parameters
+
+
+def open_archive(file: File, path: str) -> Archive | None:
+    """The file's archive, or None for a checkpoint that only torch itself can read."""
+    kind = identify_file(file)
+    if kind in (Kind.PICKLE, Kind.TAR):
+        return None
+    if kind is not Kind.ZIP:
+        raise wrong_kind(path, kind, "a torch checkpoint")
+    archive = Archive(Extent(file, path, 0, file.size))
+    if "constants.pkl" in archive.records:  # TorchScript
+        return None
+    archive.record("data.pkl")
+    if is_plain(archive):
+        return archive
+    check_records(archive)  # torch would not.
+    return None
+
+
+def is_plain(archive: Archive) -> bool:
+    """Whether its records hold storages exactly as memory does."""
+    if archive.is_compressed:
+        return False
+    if "byteorder" in archive.records:
+        return archive.read("byteorder") == sys.byteorder.encode()
+    assumed = torch.serialization.get_default_load_endianness()
+    return sys.byteorder == "little" and assumed is not torch.serialization.LoadEndianness.BIG
+
+
+def use_weights_only(asked: bool | None, pickle_module: Any) -> bool:
+    """Decide as torch.load does."""
+    always, by_default_not = (
+        os.getenv(f"TORCH_FORCE_{name}_LOAD", "").lower() in ("1", "y", "yes", "true")
+        for name in ("WEIGHTS_ONLY", "NO_WEIGHTS_ONLY")
+    )
+    if always and by_default_not:
+        raise RuntimeError(
+            "TORCH_FORCE_WEIGHTS_ONLY_LOAD and TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD are both set"
+        )
+    if asked is None and by_default_not:
+        warnings.warn("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD turns weights_only off", stacklevel=3)
+        return False
+    chosen = always or (pickle_module is None if asked is None else bool(asked))
+    if chosen and pickle_module is not None:
+        raise RuntimeError("weights_only cannot be enforced with a pickle_module")
+    return chosen
+
+
+def load_archive(
+    archive: Archive, map_location: Any, pickle_module: Any, pickle_load_args: dict[str, Any]
+) -> Any:
+    """Load a plain archive. With no pickle_module, only weights are allowed."""
+    weights_only = pickle_module is None
+    options: dict[str, Any] = {"encoding": "utf-8", **pickle_load_args}
+    if _TAKES_WEIGHTS_ONLY:
+        options["weights_only"] = weights_only
+    reader = _Reader(archive, map_location)
+    try:
+        reader.read_ahead(0)
+        module = pickle_module or torch._weights_only_unpickler
+        return torch.serialization._load(reader, map_location, module, **options)  # type: ignore[no-untyped-call]
+    except pickle.UnpicklingError as error:
+        if not weights_only:
+            raise
+        raise pickle.UnpicklingError(
+            f"Weights only load failed for {archive.extent.label}. If you trust the file to run "
+            f"any code, pass weights_only=False.\n{error}"
+        ) from None
+    finally:
+        reader.stop()
+
+
+class _Batch:
+    """Records that are read in one request, each with its local header."""
+
+    def __init__(self, records: list[Record]) -> None:
+        self.records = records
+        self.request: Request | None = None
+        self.headers: list[bytearray] = []
+        self.tensors: list[Tensor] = []
+        self.checksums: array[int] = new_checksums(2 * len(records))
+
+    def start(self, file: File, device_of: Callable[[Record], torch.device]) -> None:
+        offsets = [record.likely_offset for record in self.records]
+        ranges = [(at, record.size) for at, record in zip(offsets, self.records, strict=True)]
+        self.tensors = empty_bytes(ranges, device_of(self.records[0]))
+        self.headers = [bytearray(record.header_size) for record in self.records]
+        pairs = [
+            *zip(self.tensors, offsets, strict=True),
+            *zip(self.headers, (record.header_offset for record in self.records), strict=True),
+        ]
+        self.request = file._read_checksummed(pairs, self.checksums)
+
+
+class _Reader:
+    """What torch's loader needs of a torch._C.PyTorchFileReader."""
+
+    def __init__(self, archive: Archive, map_location: Any) -> None:
+        self._archive = archive
+        self._pickled = bytes(archive.read("data.pkl"))
+        self._device_of = _device_chooser(self._pickled, map_location, archive.extent.label)
+        self._batches = [_Batch(records) for records in self._group()]
+        self._places = {
+            record.name: (number, index)
+            for number, batch in enumerate(self._batches)
+            for index, record in enumerate(batch.records)
+        }
+
+    def has_record(self, name: str) -> bool:
+        return name in self._archive.records
+
+    def get_record(self, name: str) -> bytes:
+        return self._pickled if name == "data.pkl" else bytes(self._archive.read(name))
+
+    def get_record_offset(self, name: str) -> int:
+        return self._archive.data_offset(self._archive.record(name))
+
+    def serialization_id(self) -> str:
+        return ""
+
+    def get_storage_from_record(self, name: str, size: int, _kind: object) -> Tensor:
+        archive, record = self._archive, self._archive.record(name)
+        if not 0 <= size <= record.size:
+            raise archive.extent.damaged(f"record {name!r} has {record.size} bytes, not {size}")
+        if name in self._places:
+            tensor, crc = self._take(record)
+        else:  # It was asked for before.
+            (tensor,) = empty_bytes([(0, record.size)], _CPU)
+            crc = self._read_now(record, tensor)
+        if not record.matches(crc):
+            key = name.removeprefix("data/")
+            raise archive.mismatch(record, zip_outline.tensor_names(self._pickled, key))
+        return tensor if size == record.size else tensor[:size].clone()
+
+    def read_ahead(self, number: int) -> None:
+        """Only so far, because map_location may be moving each storage out of host memory."""
+        for batch in self._batches[number : number + _BATCHES_AHEAD + 1]:
+            if not batch.request:
+                batch.start(self._archive.extent.file, self._device_of)
+
+    def stop(self) -> None:
+        """torch's loader keeps its reader in a cycle, so let go of the memory now."""
+        while self._batches:
+            if request := self._batches.pop().request:
+                request.cancel()
+
+    def _take(self, record: Record) -> tuple[Tensor, int]:
+        number, index = self._places.pop(record.name)
+        batch = self._batches[number]
+        if index == 0 or not batch.request:
+            self.read_ahead(number)
+        assert batch.request
+        batch.request.wait()
+        tensor, batch.tensors[index] = batch.tensors[index], _TAKEN
+        if self._archive.data_offset(record, batch.headers[index]) != record.likely_offset:
+            return tensor, self._read_now(record, tensor)
+        return tensor, batch.checksums[index]
+
+    def _read_now(self, record: Record, into: Tensor) -> int:
+        offset = self._archive.data_offset(record)
+        return read_checksummed(self._archive.extent.file, [(into, offset)])[0]
+
+    def _group(self) -> Iterator[list[Record]]:
+        """Keys are numbers that count up in the order that the pickle needs them."""
+        wanted = [each for each in self._archive.records.values() if each.name.startswith("data/")]
+        group: list[Record] = []
+        size = 0
+        for record in sorted(wanted, key=lambda record: (len(record.name), record.name)):
+            if group and (
+                size >= _BATCH_BYTES
+                or len(group) == _BATCH_RECORDS
+                or self._device_of(record) != self._device_of(group[0])
+            ):
+                yield group
+                group, size = [], 0
+            group.append(record)
+            size += record.size
+        if group:
+            yield group
+
+
+_TAKEN = torch.empty(0, device=_CPU)
+
+
+def _device_chooser(
+    pickled: bytes, map_location: Any, label: str
+) -> Callable[[Record], torch.device]:
+    """Where to read each record, so that torch finds it in place. It moves any that are not."""
+    if callable(map_location) or not torch.cuda.is_available():
+        return lambda record: _CPU
+    if map_location is not None and not isinstance(map_location, dict):
+        device = _usable(str(map_location))
+        return lambda record: device
+
+    renames = map_location or {}
+    devices = {}
+    if renames or b"cuda" in pickled:
+        try:
+            found = list(zip_outline.storages(zip_outline.outline(pickled, label)))
+        except FormatError:  # Another pickle_module may still make sense of it.
+            found = []
+        devices = {f"data/{key}": _usable(str(renames.get(tag, tag))) for key, tag, _ in found}
+    return lambda record: devices.get(record.name, _CPU)
+
+
+def _usable(location: str) -> torch.device:
+    """The CUDA device that a location names, if there is one. Otherwise the CPU."""
+    kind, _, number = location.partition(":")
+    if kind != "cuda":
+        return _CPU
+    index = int(number) if number.isdecimal() else torch.cuda.current_device()
+    return torch.device("cuda", index) if index < torch.cuda.device_count() else _CPU
