@@ -53,10 +53,13 @@ def _check(group: Sequence[tuple[Archive, Record]]) -> None:
     stored, ranges = [], []
     for (archive, record), header in zip(group, headers, strict=True):
         offset = archive.data_offset(record, header)
-        if record.method == zip_layout.STORED:
+        if record.method != zip_layout.STORED:
+            if not _inflates_right(archive.extent, record, offset):
+                raise _mismatch(archive, record)
+        elif (data := archive.extent.holds(offset, record.size)) is None:
             stored.append((archive, record))
             ranges.append((offset, record.size))
-        elif not _inflates_right(archive.extent, record, offset):
+        elif not record.matches(crc32(data)):
             raise _mismatch(archive, record)
     for (archive, record), crc in zip(stored, checksum_ranges(file, ranges), strict=True):
         if not record.matches(crc):

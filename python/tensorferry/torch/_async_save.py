@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import mmap
 import pickle
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +15,7 @@ from torch import Tensor
 from .._formats.memory import PAGE
 from .._formats.zip_writer import LARGE
 from .._native import open_replacement
+from .._torch_memory import locate
 from . import _async_save_queue as queue
 from ._zip_save import bytes_of, content_of, pickle_apart, write_checkpoint
 
@@ -86,8 +86,8 @@ def _as_safetensors(
     for name, value in obj.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name!r} is a {type(value).__name__}, not a tensor")
-        if value.layout is not torch.strided or value.is_meta or value.is_quantized:
-            raise TypeError(f"{name!r} is not a dense tensor with data")
+        if value.is_cpu or value.is_meta:
+            locate(value, False)  # Refuses what has no plain bytes to copy.
     names, kept = list(obj), None if metadata is None else dict(metadata)
 
     def write(copies: list[Tensor]) -> None:
@@ -122,7 +122,7 @@ def _acquire(size: int) -> mmap.mmap:
     """The tightest idle memory that fits, or new memory in place of the smallest."""
     candidates = []
     with contextlib.suppress(IndexError):
-        for _ in itertools.count():  # Popping needs no lock for a fork to strand.
+        while True:  # Popping needs no lock for a fork to strand.
             candidates.append(_idle.pop())
     candidates.sort(key=len)
     memory = next((each for each in candidates if len(each) >= size), None)

@@ -96,6 +96,8 @@ def start(path: str, write: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         with queue.changed:
+            if save not in queue.saves:  # Ctrl-C came while the thread was starting.
+                return
             queue.changed.wait_for(lambda: next(s for s in queue.saves if s[0] == path) is save)
         failure = None
         try:

@@ -1,0 +1,79 @@
+"""Peak memory beyond the tensors while a checkpoint is saved and loaded, in a fresh process."""
+
+import ctypes
+import multiprocessing
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import tensorferry.torch
+from benchmarks import checkpoints_state
+from benchmarks.checkpoints_libraries import OURS, STOCK
+from benchmarks.checkpoints_races import SUFFIXES, remove
+from benchmarks.checkpoints_state import State
+from benchmarks.jobs import WrongBytesError
+from benchmarks.memory import proc_bytes
+from benchmarks.payload import MIB
+
+ASYNC = "async"
+
+
+def extra_bytes(directory: Path, size: int, kinds: Sequence[str]) -> dict[str, tuple[int, int]]:
+    """For each format, or ASYNC: the extra bytes in its save and in its load."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        return child.submit(_measure, directory, size, kinds).result()
+
+
+def _resident() -> int:
+    return proc_bytes("/proc/self/status", "VmRSS")
+
+
+def _peak_during(work: Callable[[], object]) -> int:
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    work()
+    return proc_bytes("/proc/self/status", "VmHWM")
+
+
+def _measure(directory: Path, size: int, kinds: Sequence[str]) -> dict[str, tuple[int, int]]:
+    _import_what_is_lazy(directory)
+    # Before the engine starts, so that all of its staging counts in every reading.
+    baseline = _resident()
+    state = checkpoints_state.transformer(size)
+    expected, tensors = checkpoints_state.fingerprint(state), checkpoints_state.nbytes(state)
+    return {
+        kind: _round_trip(directory, kind, state, expected, baseline + tensors) for kind in kinds
+    }
+
+
+def _import_what_is_lazy(directory: Path) -> None:
+    """torch's own code, which it loads on first use, is not to be counted."""
+    state = checkpoints_state.transformer(MIB)
+    for kind, library in STOCK.items():
+        path = directory / f"memory{SUFFIXES[kind]}"
+        library.save(state, path)
+        library.load(path, state)
+        remove(path)
+
+
+def _round_trip(
+    directory: Path, kind: str, state: State, expected: dict[str, int], baseline: int
+) -> tuple[int, int]:
+    library = OURS["torch" if kind == ASYNC else kind]
+    path = directory / f"memory{SUFFIXES.get(kind, '.pt')}"
+    if kind == ASYNC:
+        baseline += checkpoints_state.nbytes(state)  # the snapshot, which is kept for next time
+        saving = _peak_during(lambda: tensorferry.torch.async_save(state, path).result())
+    else:
+        saving = _peak_during(lambda: library.save(state, path))
+
+    if kind == "dcp":
+        for name in state:
+            state[name].zero_()
+    else:
+        state.clear()
+        ctypes.CDLL(None).malloc_trim(0)  # or freed tensors would still count
+    loading = _peak_during(lambda: state.update(library.load(path, state)))
+    remove(path)
+    if checkpoints_state.fingerprint(state) != expected:
+        raise WrongBytesError(f"the state changed on its way through {path}")
+    return saving - baseline, loading - baseline

@@ -1,0 +1,18 @@
+"""The folder that a checkpoint's id names."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .._native import _Path
+
+
+def local_folder(checkpoint_id: _Path) -> Path:
+    """Absolute, since a save in the background may outlast the working directory."""
+    text = os.fsdecode(checkpoint_id)
+    if "://" in text:
+        raise ValueError(f"{text} is a URL; tensorferry.dcp needs a mounted file system")
+    return Path(text).absolute()

@@ -1,0 +1,136 @@
+"""The storage reader."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import pickle
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import FileSystemReader, LoadPlan, LoadPlanner, Metadata
+from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
+from torch.futures import Future
+
+from .._errors import FormatError
+from .._formats import dcp_folder
+from .._formats.dcp_items import Item, extents, read_bytes_item
+from .._formats.zip_reader import Archive, Extent
+from .._formats.zip_verify import check_records
+from .._native import File
+from ..torch._zip_load import is_plain, load_archive
+from ._fill import Filler
+from ._item_pickle import is_dense, stored_tensor
+from ._location import local_folder
+
+if TYPE_CHECKING:
+    from .._native import _Path
+
+_LONGEST_PLAIN_PICKLE = 4096
+
+
+class Reader(FileSystemReader):
+    """Loads what Writer or FileSystemWriter saved, checking every chunk that is read whole."""
+
+    def __init__(self, path: _Path) -> None:
+        super().__init__(local_folder(path))
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        super().reset(local_folder(checkpoint_id) if checkpoint_id else None)
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        path = Path(self.path, dcp_folder.metadata_name(kwargs.get("rank")))
+        pickled = dcp_folder.read_metadata(path)
+        try:
+            metadata = pickle.loads(pickled)
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise FormatError(f"{path}: damaged pickle: {error}") from None
+        if not isinstance(metadata, Metadata):
+            raise FormatError(f"{path}: not the metadata of a DCP checkpoint")
+        metadata.storage_meta = getattr(metadata, "storage_meta", None) or StorageMeta()
+        metadata.storage_meta.load_id = self.load_id
+        return metadata
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        by_file: dict[str, list[ReadItem]] = {}
+        transformed = []
+        for item in plan.items:
+            place = self.storage_data[item.storage_index]
+            if place.transform_descriptors:  # Compressed, for one.
+                dcp_folder.data_path(Path(self.path), place.relative_path)
+                transformed.append(item)
+            else:
+                by_file.setdefault(place.relative_path, []).append(item)
+        for name, items in by_file.items():
+            self._read_file(dcp_folder.data_path(Path(self.path), name), items, planner)
+        return super().read_data(LoadPlan(transformed), planner)
+
+    def _read_file(self, path: Path, items: list[ReadItem], planner: LoadPlanner) -> None:
+        items.sort(key=lambda item: self.storage_data[item.storage_index].offset)
+        places = [self.storage_data[item.storage_index] for item in items]
+        wanted = [
+            Item(item.storage_index.fqn, place.offset, place.length)
+            for item, place in zip(items, places, strict=True)
+        ]
+        # Other planners may hand out the same scratch tensor every time.
+        one_at_a_time = not getattr(planner, "supports_batched_resolve", False)
+        with (
+            File(path) as file,
+            contextlib.closing(Filler(file)) as filler,
+            contextlib.closing(extents(file, path, wanted)) as opened,
+        ):
+            for item, place, extent in zip(items, places, opened, strict=True):
+                if item.type is LoadItemType.BYTE_IO:
+                    data = read_bytes_item(extent, getattr(place, dcp_folder.CRC_ATTRIBUTE, None))
+                    planner.load_bytes(item, io.BytesIO(data))
+                else:
+                    _load_tensor(filler, extent, item, planner)
+                    if one_at_a_time:
+                        filler.drain()
+            filler.drain()
+
+
+def _load_tensor(filler: Filler, extent: Extent, item: ReadItem, planner: LoadPlanner) -> None:
+    archive = Archive(extent)
+    target = planner.resolve_tensor(item).detach()
+    if target.shape != item.lengths:
+        raise ValueError(f"{extent.label}: cannot load {item.lengths} into {target.shape}")
+
+    plain, stored = is_plain(archive), None
+    if plain and is_dense(target) and archive.record("data.pkl").size <= _LONGEST_PLAIN_PICKLE:
+        stored = stored_tensor(bytes(archive.read("data.pkl")))
+    if stored:
+        _check_shape(extent, item, stored.shape)
+        filler.fill(target, archive, stored, item.storage_offsets)
+    else:
+        whole = _load_whole(archive, plain)
+        _check_shape(extent, item, whole.shape)
+        for axis, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=False)):
+            if length != whole.shape[axis]:
+                whole = whole.narrow(axis, start, length)
+        filler.drain()
+        target.copy_(whole)
+    filler.then(lambda: planner.commit_tensor(item, target))
+
+
+def _load_whole(archive: Archive, plain: bool) -> Tensor:
+    extent = archive.extent
+    if plain:
+        loaded = load_archive(archive, "cpu", None, {})
+    else:
+        check_records(archive)
+        stream = io.BytesIO(extent.read(extent.start, extent.end - extent.start))
+        loaded = torch.load(stream, "cpu", weights_only=True)
+    if not isinstance(loaded, Tensor):
+        raise FormatError(f"{extent.label}: it is a {type(loaded).__name__}, not a tensor")
+    return loaded
+
+
+def _check_shape(extent: Extent, item: ReadItem, shape: tuple[int, ...]) -> None:
+    wanted = zip(item.storage_offsets, item.lengths, shape, strict=False)
+    if len(shape) != len(item.lengths) or any(start + n > size for start, n, size in wanted):
+        raise FormatError(f"{extent.label}: its shape {tuple(shape)} contradicts the metadata")

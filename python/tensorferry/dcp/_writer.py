@@ -1,0 +1,117 @@
+"""The storage writer."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import pickle
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.distributed.checkpoint import FileSystemWriter, Metadata, SavePlan, SavePlanner
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from .._formats import dcp_folder
+from .._formats.zip_writer import ZipWriter
+from .._native import crc32, open_replacement
+from ..torch._zip_save import content_of, pickle_apart, records
+from ._item_pickle import is_dense, row_major_pickle
+from ._location import local_folder
+
+if TYPE_CHECKING:
+    from .._native import _Path
+
+
+class Writer(FileSystemWriter):
+    """Saves a checkpoint that replaces the folder's old one atomically, with checksums.
+
+    The arguments are FileSystemWriter's. The engine does the work of `single_file_per_rank`,
+    `thread_count` and `per_thread_copy_ahead`, so they have no effect.
+    """
+
+    def __init__(
+        self,
+        path: _Path,
+        single_file_per_rank: bool = True,
+        sync_files: bool = True,
+        thread_count: int = 1,
+        per_thread_copy_ahead: int = 10_000_000,
+        cache_staged_state_dict: bool = False,
+        overwrite: bool = True,
+    ) -> None:
+        super().__init__(
+            local_folder(path),
+            sync_files=sync_files,
+            cache_staged_state_dict=cache_staged_state_dict,
+            overwrite=overwrite,
+        )
+        self._save: dcp_folder.Save | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """dcp.async_save may send a writer to another process."""
+        return {**self.__dict__, "_save": None}
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        super().reset(local_folder(checkpoint_id) if checkpoint_id else None)
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        folder = Path(self.path)
+        dcp_folder.make_folder(folder, self.sync_files)
+        present = dcp_folder.metadata_names(folder)
+        if dcp_folder.METADATA in present and not self.use_collectives:
+            reason = "use_collectives=False cannot replace a checkpoint saved with collectives"
+            raise FileExistsError(errno.EEXIST, reason, str(folder))
+        if not self.overwrite and (present if self.use_collectives else self._name() in present):
+            raise RuntimeError(f"{folder} already holds a checkpoint, and overwrite is False")
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        # Planners cache plans, so they can't carry the names of files, which differ every time.
+        if self._save:
+            self._save.end()
+        self._save = dcp_folder.Save(Path(self.path))
+        return plans
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        name = dcp_folder.new_data_name(self.rank or 0)
+        results = []
+        if plan.items:
+            with open_replacement(Path(self.path, name), durable=self.sync_files) as file:
+                writer = ZipWriter(file)
+                for item in plan.items:
+                    place = _add(writer, name, planner.resolve_data(item))
+                    results.append(WriteResult(item.index, place.length, place))
+                writer.finish()
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(results)
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        metadata.version = CURRENT_DCP_VERSION
+        metadata.storage_data = {each.index: each.storage_data for rank in results for each in rank}
+        metadata.storage_meta = self.storage_meta()
+        save, self._save = self._save or dcp_folder.Save(Path(self.path)), None
+        save.publish(self._name(), pickle.dumps(metadata), self.sync_files)
+
+    def _name(self) -> str:
+        return dcp_folder.metadata_name(None if self.use_collectives else self.rank)
+
+
+def _add(writer: ZipWriter, file_name: str, data: Tensor | io.BytesIO) -> _StorageInfo:
+    if isinstance(data, io.BytesIO):
+        value = data.getvalue()
+        place = _StorageInfo(file_name, *writer.add_bytes(value))
+        setattr(place, dcp_folder.CRC_ATTRIBUTE, crc32(value))
+        return place
+
+    tensor = data.detach()
+    if is_dense(tensor):
+        pickled, contents = row_major_pickle(tensor.dtype, tensor.shape), [content_of(tensor)]
+    else:
+        pickled, storages = pickle_apart(tensor.cpu(), pickle, 2)
+        contents = [content_of(storage) for storage in storages]
+    return _StorageInfo(file_name, *writer.add_archive(records(pickled, contents)))
