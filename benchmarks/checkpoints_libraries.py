@@ -60,13 +60,11 @@ def _dcp_load(reader: Any, path: Path, into: State) -> State:
     return into
 
 
-def _save_file(state: State, path: Path) -> None:
-    tensorferry.torch.save_file(state, path)
-
-
 OURS = {
     "safetensors": Library(
-        "tensorferry", _save_file, lambda path, _: tensorferry.torch.load_file(path)
+        "tensorferry",
+        tensorferry.torch.save_file,
+        lambda path, _: tensorferry.torch.load_file(path),
     ),
     "torch": Library(
         "tensorferry", tensorferry.torch.save, lambda path, _: tensorferry.torch.load(path)

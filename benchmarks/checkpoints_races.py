@@ -56,7 +56,9 @@ class Races:
             for library in (OURS[kind], STOCK[kind]):
                 contenders[kind, library.name] = self._saver(kind, library.save)
         if "torch" in formats and "deepspeed" in self._peers:
-            contenders["torch", "FastFileWriter"] = self._saver("torch", libraries.fast_file_writer())
+            contenders["torch", "FastFileWriter"] = self._saver(
+                "torch", libraries.fast_file_writer()
+            )
         return harness.interleave(
             contenders, rounds=self._rounds, before_each=self._lead_in.for_writes
         )

@@ -77,7 +77,9 @@ def _check_file(file: File, path: Path, entries: list[_Entry]) -> int:
             size = extent.end - extent.start
             if (crc := fields.get(dcp_folder.CRC_ATTRIBUTE)) is not None:
                 held = extent.holds(extent.start, size)
-                if crc != (crc32(held) if held else checksum_ranges(file, [(extent.start, size)])[0]):
+                if crc != (
+                    crc32(held) if held else checksum_ranges(file, [(extent.start, size)])[0]
+                ):
                     raise ChecksumError(f"{extent.label} does not match its checksum")
                 checksummed += 1
             elif not fields.get("transform_descriptors") and (

@@ -95,14 +95,24 @@ class Archive:
             if header_offset + layout.LOCAL.size + len(full_name) + stored_size > limit:
                 raise extent.damaged(f"record {name!r} claims more bytes than it has room for")
             if flags & layout.ENCRYPTED_FLAG or method not in (layout.STORED, layout.DEFLATED):
-                raise extent.damaged(f"record {name!r} is encrypted, or neither stored nor deflated")
+                raise extent.damaged(
+                    f"record {name!r} is encrypted, or neither stored nor deflated"
+                )
             if method == layout.STORED and size != stored_size:
                 raise extent.damaged(f"record {name!r} has two different sizes")
             if name in self.records:
                 raise extent.damaged(f"two records are named {name!r}")
             has_descriptor = bool(flags & layout.DESCRIPTOR_FLAG)
             self.records[name] = Record(
-                name, full_name, method, crc, stored_size, size, header_offset, limit, has_descriptor
+                name,
+                full_name,
+                method,
+                crc,
+                stored_size,
+                size,
+                header_offset,
+                limit,
+                has_descriptor,
             )
 
     @property

@@ -79,7 +79,9 @@ class Filler:
             self._read(view, span, data_offset + start, count)
         else:
             for part, at, steps in _slabs(view, first, strides, _SLAB_BYTES // item_size):
-                self._read_through_slab(part, stored.dtype, steps, data_offset + at * item_size, count)
+                self._read_through_slab(
+                    part, stored.dtype, steps, data_offset + at * item_size, count
+                )
         if is_one_run and span == record.size:
             self.then(check)
 

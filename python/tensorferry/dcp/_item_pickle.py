@@ -42,8 +42,9 @@ def row_major_pickle(dtype: torch.dtype, shape: torch.Size) -> bytes:
 
     class Described:
         def __reduce__(self) -> tuple[Any, ...]:
-            arguments = (storage, 0, tuple(shape), tuple(strides), False, OrderedDict[Any, Any]())
-            return torch._utils._rebuild_tensor_v3, (*arguments, dtype)
+            hooks: OrderedDict[int, Any] = OrderedDict()
+            arguments = (storage, 0, tuple(shape), tuple(strides), False, hooks, dtype)
+            return torch._utils._rebuild_tensor_v3, arguments
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, obj: object) -> object:

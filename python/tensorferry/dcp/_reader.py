@@ -109,7 +109,9 @@ def _load_tensor(filler: Filler, extent: Extent, item: ReadItem, planner: LoadPl
     else:
         whole = _load_whole(archive, plain)
         _check_shape(extent, item, whole.shape)
-        for axis, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=False)):
+        for axis, (start, length) in enumerate(
+            zip(item.storage_offsets, item.lengths, strict=False)
+        ):
             if length != whole.shape[axis]:
                 whole = whole.narrow(axis, start, length)
         filler.drain()

@@ -82,7 +82,9 @@ def content_of(source: UntypedStorage | Tensor) -> Content:
         return Content(tensor, size, None)
     if tensor is source:
         tensor = _plain(tensor)
-    return Content(tensor, size, crc32(_memory_at(tensor.data_ptr(), size, _READ_ONLY)) if size else 0)
+    return Content(
+        tensor, size, crc32(_memory_at(tensor.data_ptr(), size, _READ_ONLY)) if size else 0
+    )
 
 
 def _plain(tensor: Tensor) -> Tensor:
