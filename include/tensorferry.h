@@ -103,7 +103,11 @@ typedef struct ferry_engine_options {
     ferry_switch single_submit;
     /** On (default): refill the queue as blocks finish. Off: finish each batch first. */
     ferry_switch overlap_events;
-    uint32_t reserved; /**< Must be zero. */
+    /**
+     * GPUDirect Storage. On: refuse to start, or to move GPU memory, without it. Off: never
+     * use it. Default: use it where it is truly active, which compatibility mode is not.
+     */
+    ferry_switch gds;
 } ferry_engine_options;
 
 /**
@@ -142,11 +146,14 @@ FERRY_API int ferry_engine_create(const ferry_engine_options *options, ferry_eng
 /** Release an engine. Its workers stop once its files are freed too. NULL is ignored. */
 FERRY_API void ferry_engine_free(ferry_engine *engine);
 
-/** Fill options with what is in effect: the real backend, and every default but direct's. */
+/** Fill options with what is in effect: the real backend, and the defaults that are fixed. */
 FERRY_API int ferry_engine_get_options(ferry_engine *engine, ferry_engine_options *options);
 
 /** Why "auto" passed over each faster backend, or "". Valid for the engine's life. */
 FERRY_API const char *ferry_engine_fallback_reason(ferry_engine *engine);
+
+/** Why GPUDirect was first tried and passed over, or "". Valid for the engine's life. */
+FERRY_API const char *ferry_engine_gds_reason(ferry_engine *engine);
 
 /** Totals since the engine started. Each byte moved counts under exactly one path. */
 typedef struct ferry_stats {
@@ -163,6 +170,7 @@ typedef struct ferry_stats {
     uint64_t peak_queue_depth;   /**< The most device requests that one worker had in flight. */
     uint64_t peak_staging_bytes; /**< The sum of each worker's most staging in use. */
     uint64_t threads_used;       /**< Workers that have moved any bytes. */
+    uint64_t gds_bytes;          /**< A fourth path: straight between a GPU and the drive. */
 } ferry_stats;
 
 FERRY_API int ferry_engine_get_stats(ferry_engine *engine, ferry_stats *stats);
@@ -238,10 +246,13 @@ FERRY_API void ferry_file_free(ferry_file *file);
 
 #define FERRY_MAX_DIMENSIONS 64
 
-/** Memory that is not one run of bytes. The file holds its items in row-major order. */
+/** DLPack's device types. Any other is refused by name. */
+enum { FERRY_DEVICE_HOST = 1, FERRY_DEVICE_CUDA = 2 };
+
+/** Memory that is not one run of host bytes. The file holds its items in row-major order. */
 typedef struct ferry_layout {
     size_t struct_size;
-    size_t item_size;
+    size_t item_size; /**< 0, with no dimensions, for one run of bytes. */
     size_t dimensions;
     const int64_t *shape;
     /** In bytes. May be negative; a destination's may not make items overlap. */
@@ -251,6 +262,14 @@ typedef struct ferry_layout {
      * item's byte i is flipped on the way to or from the file.
      */
     uint64_t sign_bytes;
+    /** 0 means the host. Which GPU it is follows from the address. */
+    int64_t device_type;
+    /**
+     * A CUstream or cudaStream_t of that GPU's primary context; NULL for the legacy default
+     * stream. The transfer follows the work that it holds when the request is submitted, and
+     * is complete on the GPU when the request has finished.
+     */
+    void *stream;
 } ferry_layout;
 
 /** Some memory, and its place in a file. */
@@ -360,6 +379,39 @@ FERRY_API int ferry_request_on_done(ferry_request *request, void (*callback)(voi
 
 /** Release a request. An unfinished one goes on, and still needs its memory. NULL is ignored. */
 FERRY_API void ferry_request_free(ferry_request *request);
+
+/* ---- GPUs -------------------------------------------------------------------------- */
+
+/*
+ * The CUDA driver and cuFile are loaded on first use. Where they are missing, and in a child
+ * forked after that first use, these calls and transfers of GPU memory give -ENODEV.
+ */
+
+FERRY_API int ferry_gpu_count(int *count);
+
+/** Allocate uninitialized memory on the GPU with this index. Release with ferry_gpu_free(). */
+FERRY_API int ferry_gpu_alloc(int index, size_t size, void **data);
+
+/** NULL is ignored. */
+FERRY_API void ferry_gpu_free(void *data);
+
+/** Copy between host memory and a GPU's, either way, after the legacy default stream's work. */
+FERRY_API int ferry_gpu_copy(void *to, const void *from, size_t size);
+
+/**
+ * Register GPU memory that will be used many times, so that GPUDirect reaches any part of it
+ * without a bounce buffer. Registrations are process-wide. Where GPUDirect is not active, or
+ * cuFile has no room to pin the range, it succeeds and transfers go on as they were.
+ *
+ * Release it before freeing the memory. A transfer into a stale registration, or across the
+ * end of one, is staged, or refused if the engine insists on GPUDirect.
+ *
+ * @return 0, -EINVAL unless it lies in one allocation, -EEXIST if it overlaps another.
+ */
+FERRY_API int ferry_gpu_register(const void *data, size_t size);
+
+/** End the registration that starts at data. @return 0, -ENOENT or -EIO. */
+FERRY_API int ferry_gpu_release(const void *data);
 
 #include "parts/writer.h"
 

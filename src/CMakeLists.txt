@@ -1,7 +1,7 @@
 find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS */*.c)
 find_package(ZLIB REQUIRED)
-set(dependencies Threads::Threads ZLIB::ZLIB)
+set(dependencies Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
 # Looked for on every run, so that a liburing installed later is picked up.
 if(FERRY_URING)

@@ -57,6 +57,20 @@ int segment_set_items(ferry_segment *segment, const strided_items *items)
     return 0;
 }
 
+int segment_set_cuda(ferry_segment *segment, void *stream)
+{
+    ferry_layout *layout = (ferry_layout *)segment->layout;
+    if (!layout && !(layout = PyMem_Calloc(1, sizeof *layout))) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    layout->struct_size = sizeof *layout;
+    layout->device_type = FERRY_DEVICE_CUDA;
+    layout->stream = stream;
+    segment->layout = layout;
+    return 0;
+}
+
 void segment_free_layout(ferry_segment *segment)
 {
     PyMem_Free((void *)segment->layout);
@@ -191,6 +205,11 @@ static int borrow_torch(PyObject *tensor, bool writable, struct loan *loan, ferr
     int rc = PyErr_Occurred() ? -1 : 0;
     if (rc == 0 && layout != Py_None)
         rc = set_torch_layout(segment, layout);
+    PyObject *stream = PyTuple_GetItem(located, 4);
+    if (rc == 0 && stream != Py_None) {
+        void *handle = PyLong_AsVoidPtr(stream);
+        rc = PyErr_Occurred() ? -1 : segment_set_cuda(segment, handle);
+    }
     Py_DECREF(located);
     return rc;
 }

@@ -39,6 +39,9 @@ int strided_items_init(strided_items *items, size_t item_size, Py_ssize_t dimens
 /* Set segment's size, and its layout unless the items are one plain run of bytes. */
 int segment_set_items(ferry_segment *segment, const strided_items *items);
 
+/* Say that the segment is CUDA memory, in use by stream. Comes after segment_set_items(). */
+int segment_set_cuda(ferry_segment *segment, void *stream);
+
 int refuse_read_only(PyObject *object);
 
 int borrow_dlpack(PyObject *object, bool writable, struct loan *loan, ferry_segment *segment);

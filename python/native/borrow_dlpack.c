@@ -65,8 +65,11 @@ static const dlpack_tensor *consume_capsule(PyObject *capsule, struct loan *loan
 static int describe_tensor(const dlpack_tensor *tensor, uint64_t flags, ferry_segment *segment)
 {
     int device = tensor->device_type;
-    if (device != DLPACK_CPU && device != DLPACK_CUDA_HOST && device != DLPACK_ROCM_HOST) {
-        PyErr_Format(PyExc_TypeError, "expected host memory, not DLPack device type %d", device);
+    const bool is_cuda = device == DLPACK_CUDA || device == DLPACK_CUDA_MANAGED;
+    if (!is_cuda && device != DLPACK_CPU && device != DLPACK_CUDA_HOST &&
+        device != DLPACK_ROCM_HOST) {
+        PyErr_Format(PyExc_TypeError, "expected host or CUDA memory, not DLPack device type %d",
+                     device);
         return -1;
     }
     size_t item_bits = (size_t)tensor->type_bits * tensor->type_lanes;
@@ -88,7 +91,10 @@ static int describe_tensor(const dlpack_tensor *tensor, uint64_t flags, ferry_se
         row_major_stride *= (uint64_t)tensor->shape[i];
     }
     segment->data = tensor->data ? (char *)tensor->data + tensor->byte_offset : NULL;
-    return segment_set_items(segment, &items);
+    if (segment_set_items(segment, &items) < 0)
+        return -1;
+    /* Given no stream, a producer makes the legacy default stream wait for its own work. */
+    return is_cuda ? segment_set_cuda(segment, NULL) : 0;
 }
 
 int borrow_dlpack(PyObject *object, bool writable, struct loan *loan, ferry_segment *segment)

@@ -23,7 +23,7 @@ static const struct knob {
 } knobs[] = {
     {"backend", KNOB_NAME},         {"block_size", KNOB_SIZE},       {"queue_depth", KNOB_COUNT},
     {"threads", KNOB_COUNT},        {"staging_bytes", KNOB_SIZE},    {"direct", KNOB_SWITCH},
-    {"single_submit", KNOB_SWITCH}, {"overlap_events", KNOB_SWITCH},
+    {"single_submit", KNOB_SWITCH}, {"overlap_events", KNOB_SWITCH}, {"gds", KNOB_SWITCH},
 };
 
 static const struct counter {
@@ -33,6 +33,7 @@ static const struct counter {
     {"zero_copy_bytes", offsetof(ferry_stats, zero_copy_bytes)},
     {"staged_bytes", offsetof(ferry_stats, staged_bytes)},
     {"cached_bytes", offsetof(ferry_stats, cached_bytes)},
+    {"gds_bytes", offsetof(ferry_stats, gds_bytes)},
     {"read_bytes", offsetof(ferry_stats, read_bytes)},
     {"written_bytes", offsetof(ferry_stats, written_bytes)},
     {"device_requests", offsetof(ferry_stats, device_requests)},
@@ -104,7 +105,7 @@ static PyObject *read_settings(ferry_engine *handle)
     ferry_engine_options options = {.struct_size = sizeof options};
     if (ferry_engine_get_options(handle, &options) < 0)
         return raise_last_error(NULL);
-    return Py_BuildValue("{ss sK sI sI sK sO sO sO ss}",                             //
+    return Py_BuildValue("{ss sK sI sI sK sO sO sO sO ss}",                          //
                          "backend", options.backend,                                 //
                          "block_size", (unsigned long long)options.block_size,       //
                          "queue_depth", options.queue_depth,                         //
@@ -113,6 +114,7 @@ static PyObject *read_settings(ferry_engine *handle)
                          "direct", switch_value(options.direct),                     //
                          "single_submit", switch_value(options.single_submit),       //
                          "overlap_events", switch_value(options.overlap_events),     //
+                         "gds", switch_value(options.gds),                           //
                          "fallback_reason", ferry_engine_fallback_reason(handle));
 }
 
@@ -243,6 +245,13 @@ static PyObject *get_setting(PyObject *self, void *name)
     return PyMapping_GetItemString(((engine_object *)self)->settings, name);
 }
 
+static PyObject *get_gds_reason(PyObject *object, void *Py_UNUSED(closure))
+{
+    engine_object *self = (engine_object *)object;
+    return check_open(self) < 0 ? NULL
+                                : PyUnicode_DecodeFSDefault(ferry_engine_gds_reason(self->handle));
+}
+
 static PyObject *engine_repr(engine_object *self)
 {
     return PyUnicode_FromFormat("<%stensorferry.Engine backend=%R>", self->closed ? "closed " : "",
@@ -263,6 +272,8 @@ static PyGetSetDef engine_attributes[] = {
     SETTING("direct", "Whether the page cache is bypassed; None if that is chosen per file."),
     SETTING("single_submit", "Whether the kernel is handed one block per call."),
     SETTING("overlap_events", "Whether the queue is refilled as blocks finish."),
+    SETTING("gds", "Whether GPUDirect Storage is used; None if that is chosen per file."),
+    {"gds_reason", get_gds_reason, NULL, "Why GPUDirect was first passed over, or ''.", NULL},
     SETTING("fallback_reason", "Why 'auto' passed over each faster backend, or ''."),
     {0},
 };
@@ -278,9 +289,10 @@ static PyMethodDef engine_methods[] = {
 };
 
 static PyType_Slot engine_slots[] = {
-    {Py_tp_doc, "Engine(*, backend='auto', block_size=None, queue_depth=None, threads=None, "
-                "staging_bytes=None, direct=None, single_submit=False, overlap_events=True)\n--\n\n"
-                "Worker threads and staging memory, shared by the files opened on them."},
+    {Py_tp_doc,
+     "Engine(*, backend='auto', block_size=None, queue_depth=None, threads=None, "
+     "staging_bytes=None, direct=None, single_submit=False, overlap_events=True, gds=None)\n--\n\n"
+     "Worker threads and staging memory, shared by the files opened on them."},
     {Py_tp_new, engine_new},
     {Py_tp_dealloc, engine_dealloc},
     {Py_tp_repr, engine_repr},

@@ -6,6 +6,7 @@
 #include "buffer.h"
 #include "engine.h"
 #include "file.h"
+#include "gpu.h"
 #include "mailbox.h"
 #include "request.h"
 #include "store.h"
@@ -50,7 +51,7 @@ PyMODINIT_FUNC PyInit__native(void)
         file_add_to_module(module) < 0 || mailbox_add_to_module(module) < 0 ||
         request_add_to_module(module) < 0 || store_add_to_module(module) < 0 ||
         writer_add_to_module(module) < 0 || adamw_add_to_module(module) < 0 ||
-        transfers_init() < 0 || register_exit_handler() < 0)
+        gpu_add_to_module(module) < 0 || transfers_init() < 0 || register_exit_handler() < 0)
         Py_CLEAR(module);
     return module;
 }

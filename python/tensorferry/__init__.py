@@ -1,7 +1,7 @@
 """Move tensors between memory and NVMe storage at the device's limit."""
 
 from ._errors import ChecksumError, FormatError
-from ._native import Engine, File, Request, __version__, empty
+from ._native import Engine, File, Request, __version__, empty, registered
 from ._store import Store
 from ._verify import verify
 from ._whole_file import read, write
@@ -18,6 +18,7 @@ __all__ = [
     "__version__",
     "empty",
     "read",
+    "registered",
     "verify",
     "write",
 ]

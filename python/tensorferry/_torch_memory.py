@@ -11,11 +11,13 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _SIGN_BIT_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def locate(tensor: Tensor, writable: bool) -> tuple[object, int, int, Layout | None]:
-    """Give the storage to keep alive, the first item's address, the size and the layout.
+def locate(tensor: Tensor, writable: bool) -> tuple[object, int, int, Layout | None, int | None]:
+    """Give the storage to keep alive, the first item's address, the size, layout and stream.
 
-    The layout is None for one plain run of bytes. This runs once for each tensor of a batch.
+    The layout is None for one plain run of bytes, and the stream for host memory.
+    This runs once for each tensor of a batch.
     """
+    stream = None
     if (
         type(tensor) not in _PLAIN_TYPES
         or not tensor.is_cpu
@@ -23,7 +25,14 @@ def locate(tensor: Tensor, writable: bool) -> tuple[object, int, int, Layout | N
         or tensor.is_quantized
         or tensor.is_nested
     ):
-        _refuse_unless_dense_on_cpu(tensor)
+        _refuse_unless_dense(tensor)
+        if tensor.is_cuda and torch.version.hip is None:
+            stream = torch.cuda.current_stream(tensor.device).cuda_stream
+        elif not tensor.is_cpu:
+            if writable:
+                kind = "ROCm" if tensor.is_cuda else tensor.device.type
+                raise TypeError(f"cannot read into a {kind} tensor: read on the CPU, then copy_")
+            tensor = tensor.detach().cpu()
 
     storage = tensor.untyped_storage()
     address = tensor.data_ptr()
@@ -41,14 +50,14 @@ def locate(tensor: Tensor, writable: bool) -> tuple[object, int, int, Layout | N
             raise ValueError("the tensor's storage has been freed, or is too small for its shape")
     if writable:
         increment_version(tensor)
-    return storage, address, size, layout
+    return storage, address, size, layout, stream
 
 
-def _refuse_unless_dense_on_cpu(tensor: Tensor) -> None:
+def _refuse_unless_dense(tensor: Tensor) -> None:
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         kind = type(tensor).__name__
-    elif not tensor.is_cpu:
-        kind = tensor.device.type
+    elif tensor.is_meta:
+        kind = "meta"
     elif tensor.is_nested:
         kind = "nested"
     elif tensor.layout is not torch.strided:
@@ -57,7 +66,7 @@ def _refuse_unless_dense_on_cpu(tensor: Tensor) -> None:
         kind = "quantized"
     else:
         return
-    raise TypeError(f"expected a dense tensor on the CPU, not a {kind} tensor")
+    raise TypeError(f"expected a dense tensor with data, not a {kind} tensor")
 
 
 def _sign_bytes(tensor: Tensor) -> int:

@@ -21,12 +21,13 @@ static void *run_worker(void *argument)
         ferry_worker_serve(worker);
     if (worker->queue)
         backend->close(worker->queue);
+    ferry_copier_destroy(&worker->tools.copier);
     return NULL;
 }
 
 static void release(ferry_worker *worker)
 {
-    ferry_staging_destroy(&worker->staging);
+    ferry_staging_destroy(&worker->tools.staging);
     if (worker->bell >= 0)
         close(worker->bell);
     free(worker->jobs);
@@ -48,7 +49,11 @@ static int equip(ferry_engine *engine, ferry_worker *worker)
     worker->landed = calloc(depth, sizeof(ferry_io *));
     if (!worker->jobs || !worker->ready || !worker->landed)
         return ferry_no_memory();
-    return ferry_staging_init(&worker->staging, ferry_engine_staging_share(engine));
+    ferry_tools *tools = &worker->tools;
+    tools->copier.staging_size = ferry_engine_staging_share(engine);
+    int rc = ferry_staging_init(&tools->staging, tools->copier.staging_size);
+    tools->copier.staging = tools->staging.memory;
+    return rc;
 }
 
 static int start_one(ferry_engine *engine, ferry_worker *worker)
@@ -119,7 +124,7 @@ void ferry_crew_forget(ferry_engine *engine)
         ferry_worker *worker = &engine->workers[i];
         if (worker->queue)
             engine->backend->forget(worker->queue);
-        ferry_staging_forget(&worker->staging);
+        ferry_staging_forget(&worker->tools.staging);
     }
     disband(engine);
 }

@@ -11,6 +11,7 @@
 #include "engine/fork.h"
 #include "engine/options.h"
 #include "engine/schedule.h"
+#include "gpu/gds.h"
 #include "os/wait.h"
 
 static ferry_engine *_Atomic default_engine;
@@ -61,6 +62,8 @@ int ferry_engine_create_on(const ferry_backend *const *backends,
     ferry_schedule_reset(engine);
 
     int rc = ferry_options_resolve(options, &engine->options);
+    if (rc == 0 && engine->options.gds == FERRY_ON && ferry_gds_load() < 0)
+        rc = ferry_refuse(-ENODEV, NULL, "cannot use GPUDirect: %s", ferry_last_error()->reason);
     if (rc == 0)
         rc = ferry_fork_prepare_handlers();
     if (rc == 0)
@@ -145,6 +148,11 @@ int ferry_engine_get_options(ferry_engine *engine, ferry_engine_options *options
 const char *ferry_engine_fallback_reason(ferry_engine *engine)
 {
     return ferry_engine_resolve(&engine) < 0 ? "" : engine->fallback_reason;
+}
+
+const char *ferry_engine_gds_reason(ferry_engine *engine)
+{
+    return ferry_engine_resolve(&engine) == 0 && engine->has_gds_reason ? engine->gds_reason : "";
 }
 
 int ferry_engine_get_stats(ferry_engine *engine, ferry_stats *stats)

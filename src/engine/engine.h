@@ -46,6 +46,8 @@ struct ferry_engine {
     ferry_lane lanes[FERRY_LANES];
     unsigned devices_seen;
     ferry_stats stats;
+    _Atomic bool has_gds_reason; /* From then on, the reason does not change. */
+    char gds_reason[512];
 };
 
 /* As ferry_engine_create(), choosing among backends, a list that ends with NULL. */

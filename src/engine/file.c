@@ -70,7 +70,7 @@ static int choose_geometry(ferry_file *file)
     geometry->zero_copy_size = ferry_align_down(options->block_size, unit);
     geometry->staged_size =
         ferry_min(geometry->zero_copy_size, ferry_max(unit, ferry_align_down(share / 4, unit)));
-    geometry->reachable = FERRY_MEMORY_HOST;
+    geometry->reachable = FERRY_MEMORY_HOST | FERRY_MEMORY_DEVICE;
     return 0;
 }
 
@@ -175,6 +175,7 @@ int ferry_file_cached_fd(ferry_file *file)
 
 void ferry_file_release_descriptors(ferry_file *file)
 {
+    ferry_gds_close(&file->gds);
     if (file->fd >= 0)
         close(file->fd);
     if (file->cached_fd >= 0)

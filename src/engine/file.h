@@ -3,6 +3,7 @@
 #define FERRY_ENGINE_FILE_H
 
 #include "engine/engine.h"
+#include "gpu/gds.h"
 #include "os/direct.h"
 #include "os/replace.h"
 #include "plan/plan.h"
@@ -27,6 +28,7 @@ struct ferry_file {
     ferry_direct_rules direct_rules;
     ferry_geometry geometry;
     ferry_replacement replacement;
+    ferry_gds_file gds;
 
     _Atomic bool is_direct;      /* Turned off if the file system refuses after all. */
     _Atomic bool prefers_cache;  /* Until the first write, to keep the two ways apart. */

@@ -129,6 +129,7 @@ int ferry_file_sync(ferry_file *file)
 /* Called without the lock, once nothing else uses the descriptor. */
 static int close_checked(ferry_file *file)
 {
+    ferry_gds_close(&file->gds);
     int rc = 0;
     if (file->is_private && file->allocated != file->known_size)
         rc = ferry_fd_resize(file->fd, file->path, file->known_size);

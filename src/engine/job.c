@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "engine/edge.h"
 #include "engine/fork.h"
+#include "engine/gpu_steps.h"
 #include "engine/payload.h"
 #include "engine/sizing.h"
 #include "os/page_cache.h"
@@ -64,7 +65,7 @@ static int fail_io(const ferry_job *job, int code)
 static bool give_up_direct(ferry_job *job)
 {
     ferry_file *file = job->request->file;
-    if (job->is_cached || file->direct_rules.confirmed ||
+    if (job->is_cached || file->direct_rules.confirmed || job->request->uses_gpu ||
         file->engine->options.direct == FERRY_ON || !ferry_direct_disable(file->fd))
         return false;
     file->is_direct = false;
@@ -103,29 +104,68 @@ static int judge(ferry_job *job)
     return 1;
 }
 
+/* For the ios that block: validation's plain pread, and cuFile's. */
+static int run_now(ferry_job *job, bool is_write)
+{
+    aim(job, job->request->file->fd, is_write);
+    int rc = 1;
+    while (rc > 0) {
+        if (job->staging)
+            ferry_io_run(&job->io);
+        else if ((rc = ferry_gpu_run_direct(job)) < 0)
+            break;
+        rc = judge(job);
+    }
+    return rc;
+}
+
 static ferry_job_need validate(ferry_job *job)
 {
-    aim(job, job->request->file->fd, false);
-    int rc;
-    do {
-        ferry_io_run(&job->io);
-        rc = judge(job);
-    } while (rc > 0);
+    int rc = run_now(job, false);
     return end(job, rc < 0 ? rc : ferry_payload_compare(job));
+}
+
+/* Go on once the block's GPU copies, if it has any, have landed. Nothing may cut that short. */
+static ferry_job_need follow_copies(ferry_job *job, int status)
+{
+    ferry_copier *copier = &job->tools->copier;
+    int rc = status < 0 ? status : ferry_copier_mark(copier, &job->copies);
+    if (rc == 0)
+        rc = ferry_fences_poll(&job->copies);
+    if (rc == 0)
+        return FERRY_NEEDS_TIME;
+    if (rc < 0) {
+        rc = ferry_copier_settle(copier, ferry_gpu_blame(job, rc));
+        ferry_fences_drop(&job->copies);
+        return end(job, rc);
+    }
+    if (!ferry_request_writes(job->request))
+        return end(job, 0);
+    ferry_payload_finish_loading(job);
+    aim(job, job->request->file->fd, true);
+    return FERRY_NEEDS_IO;
 }
 
 static ferry_job_need write_block(ferry_job *job)
 {
-    ferry_payload_load(job);
-    aim(job, job->request->file->fd, true);
-    return FERRY_NEEDS_IO;
+    return follow_copies(job, ferry_payload_load(job));
+}
+
+static ferry_job_need prepare(ferry_job *job)
+{
+    int rc = job->request->uses_gpu ? ferry_gpu_prepare(job->request) : 1;
+    if (rc < 0)
+        return end(job, ferry_gpu_blame(job, rc));
+    if (rc > 0)
+        rc = ferry_sizing_run(job);
+    return rc == 0 ? FERRY_NEEDS_TIME : end(job, rc < 0 ? rc : 0);
 }
 
 static ferry_job_need start_edge(ferry_job *job)
 {
     int rc = ferry_edge_claim(job);
     if (rc <= 0)
-        return rc < 0 ? end(job, rc) : FERRY_NEEDS_LOCK;
+        return rc < 0 ? end(job, rc) : FERRY_NEEDS_TIME;
     aim(job, job->request->file->fd, false);
     job->needed_end = ferry_edge_old_end(job);
     return FERRY_NEEDS_IO;
@@ -145,16 +185,18 @@ static int choose_fd(ferry_job *job)
     return fd >= 0 ? fd : file->fd;
 }
 
-ferry_job_need ferry_job_start(ferry_job *job, ferry_staging *staging)
+ferry_job_need ferry_job_start(ferry_job *job)
 {
     const ferry_request *request = job->request;
     const ferry_block *block = &job->block;
+    if (job->copies)
+        return follow_copies(job, 0);
     if (request->status)
         return end(job, request->status);
-    if (job->phase == FERRY_SIZING) {
-        int rc = ferry_sizing_run(job);
-        return rc == 0 ? FERRY_NEEDS_LOCK : end(job, rc < 0 ? rc : 0);
-    }
+    if (job->phase == FERRY_SIZING)
+        return prepare(job);
+    if (block->route == FERRY_ZERO_COPY && ferry_region_is_on_gpu(block->spans->region))
+        return end(job, run_now(job, ferry_request_writes(request)));
 
     const int fd = choose_fd(job);
     /* The page cache copies to any address, so one plain span needs no staging. */
@@ -162,7 +204,7 @@ ferry_job_need ferry_job_start(ferry_job *job, ferry_staging *staging)
         block->route == FERRY_ZERO_COPY || (fd != request->file->fd && block->span_count == 1 &&
                                             block->spans->region->kind == FERRY_MEMORY_HOST);
     if (!goes_straight && !job->staging) {
-        job->staging = ferry_staging_take(staging, block->length);
+        job->staging = ferry_staging_take(&job->tools->staging, block->length);
         if (!job->staging)
             return FERRY_NEEDS_STAGING;
     }
@@ -200,5 +242,5 @@ ferry_job_need ferry_job_resume(ferry_job *job)
         aim(job, fd >= 0 ? fd : file->fd, false);
         return FERRY_NEEDS_IO;
     }
-    return end(job, ferry_payload_deliver(job));
+    return follow_copies(job, ferry_payload_deliver(job));
 }

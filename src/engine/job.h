@@ -1,18 +1,19 @@
 /*
  * A job is one step of a request on one worker: sizing the file, or one block. It never waits
- * for a lock or for staging. It says what it needs, and the worker comes back to it.
+ * for a lock, a GPU or staging. It says what it needs, and the worker comes back to it.
  */
 #ifndef FERRY_ENGINE_JOB_H
 #define FERRY_ENGINE_JOB_H
 
 #include "engine/file.h"
 #include "engine/request.h"
+#include "gpu/copier.h"
 #include "memory/staging.h"
 
 typedef enum ferry_job_need {
     FERRY_NEEDS_IO, /* Run its io, then call ferry_job_resume(). */
     FERRY_NEEDS_STAGING,
-    FERRY_NEEDS_LOCK, /* For either, call ferry_job_start() again later. */
+    FERRY_NEEDS_TIME, /* For a lock or a GPU. For these two, call ferry_job_start() again later. */
     FERRY_NEEDS_NOTHING
 } ferry_job_need;
 
@@ -23,7 +24,14 @@ typedef struct ferry_claim {
     bool is_held;
 } ferry_claim;
 
+/* What a worker lends to its jobs. */
+typedef struct ferry_tools {
+    ferry_staging staging;
+    ferry_copier copier;
+} ferry_tools;
+
 typedef struct ferry_job {
+    ferry_tools *tools;
     ferry_request *request;
     ferry_phase phase;
     ferry_block block;
@@ -39,12 +47,13 @@ typedef struct ferry_job {
     uint64_t needed_end; /* A read may stop here, short of its io's end. */
     unsigned stalls;     /* Results in a row that moved nothing. */
     unsigned fork_mark;
+    ferry_fence *copies; /* Between staging and a GPU, under way. */
 
     ferry_claim edge, size;
     uint64_t true_size; /* While size is held. */
 } ferry_job;
 
-ferry_job_need ferry_job_start(ferry_job *job, ferry_staging *staging);
+ferry_job_need ferry_job_start(ferry_job *job);
 ferry_job_need ferry_job_resume(ferry_job *job);
 
 /* Whether it keeps a processor busy for long enough that the device could run dry. */

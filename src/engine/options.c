@@ -39,6 +39,7 @@ static const knob knobs[] = {
     {KNOB(direct, DIRECT, SWITCH), FERRY_ON, FERRY_OFF, 1, "on, off or auto"},
     {KNOB(single_submit, SINGLE_SUBMIT, SWITCH), FERRY_ON, FERRY_OFF, 1, "on, off or auto"},
     {KNOB(overlap_events, OVERLAP_EVENTS, SWITCH), FERRY_ON, FERRY_OFF, 1, "on, off or auto"},
+    {KNOB(gds, GDS, SWITCH), FERRY_ON, FERRY_OFF, 1, "on, off or auto"},
 };
 static const knob *const knobs_end = knobs + sizeof knobs / sizeof *knobs;
 
@@ -165,8 +166,8 @@ int ferry_check_switch(const char *name, ferry_switch value)
 
 static int check(ferry_engine_options *options)
 {
-    if (options->reserved)
-        return ferry_reject(-EINVAL, NULL, "ferry_engine_options.reserved must be zero");
+    if (options->gds == FERRY_ON && options->direct == FERRY_OFF)
+        return ferry_reject(-EINVAL, NULL, "gds can't be on while direct is off");
     for (const knob *which = knobs; which < knobs_end; which++) {
         uint64_t value = which->type == BACKEND ? 0 : get(options, which);
         if (value && !allows(which, value))

@@ -4,7 +4,7 @@
 
 #include "tensorferry.h"
 
-/* Check the caller's options (NULL for none) and fill in every default but direct's. */
+/* Check the caller's options (NULL for none) and fill in the defaults that are fixed. */
 int ferry_options_resolve(const ferry_engine_options *given, ferry_engine_options *options);
 
 int ferry_options_from_environment(ferry_engine_options *options);

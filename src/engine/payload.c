@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/crc32.h"
 #include "base/error.h"
+#include "engine/gpu_steps.h"
 #include "memory/copy.h"
 #include "os/process.h"
 
@@ -55,17 +56,25 @@ static void gather_strided(const ferry_span *piece, char *packed)
                          piece->end - piece->begin);
 }
 
+static void flip_signs(const ferry_span *piece, char *packed)
+{
+    const ferry_region *region = piece->region;
+    if (region->strided)
+        ferry_strided_flip_signs(region->strided, piece->begin - region->begin, packed,
+                                 piece->end - piece->begin);
+}
+
 static void checksum_in_place(const ferry_job *job)
 {
     const ferry_span piece = ferry_block_piece(&job->block, 0);
     checksum(&piece, ferry_span_address(&piece, piece.begin));
 }
 
-void ferry_payload_load(ferry_job *job)
+int ferry_payload_load(ferry_job *job)
 {
     if (!job->staging) {
         checksum_in_place(job);
-        return;
+        return 0;
     }
     const ferry_block *block = &job->block;
     /* An edge keeps what was read, up to the end of the file. Nothing stale may reach the disk. */
@@ -75,7 +84,11 @@ void ferry_payload_load(ferry_job *job)
         char *packed = staged(job, piece.begin);
         if (piece.begin > filled)
             memset(staged(job, filled), 0, piece.begin - filled);
-        if (piece.region->strided) {
+        if (ferry_region_is_on_gpu(piece.region)) {
+            int rc = ferry_gpu_copy_piece(job, false, &piece, packed);
+            if (rc < 0)
+                return rc;
+        } else if (piece.region->strided) {
             gather_strided(&piece, packed);
             checksum(&piece, packed);
         } else {
@@ -84,6 +97,18 @@ void ferry_payload_load(ferry_job *job)
         filled = ferry_max(filled, piece.end);
     }
     memset(staged(job, filled), 0, block->offset + block->length - filled);
+    return 0;
+}
+
+void ferry_payload_finish_loading(ferry_job *job)
+{
+    for (size_t i = 0; job->request->uses_gpu && i < job->block.span_count; i++) {
+        const ferry_span piece = ferry_block_piece(&job->block, i);
+        if (ferry_region_is_on_gpu(piece.region)) {
+            flip_signs(&piece, staged(job, piece.begin));
+            checksum(&piece, staged(job, piece.begin));
+        }
+    }
 }
 
 int ferry_payload_deliver(ferry_job *job)
@@ -96,6 +121,16 @@ int ferry_payload_deliver(ferry_job *job)
     for (size_t i = 0; i < job->block.span_count; i++) {
         const ferry_span piece = ferry_block_piece(&job->block, i);
         const ferry_region *region = piece.region;
+        char *packed = staged(job, piece.begin);
+        if (ferry_region_is_on_gpu(region)) {
+            checksum(&piece, packed);
+            flip_signs(&piece, packed);
+            int rc = ferry_gpu_copy_piece(job, true, &piece, packed);
+            if (rc < 0)
+                return rc;
+            continue;
+        }
+
         /* A tensor over a read-only mapping looks like any other, and would crash the copy. */
         char *first = region->strided ? region->data : ferry_span_address(&piece, piece.begin);
         const uintptr_t page = (uintptr_t)first | (FERRY_UNIT - 1);
@@ -103,8 +138,6 @@ int ferry_payload_deliver(ferry_job *job)
             return ferry_fail_at(-EFAULT, job->request->file->path, piece.begin,
                                  "cannot read into memory that is not writable");
         checked_page = page;
-
-        char *packed = staged(job, piece.begin);
         if (region->strided) {
             checksum(&piece, packed);
             ferry_strided_scatter(region->strided, region->data, piece.begin - region->begin,
@@ -116,34 +149,39 @@ int ferry_payload_deliver(ferry_job *job)
     return 0;
 }
 
-/* The offset of the first difference, or the piece's end. */
-static uint64_t first_difference(const ferry_job *job, ferry_span piece)
+static int compare_piece(ferry_job *job, ferry_span piece)
 {
-    char gathered[32 * FERRY_KIB];
+    char gathered[64 * FERRY_KIB];
     for (uint64_t at = piece.begin; at < piece.end; at += sizeof gathered) {
         const ferry_span part = {at, ferry_min(piece.end, at + sizeof gathered), piece.region};
         const char *found = staged(job, at), *expected = gathered;
-        if (piece.region->strided)
+        if (ferry_region_is_on_gpu(piece.region)) {
+            int rc = ferry_gpu_copy_piece(job, false, &part, gathered);
+            rc = ferry_copier_settle(&job->tools->copier, rc);
+            if (rc < 0)
+                return ferry_gpu_blame(job, rc);
+            flip_signs(&part, gathered);
+        } else if (piece.region->strided) {
             gather_strided(&part, gathered);
-        else
+        } else {
             expected = ferry_span_address(&part, at);
-        if (memcmp(expected, found, part.end - at) != 0)
-            for (uint64_t i = 0; i < part.end - at; i++)
-                if (expected[i] != found[i])
-                    return at + i;
-    }
-    return piece.end;
-}
-
-int ferry_payload_compare(const ferry_job *job)
-{
-    for (size_t i = 0; i < job->block.span_count; i++) {
-        ferry_span piece = ferry_block_piece(&job->block, i);
-        uint64_t offset = first_difference(job, piece);
-        if (offset != piece.end)
-            return FERRY_RECORD(FERRY_ERROR_SYSTEM, -EIO, job->request->file->path, offset, false,
-                                "validation failed: the file and memory differ at offset %" PRIu64,
-                                offset);
+        }
+        if (memcmp(expected, found, part.end - at) == 0)
+            continue;
+        uint64_t same = 0;
+        while (at + same + 1 < part.end && expected[same] == found[same])
+            same++;
+        return FERRY_RECORD(FERRY_ERROR_SYSTEM, -EIO, job->request->file->path, at + same, false,
+                            "validation failed: the file and memory differ at offset %" PRIu64,
+                            at + same);
     }
     return 0;
+}
+
+int ferry_payload_compare(ferry_job *job)
+{
+    int rc = 0;
+    for (size_t i = 0; rc == 0 && i < job->block.span_count; i++)
+        rc = compare_piece(job, ferry_block_piece(&job->block, i));
+    return rc;
 }

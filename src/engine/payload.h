@@ -4,13 +4,14 @@
 
 #include "engine/job.h"
 
-/* Before a write. */
-void ferry_payload_load(ferry_job *job);
+/* Before a write. Copies from a GPU are only started; finish once they have landed. */
+int ferry_payload_load(ferry_job *job);
+void ferry_payload_finish_loading(ferry_job *job);
 
-/* After a read. */
+/* After a read. Copies to a GPU are only started. */
 int ferry_payload_deliver(ferry_job *job);
 
 /* Check the caller's memory against what staging holds. */
-int ferry_payload_compare(const ferry_job *job);
+int ferry_payload_compare(ferry_job *job);
 
 #endif

@@ -3,12 +3,13 @@
 #define FERRY_ENGINE_REQUEST_H
 
 #include "engine/engine.h"
+#include "gpu/fence.h"
 #include "os/wait.h"
 #include "plan/plan.h"
 
 /* A phase begins when every job of the one before has ended. */
 typedef enum ferry_phase {
-    FERRY_SIZING, /* See that the file is long enough; for a write, make it so. */
+    FERRY_SIZING, /* See that the GPU is ready and the file long enough, or make it so. */
     FERRY_MOVING,
     FERRY_VALIDATING,
     FERRY_FINISHED
@@ -22,6 +23,8 @@ struct ferry_request {
     bool validates;
     uint32_t *checksums;
     bool spans_are_apart;
+    bool uses_gpu;
+    ferry_fence *fences; /* GPU work to follow. Its first job sees that out. */
     uint64_t sequence;
     uint64_t begin, end; /* Of all spans together. */
     uint64_t bytes;

@@ -64,7 +64,7 @@ static void start(ferry_request *request)
     const bool fits = ferry_request_writes(request)
                           ? file->is_private && request->end <= file->allocated
                           : request->end <= file->known_size;
-    enter_phase(request, fits ? FERRY_MOVING : FERRY_SIZING, false);
+    enter_phase(request, fits && !request->uses_gpu ? FERRY_MOVING : FERRY_SIZING, false);
 }
 
 static void open_latch(ferry_request *request, ferry_link *finished)
@@ -79,6 +79,7 @@ static void finish(ferry_request *request, ferry_link *finished)
     ferry_file *file = request->file;
     if (request->status == 0 && request->end > file->known_size)
         file->known_size = request->end;
+    ferry_fences_drop(&request->fences);
     ferry_order_remove(request, start);
     if (request->status && request->status != -ECANCELED && ferry_request_writes(request)) {
         request->references++;
@@ -144,9 +145,14 @@ static void count(ferry_stats *stats, const ferry_job *job)
         bytes += piece.end - piece.begin;
     }
     *(ferry_request_writes(job->request) ? &stats->written_bytes : &stats->read_bytes) += bytes;
-    *(job->is_cached ? &stats->cached_bytes
-      : job->staging ? &stats->staged_bytes
-                     : &stats->zero_copy_bytes) += bytes;
+    if (job->is_cached)
+        stats->cached_bytes += bytes;
+    else if (job->staging)
+        stats->staged_bytes += bytes;
+    else if (ferry_region_is_on_gpu(job->block.spans->region))
+        stats->gds_bytes += bytes;
+    else
+        stats->zero_copy_bytes += bytes;
 }
 
 void ferry_schedule_return(ferry_job *job, ferry_link *finished)

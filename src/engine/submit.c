@@ -6,9 +6,38 @@
 #include "base/error.h"
 #include "base/sized.h"
 #include "engine/file.h"
+#include "engine/gpu_steps.h"
 #include "engine/options.h"
 #include "engine/request.h"
 #include "engine/schedule.h"
+
+static const char *name_of_device(int64_t type)
+{
+    static const char *const names[] = {
+        [4] = "OpenCL", [7] = "Vulkan", [8] = "Metal", [10] = "ROCm", [14] = "oneAPI (XPU)"};
+    const bool is_listed = type >= 0 && type < (int64_t)(sizeof names / sizeof *names);
+    return is_listed && names[type] ? names[type] : "such";
+}
+
+static int apply_layout(ferry_request *request, ferry_region *region, const ferry_layout *given)
+{
+    const size_t size = region->end - region->begin;
+    ferry_layout layout;
+    int rc = ferry_sized_import(&layout, sizeof layout, given, "ferry_layout");
+    if (rc == 0)
+        rc = ferry_strided_create(&layout, size, !ferry_request_writes(request), &region->strided);
+    if (rc < 0)
+        return rc;
+    if (layout.device_type == FERRY_DEVICE_CUDA)
+        return size ? ferry_gpu_adopt(request, region, layout.stream) : 0;
+    if (layout.device_type && layout.device_type != FERRY_DEVICE_HOST)
+        return ferry_reject(-ENOTSUP, request->file->path,
+                            "device type %" PRId64 ": %s memory must be copied to the host first",
+                            layout.device_type, name_of_device(layout.device_type));
+    if (region->strided)
+        region->kind = FERRY_MEMORY_STRIDED;
+    return 0;
+}
 
 static int add_segment(ferry_request *request, const ferry_segment *segment)
 {
@@ -21,22 +50,17 @@ static int add_segment(ferry_request *request, const ferry_segment *segment)
                             segment->data);
 
     ferry_region *region = &request->regions[request->region_count++];
-    *region = (ferry_region){
-        .data = segment->data, .begin = segment->offset, .end = segment->offset + segment->size};
+    *region = (ferry_region){.data = segment->data,
+                             .begin = segment->offset,
+                             .end = segment->offset + segment->size,
+                             .kind = FERRY_MEMORY_HOST};
     if (request->checksums) {
         region->checksum = &request->checksums[request->region_count - 1];
         *region->checksum = 0;
     }
-    if (segment->layout) {
-        int rc = ferry_strided_create(segment->layout, segment->size,
-                                      !ferry_request_writes(request), &region->strided);
-        if (rc < 0)
-            return rc;
-    }
-    region->kind = region->strided ? FERRY_MEMORY_STRIDED : FERRY_MEMORY_HOST;
     if (segment->size)
         request->spans[request->span_count++] = (ferry_span){region->begin, region->end, region};
-    return 0;
+    return segment->layout ? apply_layout(request, region, segment->layout) : 0;
 }
 
 static int arrange_spans(ferry_request *request)
@@ -140,6 +164,8 @@ int ferry_submit(ferry_file *file, ferry_intent intent, const ferry_segment *seg
     rc = build(request, segments, count, options);
     if (rc == 0)
         rc = hand_over(file, request);
+    if (rc < 0)
+        ferry_fences_drop(&request->fences);
     if (rc == 0 && out)
         *out = request;
     else

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "engine/schedule.h"
 
-/* Nothing rings when a lock comes free or the kernel has room again. */
+/* Nothing rings when a lock comes free, a GPU catches up or the kernel has room again. */
 enum { RETRY_NS = 200000, MAX_REFUSALS = 50000 };
 
 static ferry_job *job_of(ferry_io *io)
@@ -33,7 +33,7 @@ static void publish_news(ferry_worker *worker, const ferry_job *job)
 static void retire(ferry_worker *worker, ferry_job *job)
 {
     if (job->staging)
-        ferry_staging_give_back(&worker->staging, job->staging, job->block.length);
+        ferry_staging_give_back(&worker->tools.staging, job->staging, job->block.length);
     ferry_link finished;
     ferry_list_init(&finished);
     pthread_mutex_lock(&worker->engine->lock);
@@ -53,16 +53,17 @@ static void retire(ferry_worker *worker, ferry_job *job)
 static bool provide(ferry_worker *worker, ferry_job *job, ferry_job_need need)
 {
     const bool is_heavy = ferry_job_is_heavy(job);
-    if (worker->staging.bytes_in_use > worker->peak_staging) {
-        worker->news.peak_staging_bytes += worker->staging.bytes_in_use - worker->peak_staging;
-        worker->peak_staging = worker->staging.bytes_in_use;
+    if (worker->tools.staging.bytes_in_use > worker->peak_staging) {
+        worker->news.peak_staging_bytes +=
+            worker->tools.staging.bytes_in_use - worker->peak_staging;
+        worker->peak_staging = worker->tools.staging.bytes_in_use;
     }
     if (need == FERRY_NEEDS_IO)
         worker->ready[worker->ready_count++] = &job->io;
     else if (need == FERRY_NEEDS_STAGING)
         worker->staging_waiter = job;
-    else if (need == FERRY_NEEDS_LOCK)
-        ferry_list_push_back(&worker->lock_waiters, &job->link);
+    else if (need == FERRY_NEEDS_TIME)
+        ferry_list_push_back(&worker->time_waiters, &job->link);
     else
         retire(worker, job);
     return is_heavy;
@@ -70,15 +71,15 @@ static bool provide(ferry_worker *worker, ferry_job *job, ferry_job_need need)
 
 static bool start(ferry_worker *worker, ferry_job *job)
 {
-    return provide(worker, job, ferry_job_start(job, &worker->staging));
+    return provide(worker, job, ferry_job_start(job));
 }
 
 static void retry_waiters(ferry_worker *worker)
 {
-    /* Each goes to the back if it has to wait again, so stop at today's last. */
-    ferry_link *last = worker->lock_waiters.previous;
-    for (ferry_link *link = &worker->lock_waiters; link != last;) {
-        link = worker->lock_waiters.next;
+    /* Each goes to the back if it has to wait again, so stop at the present last. */
+    ferry_link *last = worker->time_waiters.previous;
+    for (ferry_link *link = &worker->time_waiters; link != last;) {
+        link = worker->time_waiters.next;
         ferry_list_remove(link);
         start(worker, FERRY_OWNER(link, ferry_job, link));
     }
@@ -122,6 +123,7 @@ static appetite take_jobs(ferry_worker *worker)
         }
 
         worker->job_count++;
+        job->tools = &worker->tools;
         worker->news.overlapped_blocks += is_busy && job->phase == FERRY_MOVING;
         /* The device gets each copied block at once, rather than after a batch of copies. */
         if (start(worker, job) && overlaps)
@@ -234,7 +236,7 @@ static void resume_landed(ferry_worker *worker)
 void ferry_worker_serve(ferry_worker *worker)
 {
     ferry_list_init(&worker->spare_jobs);
-    ferry_list_init(&worker->lock_waiters);
+    ferry_list_init(&worker->time_waiters);
     for (unsigned i = 0; i < worker->engine->options.queue_depth; i++)
         ferry_list_push_back(&worker->spare_jobs, &worker->jobs[i].link);
 
@@ -247,7 +249,7 @@ void ferry_worker_serve(ferry_worker *worker)
         submit_ready(worker);
         if (worker->landed_next < worker->landed_count)
             continue;
-        const bool must_poll = worker->ready_count || !ferry_list_empty(&worker->lock_waiters);
+        const bool must_poll = worker->ready_count || !ferry_list_empty(&worker->time_waiters);
         await_news(worker, state == PAUSED ? 0 : must_poll ? RETRY_NS : FERRY_FOREVER);
     }
 }

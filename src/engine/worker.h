@@ -17,11 +17,11 @@ struct ferry_worker {
     ferry_queue *queue; /* NULL after it broke. Locked only to change it, for fork's sake. */
 
     /* The thread's own. */
-    ferry_staging staging;
+    ferry_tools tools;
     ferry_job *jobs;
     unsigned job_count; /* In use. */
     ferry_link spare_jobs;
-    ferry_link lock_waiters;
+    ferry_link time_waiters;
     ferry_job *staging_waiter;
     ferry_io **ready; /* For the backend to take. */
     unsigned ready_count;

@@ -5,7 +5,6 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "base/sized.h"
 
 typedef struct ferry_axis axis;
 
@@ -58,21 +57,20 @@ static bool items_are_apart(const axis *axes, size_t count, size_t run)
     return true;
 }
 
-int ferry_strided_create(const ferry_layout *given, size_t size, bool is_destination,
+int ferry_strided_create(const ferry_layout *layout, size_t size, bool is_destination,
                          ferry_strided **strided)
 {
     *strided = NULL;
-    ferry_layout layout;
-    int rc = ferry_sized_import(&layout, sizeof layout, given, "ferry_layout");
-    if (rc == 0)
-        rc = check(&layout, size);
+    if (!layout->item_size && !layout->dimensions && !layout->sign_bytes)
+        return 0;
+    int rc = check(layout, size);
     if (rc < 0 || size == 0)
         return rc;
 
     axis axes[FERRY_MAX_DIMENSIONS];
-    size_t count = 0, run = layout.item_size;
-    for (size_t i = 0; i < layout.dimensions; i++) {
-        axis next = {layout.shape[i], layout.strides[i]};
+    size_t count = 0, run = layout->item_size;
+    for (size_t i = 0; i < layout->dimensions; i++) {
+        axis next = {layout->shape[i], layout->strides[i]};
         if (next.length == 1)
             continue;
         if (count && axes[count - 1].stride == next.stride * next.length)
@@ -81,7 +79,7 @@ int ferry_strided_create(const ferry_layout *given, size_t size, bool is_destina
     }
     if (count && axes[count - 1].stride == (int64_t)run)
         run *= (size_t)axes[--count].length;
-    if (count == 0 && !layout.sign_bytes)
+    if (count == 0 && !layout->sign_bytes)
         return 0;
     if (is_destination && !items_are_apart(axes, count, run))
         return ferry_reject(-EINVAL, NULL,
@@ -92,7 +90,7 @@ int ferry_strided_create(const ferry_layout *given, size_t size, bool is_destina
     *strided = malloc(sizeof **strided + count * sizeof *axes);
     if (!*strided)
         return ferry_no_memory();
-    **strided = (ferry_strided){layout.item_size, layout.sign_bytes, run, count};
+    **strided = (ferry_strided){layout->item_size, layout->sign_bytes, run, count};
     memcpy((*strided)->axes, axes, count * sizeof *axes);
     return 0;
 }
@@ -138,47 +136,77 @@ static void copy_tiles(bool gathering, char *data, axis rows, axis columns, char
     }
 }
 
-static void copy(bool gathering, const ferry_strided *strided, char *data, uint64_t skip,
-                 char *packed, size_t size)
+/* The largest rectangle of runs that starts at byte skip and fits in size bytes. */
+typedef struct {
+    char *data;
+    size_t run;
+    axis rows, columns;
+} patch;
+
+static patch patch_at(const ferry_strided *strided, char *data, uint64_t skip, size_t size)
 {
     const size_t run = strided->run, last = strided->axis_count - 1;
     const axis *axes = strided->axes;
-    const size_t row_bytes = run * (size_t)axes[last].length;
-    while (size) {
-        int64_t index[FERRY_MAX_DIMENSIONS] = {0};
-        char *at = data;
-        uint64_t rest = skip / run;
-        for (size_t i = last + 1; i-- > 0; rest /= (uint64_t)axes[i].length) {
-            index[i] = (int64_t)(rest % (uint64_t)axes[i].length);
-            at += index[i] * axes[i].stride;
-        }
+    int64_t index[FERRY_MAX_DIMENSIONS] = {0};
+    uint64_t rest = skip / run;
+    for (size_t i = last + 1; i-- > 0; rest /= (uint64_t)axes[i].length) {
+        index[i] = (int64_t)(rest % (uint64_t)axes[i].length);
+        data += index[i] * axes[i].stride;
+    }
+    const size_t into_run = skip % run, row_bytes = run * (size_t)axes[last].length;
+    if (into_run || size < run)
+        return (patch){data + into_run, ferry_min(size, run - into_run), {1, 0}, {1, 0}};
+    patch found = {data, run, {1, 0}, axes[last]};
+    if (last == 0 || index[last] || size < row_bytes)
+        found.columns.length = (int64_t)ferry_min(size / run, axes[last].length - index[last]);
+    else
+        found.rows =
+            (axis){(int64_t)ferry_min(size / row_bytes, axes[last - 1].length - index[last - 1]),
+                   axes[last - 1].stride};
+    return found;
+}
 
-        size_t into_run = skip % run, copied;
-        if (into_run || size < run) {
-            copied = ferry_min(size, run - into_run);
-            copy_row(gathering, at + into_run, 0, packed, copied, 1);
-        } else if (last == 0 || index[last] || size < row_bytes) {
-            int64_t count = (int64_t)ferry_min(size / run, axes[last].length - index[last]);
-            copy_row(gathering, at, axes[last].stride, packed, run, count);
-            copied = (size_t)count * run;
-        } else {
-            axis rows = axes[last - 1];
-            rows.length = (int64_t)ferry_min(size / row_bytes, rows.length - index[last - 1]);
-            if (magnitude(rows.stride) < magnitude(axes[last].stride))
-                copy_tiles(gathering, at, rows, axes[last], packed, run);
-            else
-                for (int64_t row = 0; row < rows.length; row++)
-                    copy_row(gathering, at + row * rows.stride, axes[last].stride,
-                             packed + row * row_bytes, run, axes[last].length);
-            copied = (size_t)rows.length * row_bytes;
-        }
-        skip += copied;
-        packed += copied;
-        size -= copied;
+static void copy(bool gathering, const ferry_strided *strided, char *data, uint64_t skip,
+                 char *packed, size_t size)
+{
+    for (size_t done = 0; done < size;) {
+        const patch next = patch_at(strided, data, skip + done, size - done);
+        const size_t row_bytes = next.run * (size_t)next.columns.length;
+        if (next.rows.length > 1 && magnitude(next.rows.stride) < magnitude(next.columns.stride))
+            copy_tiles(gathering, next.data, next.rows, next.columns, packed + done, next.run);
+        else
+            for (int64_t row = 0; row < next.rows.length; row++)
+                copy_row(gathering, next.data + row * next.rows.stride, next.columns.stride,
+                         packed + done + row * row_bytes, next.run, next.columns.length);
+        done += (size_t)next.rows.length * row_bytes;
     }
 }
 
-static void flip_signs(const ferry_strided *strided, uint64_t skip, char *packed, size_t size)
+int ferry_strided_visit(const ferry_strided *strided, char *data, uint64_t skip, char *packed,
+                        size_t size, ferry_row_visitor *visit, void *context)
+{
+    int rc = 0;
+    for (size_t done = 0; rc == 0 && done < size;) {
+        const patch next = patch_at(strided, data, skip + done, size - done);
+        for (int64_t row = 0; rc == 0 && row < next.rows.length; row++) {
+            rc = visit(context, next.data + row * next.rows.stride, next.columns.stride,
+                       packed + done, next.run, next.columns.length);
+            done += next.run * (size_t)next.columns.length;
+        }
+    }
+    return rc;
+}
+
+void ferry_strided_extent(const ferry_strided *strided, int64_t *lowest, int64_t *end)
+{
+    *lowest = 0;
+    *end = (int64_t)strided->run;
+    for (const axis *each = strided->axes; each < strided->axes + strided->axis_count; each++)
+        *(each->stride < 0 ? lowest : end) += each->stride * (each->length - 1);
+}
+
+void ferry_strided_flip_signs(const ferry_strided *strided, uint64_t skip, char *packed,
+                              size_t size)
 {
     const size_t item = strided->item_size;
     for (uint64_t left = strided->sign_bytes; left; left &= left - 1)
@@ -191,12 +219,12 @@ void ferry_strided_gather(const ferry_strided *strided, char *data, uint64_t ski
                           size_t size)
 {
     copy(true, strided, data, skip, packed, size);
-    flip_signs(strided, skip, packed, size);
+    ferry_strided_flip_signs(strided, skip, packed, size);
 }
 
 void ferry_strided_scatter(const ferry_strided *strided, char *data, uint64_t skip, char *packed,
                            size_t size)
 {
-    flip_signs(strided, skip, packed, size);
+    ferry_strided_flip_signs(strided, skip, packed, size);
     copy(false, strided, data, skip, packed, size);
 }

@@ -36,7 +36,10 @@ static bool has_zero_copy_body(const ferry_plan *plan, const ferry_span *span)
     const ferry_geometry *geometry = &plan->geometry;
     uint64_t begin = ferry_align_up(span->begin, geometry->alignment);
     uint64_t end = ferry_align_down(span->end, geometry->alignment);
-    if (!(span->region->kind & geometry->reachable) || begin >= end ||
+    if (!(span->region->kind & geometry->reachable) || begin >= end)
+        return false;
+    /* cuFile takes any address, at worst through a bounce buffer on the GPU itself. */
+    if (span->region->kind == FERRY_MEMORY_HOST &&
         (uintptr_t)ferry_span_address(span, begin) % geometry->memory_alignment)
         return false;
     if (end - begin >= (geometry->alignment > 1 ? SMALL_FOR_DEVICE : SMALL_FOR_CACHE))

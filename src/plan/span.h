@@ -12,7 +12,9 @@
 typedef enum ferry_memory_kind {
     FERRY_MEMORY_HOST = 1 << 0,
     FERRY_MEMORY_STRIDED = 1 << 1,
-    FERRY_MEMORY_DEVICE = 1 << 2 /* A GPU's. The planner never looks behind an address. */
+    /* A GPU's: one that GPUDirect can reach, and one that it can't. */
+    FERRY_MEMORY_DEVICE = 1 << 2,
+    FERRY_MEMORY_DEVICE_STAGED = 1 << 3
 } ferry_memory_kind;
 
 /* One of the caller's segments. */
@@ -22,7 +24,14 @@ typedef struct ferry_region {
     ferry_memory_kind kind;
     ferry_strided *strided;
     uint32_t *checksum; /* The caller's, or NULL. */
+    int gpu;
+    uint64_t allocation_id;
 } ferry_region;
+
+static inline bool ferry_region_is_on_gpu(const ferry_region *region)
+{
+    return region->kind & (FERRY_MEMORY_DEVICE | FERRY_MEMORY_DEVICE_STAGED);
+}
 
 /* The part of a region that takes effect. Never empty. */
 typedef struct ferry_span {

@@ -17,7 +17,7 @@ static void every_path_gives_each_segments_crc(void **state)
     enum { COUNT = 7, SIZE = 6 << 20 };
     char *memory = random_bytes(SIZE, 1), *on_disk = random_bytes(SIZE, 2);
     const int64_t shape[] = {300, 250}, strides[] = {4, 1200};
-    const ferry_layout transposed = {sizeof transposed, 4, 2, shape, strides, 1 << 3};
+    const ferry_layout transposed = {sizeof transposed, 4, 2, shape, strides, .sign_bytes = 1 << 3};
     /* Zero-copy with edges, staged, strided, small neighbours, empty; out of order. */
     const ferry_segment segments[COUNT] = {
         {memory + 3 * MIB + 77, 2 * MIB, 3 * MIB + 77, NULL},

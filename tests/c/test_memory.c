@@ -125,7 +125,7 @@ static void bad_layouts_are_refused(void **state)
 {
     (void)state;
     int64_t shape[] = {3, 5}, strides[] = {0, 4};
-    ferry_layout layout = {sizeof layout, 4, 2, shape, strides, 0};
+    ferry_layout layout = {sizeof layout, 4, 2, shape, strides, .sign_bytes = 0};
     ferry_strided *strided;
     assert_ok(ferry_strided_create(&layout, 60, false, &strided));
     free(strided);

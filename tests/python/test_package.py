@@ -1,4 +1,5 @@
 import importlib.metadata
+import inspect
 
 from support import run_python
 
@@ -6,8 +7,12 @@ import tensorferry as ferry
 
 
 def test_public_names():
-    public = {name for name in vars(ferry) if not name.startswith("_")}
-    assert public == {"Engine", "File", "Request", "empty", "read", "write"}
+    names = {name for name, value in vars(ferry).items() if not inspect.ismodule(value)}
+    public = {name for name in names if not name.startswith("_")}
+    assert public == {
+        *("Engine", "File", "Request", "Store", "Writer", "ChecksumError", "FormatError"),
+        *("empty", "read", "registered", "verify", "write"),
+    }
     assert ferry.__version__ == importlib.metadata.version("tensorferry")
     assert ferry._native.__file__.endswith(".abi3.so")
 

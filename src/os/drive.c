@@ -1,0 +1,69 @@
+#include "os/drive.h"
+
+#include <dirent.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+enum {
+    EXT4 = 0xEF53,
+    XFS = 0x58465342,
+    LUSTRE = 0x0BD00BD0,
+    WEKA = 0x18031977,
+    GPFS = 0x47504653,
+    BEEGFS = 0x19830326
+};
+
+static bool starts_with(const char *text, const char *start)
+{
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+static bool is_nvme(dev_t device)
+{
+    char place[64], target[PATH_MAX] = "";
+    int length =
+        snprintf(place, sizeof place, "/sys/dev/block/%u:%u", major(device), minor(device));
+    const char *name = readlink(place, target, sizeof target - 1) > 0 ? strrchr(target, '/') : NULL;
+    if (!name || !starts_with(name, "/md"))
+        return name && starts_with(name, "/nvme");
+
+    (void)snprintf(place + length, sizeof place - (size_t)length, "/slaves");
+    DIR *members = opendir(place);
+    if (!members)
+        return false;
+    unsigned drives = 0, others = 0;
+    for (const struct dirent *member; (member = readdir(members));)
+        if (member->d_name[0] != '.')
+            ++*(starts_with(member->d_name, "nvme") ? &drives : &others);
+    closedir(members);
+    return drives && !others;
+}
+
+ferry_storage ferry_storage_under(int fd)
+{
+    struct statfs system;
+    struct stat status;
+    if (fstatfs(fd, &system) < 0 || fstat(fd, &status) < 0)
+        return FERRY_STORAGE_OTHER;
+    switch (system.f_type) {
+    case EXT4:
+    case XFS:
+        return is_nvme(status.st_dev) ? FERRY_STORAGE_NVME : FERRY_STORAGE_OTHER;
+    case LUSTRE:
+        return FERRY_STORAGE_LUSTRE;
+    case WEKA:
+        return FERRY_STORAGE_WEKA;
+    case GPFS:
+        return FERRY_STORAGE_GPFS;
+    case BEEGFS:
+        return FERRY_STORAGE_BEEGFS;
+    default:
+        return FERRY_STORAGE_OTHER;
+    }
+}
