@@ -154,7 +154,7 @@ def test_dlpack_destination_must_be_the_real_and_writable_memory(path):
 
 @pytest.mark.parametrize(
     ("position", "value", "complaint"),
-    [(0, b"\2", "version 2"), (40, b"\2", "device type 2"), (53, b"\4", "whole bytes")],
+    [(0, b"\2", "version 2"), (40, b"\12", "device type 10"), (53, b"\4", "whole bytes")],
 )
 def test_unsupported_dlpack_is_refused_and_deleted(path, position, value, complaint):
     source = np.zeros(4)
