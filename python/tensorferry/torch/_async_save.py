@@ -17,6 +17,8 @@ from .._formats.zip_writer import LARGE
 from .._native import open_replacement
 from .._torch_memory import locate
 from . import _async_save_queue as queue
+from ._safetensors import save_file
+from ._safetensors_dtypes import spec_of
 from ._zip_save import bytes_of, content_of, pickle_apart, write_checkpoint
 
 if TYPE_CHECKING:
@@ -34,7 +36,6 @@ def async_save(
     pickle_protocol: int = 2,
     *,
     metadata: Mapping[str, str] | None = None,
-    durable: bool = True,
 ) -> Future[None]:
     """Copy `obj`, and save the copy in the background, as safetensors if `path` ends that way.
 
@@ -48,9 +49,9 @@ def async_save(
 
     with queue.room():
         if is_safetensors:
-            sources, write = _as_safetensors(obj, target, metadata, durable)
+            sources, write = _as_safetensors(obj, target, metadata)
         else:
-            sources, write = _as_zip(obj, target, pickle_module, pickle_protocol, durable)
+            sources, write = _as_zip(obj, target, pickle_module, pickle_protocol)
         memory, copies = _snapshot(sources)
 
         def write_and_release() -> None:
@@ -66,21 +67,17 @@ def async_save(
 _Plan = tuple[list[Tensor], Callable[[list[Tensor]], None]]
 
 
-def _as_zip(obj: object, path: str, module: Any, protocol: int, durable: bool) -> _Plan:
+def _as_zip(obj: object, path: str, module: Any, protocol: int) -> _Plan:
     pickled, storages = pickle_apart(obj, module, protocol)
 
     def write(copies: list[Tensor]) -> None:
-        with open_replacement(path, durable=durable) as file:
+        with open_replacement(path) as file:
             write_checkpoint(file, pickled, map(content_of, copies))
 
     return [bytes_of(storage) for storage in storages], write
 
 
-def _as_safetensors(
-    obj: object, path: str, metadata: Mapping[str, str] | None, durable: bool
-) -> _Plan:
-    from ._safetensors import save_file
-
+def _as_safetensors(obj: object, path: str, metadata: Mapping[str, str] | None) -> _Plan:
     if not isinstance(obj, Mapping):
         raise TypeError(f"a safetensors file holds a dict of tensors, not a {type(obj).__name__}")
     for name, value in obj.items():
@@ -88,10 +85,11 @@ def _as_safetensors(
             raise TypeError(f"{name!r} is a {type(value).__name__}, not a tensor")
         if value.is_cpu or value.is_meta:
             locate(value, False)  # Refuses what has no plain bytes to copy.
+        spec_of(name, value.dtype, value.shape)
     names, kept = list(obj), None if metadata is None else dict(metadata)
 
     def write(copies: list[Tensor]) -> None:
-        save_file(dict(zip(names, copies, strict=True)), path, kept, durable=durable)
+        save_file(dict(zip(names, copies, strict=True)), path, kept)
 
     return [tensor.detach() for tensor in obj.values()], write
 

@@ -53,6 +53,7 @@ class _Queue:
         self.changed = threading.Condition()
         self.snapshots = 0  # Being taken; those that are taken count in `saves`.
         self.saves: list[tuple[str, _Outcome]] = []  # Oldest first.
+        self.writers: set[int] = set()  # Threads whose turn it is.
 
 
 _queue = _Queue()
@@ -67,7 +68,7 @@ def canonical(path: _Path) -> str:
 def wait_for(path: _Path) -> None:
     """Wait until the saves to a path that were started so far have ended, well or not."""
     queue = _queue
-    if queue.saves:
+    if queue.saves and threading.get_ident() not in queue.writers:
         name = canonical(path)
         with queue.changed:
             earlier = [save for save in queue.saves if save[0] == name]
@@ -99,6 +100,7 @@ def start(path: str, write: Callable[[], None]) -> Future[None]:
             if save not in queue.saves:  # Ctrl-C came while the thread was starting.
                 return
             queue.changed.wait_for(lambda: next(s for s in queue.saves if s[0] == path) is save)
+            queue.writers.add(threading.get_ident())
         failure = None
         try:
             work.pop()()
@@ -106,6 +108,7 @@ def start(path: str, write: Callable[[], None]) -> Future[None]:
             failure = error
         # Before the future's callbacks run, since they may save or load.
         with queue.changed:
+            queue.writers.remove(threading.get_ident())
             queue.saves.remove(save)
             queue.changed.notify_all()
         if failure:
