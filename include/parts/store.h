@@ -10,6 +10,7 @@
 typedef struct ferry_store ferry_store;
 
 #define FERRY_MAX_DIRECTORIES 64
+#define FERRY_MAX_KEY_SIZE 4096
 
 typedef struct ferry_store_options {
     size_t struct_size;

@@ -5,6 +5,7 @@
 
 #include "arguments.h"
 #include "errors.h"
+#include "store_errors.h"
 #include "types.h"
 #include "waiting.h"
 
@@ -53,6 +54,11 @@ static int wait_without_outcome(void *request, int64_t timeout_ns)
     return ferry_request_done(request) ? 0 : -ETIMEDOUT;
 }
 
+static PyObject *raise_failure(const request_object *self)
+{
+    return PyTuple_Check(self->path) ? store_raise_last_error() : raise_last_error(self->path);
+}
+
 static PyObject *request_wait(request_object *self, PyObject *args, PyObject *keywords)
 {
     static char *names[] = {"timeout", NULL};
@@ -69,7 +75,7 @@ static PyObject *request_wait(request_object *self, PyObject *args, PyObject *ke
         return PyErr_Format(PyExc_TimeoutError, "the request on %R is still running after %S s",
                             self->path, timeout);
     PyObject *moved =
-        rc < 0 ? raise_last_error(self->path) : PyLong_FromUnsignedLongLong(self->transfer->size);
+        rc < 0 ? raise_failure(self) : PyLong_FromUnsignedLongLong(self->transfer->size);
     transfer_end_loans(self->transfer);
     Py_CLEAR(self->owner);
     transfers_reap();

@@ -1,3 +1,5 @@
 """The swap store."""
 
-Store = None
+from ._native import Store
+
+__all__ = ["Store"]

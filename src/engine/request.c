@@ -5,12 +5,20 @@
 
 #include "base/error.h"
 #include "engine/file.h"
+#include "engine/group.h"
 #include "engine/schedule.h"
+
+static void refresh(const ferry_request *request)
+{
+    if (request && request->group)
+        ferry_group_notice_fork((ferry_request *)request);
+}
 
 int ferry_request_wait(ferry_request *request, int64_t timeout_ns)
 {
     if (!request)
         return ferry_reject(-EINVAL, NULL, "request is NULL");
+    refresh(request);
     if (!ferry_latch_wait(&request->done, timeout_ns))
         return ferry_refuse(-ETIMEDOUT, NULL, "the request is still running");
     request->was_awaited = true;
@@ -19,6 +27,7 @@ int ferry_request_wait(ferry_request *request, int64_t timeout_ns)
 
 bool ferry_request_done(const ferry_request *request)
 {
+    refresh(request);
     return request && ferry_latch_is_open(&request->done);
 }
 
@@ -26,6 +35,8 @@ bool ferry_request_cancel(ferry_request *request)
 {
     if (!request)
         return false;
+    if (request->group)
+        return ferry_group_cancel(request);
     ferry_link finished;
     ferry_list_init(&finished);
     pthread_mutex_lock(&request->engine->lock);
@@ -44,6 +55,7 @@ int ferry_request_on_done(ferry_request *request, void (*callback)(void *context
 {
     if (!request || !callback)
         return ferry_reject(-EINVAL, NULL, "%s is NULL", request ? "callback" : "request");
+    refresh(request);
     pthread_mutex_lock(&request->engine->lock);
     const bool is_finished = request->phase == FERRY_FINISHED;
     const bool is_taken = !is_finished && request->callback;
@@ -86,6 +98,8 @@ void ferry_request_free(ferry_request *request)
     if (!request || --request->references)
         return;
     ferry_engine *engine = request->engine;
+    if (request->group)
+        ferry_group_release_parts(request);
     for (size_t i = 0; i < request->region_count; i++)
         free(request->regions[i].strided);
     if (request->spans != &request->only_span)

@@ -15,6 +15,8 @@ typedef enum ferry_phase {
     FERRY_FINISHED
 } ferry_phase;
 
+typedef struct ferry_group ferry_group;
+
 struct ferry_request {
     /* Fixed once submitted. */
     ferry_engine *engine;
@@ -30,6 +32,7 @@ struct ferry_request {
     uint64_t bytes;
     ferry_span *spans;
     size_t span_count;
+    ferry_group *group; /* If set, it only stands for other requests, and has no file. */
 
     _Atomic unsigned references;
     _Atomic int status; /* The first failure. Set under the lock; jobs look without it. */
