@@ -13,11 +13,18 @@ if(NOT FERRY_URING)
   target_compile_definitions(test_support PRIVATE BUILT_WITHOUT_URING)
 endif()
 
+add_subdirectory(../fake_gpu fake_gpu)
+
 file(GLOB tests CONFIGURE_DEPENDS test_*.c)
 foreach(source ${tests})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE test_support)
+  # Once they are loaded, the library's dlopen finds the fakes, even on a machine with a GPU.
+  if(name MATCHES "^test_(model|gpu.*)$")
+    target_link_options(${name} PRIVATE LINKER:--no-as-needed)
+    target_link_libraries(${name} PRIVATE fake_cufile)
+  endif()
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 240 ENVIRONMENT
     "ASAN_OPTIONS=allocator_may_return_null=1;TSAN_OPTIONS=die_after_fork=0:halt_on_error=1:allocator_may_return_null=1")

@@ -1,11 +1,11 @@
 /*
  * Random overlapping requests, all in flight at once, against an array that applies them
- * one by one. FERRY_TEST_SEEDS runs more seeds.
+ * one by one, in host memory and on two simulated GPUs. FERRY_TEST_SEEDS runs more seeds.
  */
 #include <unistd.h>
 
 #include "support/faulty_device.h"
-#include "support/support.h"
+#include "support/gpu.h"
 
 enum { REQUESTS = 60, MOST_SEGMENTS = 5, LONGEST = 400 << 10, FURTHEST = 1 << 20 };
 
@@ -22,7 +22,14 @@ typedef struct {
     /* Each segment's memory with a margin, and what it should hold in the end. */
     char *memory[MOST_SEGMENTS], *expected[MOST_SEGMENTS];
     size_t memory_size[MOST_SEGMENTS];
+    /* For a segment that was moved to a GPU: the copy of its memory there. */
+    char *on_gpu[MOST_SEGMENTS];
+    bool is_registered[MOST_SEGMENTS];
+    ferry_layout layouts[MOST_SEGMENTS];
+    int64_t shape[MOST_SEGMENTS][2], strides[MOST_SEGMENTS][2];
 } operation;
+
+typedef enum { HOST_ONLY, GPUS_STAGED, GPUS_DIRECT } placement;
 
 static uint64_t random_extent(uint64_t *seed, uint64_t largest)
 {
@@ -49,7 +56,50 @@ static void choose_segments(operation *op, uint64_t *seed)
     }
 }
 
-static void submit(operation *op, ferry_file *file, model *truth, uint64_t *seed)
+/* Turns the rows of some memory upside down, which a negative stride undoes. */
+static void reverse_rows(char *data, size_t rows, size_t row_size)
+{
+    char *copy = random_bytes(rows * row_size, 0);
+    memcpy(copy, data, rows * row_size);
+    for (size_t row = 0; row < rows; row++)
+        memcpy(data + row * row_size, copy + (rows - 1 - row) * row_size, row_size);
+    free(copy);
+}
+
+static void move_to_gpu(operation *op, size_t i, uint64_t *seed)
+{
+    ferry_segment *segment = &op->segments[i];
+    size_t start = (size_t)((char *)segment->data - op->memory[i]);
+    op->layouts[i] = *ON_GPU(NULL);
+    const size_t rows = 2 + random_below(seed, 3), row_size = segment->size / rows;
+    if (row_size && segment->size % rows == 0 && random_below(seed, 4) == 0) {
+        reverse_rows(op->memory[i] + start, rows, row_size);
+        reverse_rows(op->expected[i] + start, rows, row_size);
+        start += segment->size - row_size;
+        memcpy(op->shape[i], (int64_t[]){(int64_t)rows, (int64_t)row_size}, sizeof op->shape[i]);
+        memcpy(op->strides[i], (int64_t[]){-(int64_t)row_size, 1}, sizeof op->strides[i]);
+        op->layouts[i] = *ON_GPU(NULL, .item_size = 1, .dimensions = 2, .shape = op->shape[i],
+                                 .strides = op->strides[i]);
+    }
+    const int gpu = (int)random_below(seed, 2);
+    op->on_gpu[i] = fake_gpu_alloc(gpu, op->memory_size[i], random_below(seed, 10) == 0);
+    memcpy(fake_gpu_peek(op->on_gpu[i]), op->memory[i], op->memory_size[i]);
+    op->is_registered[i] = random_below(seed, 2);
+    if (op->is_registered[i])
+        assert_ok(ferry_gpu_register(op->on_gpu[i], op->memory_size[i]));
+    segment->data = op->on_gpu[i] + start;
+    segment->layout = &op->layouts[i];
+}
+
+static void bring_back(operation *op, size_t i)
+{
+    memcpy(op->memory[i], fake_gpu_peek(op->on_gpu[i]), op->memory_size[i]);
+    if (op->is_registered[i])
+        assert_ok(ferry_gpu_release(op->on_gpu[i]));
+    fake_gpu_free(op->on_gpu[i]);
+}
+
+static void submit(operation *op, ferry_file *file, model *truth, placement where, uint64_t *seed)
 {
     choose_segments(op, seed);
     const bool writes = random_below(seed, 2);
@@ -66,12 +116,15 @@ static void submit(operation *op, ferry_file *file, model *truth, uint64_t *seed
     for (size_t i = 0; !writes && !op->expected_status && i < op->count; i++)
         memcpy(op->expected[i] + ((char *)op->segments[i].data - op->memory[i]),
                truth->bytes + op->segments[i].offset, op->segments[i].size);
+    for (size_t i = 0; where != HOST_ONLY && i < op->count; i++)
+        if (random_below(seed, 5))
+            move_to_gpu(op, i, seed);
     const ferry_transfer_options *options = random_below(seed, 6) ? NULL : VALIDATE;
     assert_ok((writes ? ferry_write_many : ferry_read_many)(file, op->segments, op->count, options,
                                                             &op->request));
 }
 
-static void run_seed(const char *backend, uint64_t first_seed)
+static void run_seed(const char *backend, placement where, uint64_t first_seed)
 {
     uint64_t seed = first_seed;
     ferry_engine_options options = {.struct_size = sizeof options, .backend = backend};
@@ -82,6 +135,7 @@ static void run_seed(const char *backend, uint64_t first_seed)
     options.direct = (ferry_switch)random_below(&seed, 3);
     options.single_submit = (ferry_switch)random_below(&seed, 3);
     options.overlap_events = (ferry_switch)random_below(&seed, 3);
+    options.gds = where == GPUS_STAGED ? FERRY_OFF : FERRY_DEFAULT;
     ferry_engine *engine = backend ? make_engine(&options) : make_faulty_engine(&options, seed);
     device.is_erratic = true;
 
@@ -93,12 +147,14 @@ static void run_seed(const char *backend, uint64_t first_seed)
     put_cold_file("file", truth->bytes, truth->size);
     ferry_file *file = open_file(engine, "file", replaces ? FERRY_OPEN_REPLACE : FERRY_OPEN_WRITE);
     for (size_t i = 0; i < REQUESTS; i++)
-        submit(&ops[i], file, truth, &seed);
+        submit(&ops[i], file, truth, where, &seed);
 
     for (operation *op = ops; op < ops + REQUESTS; op++) {
         int status = finish(op->request);
         bool is_right = status == op->expected_status;
         for (size_t i = 0; i < op->count; i++) {
+            if (op->on_gpu[i])
+                bring_back(op, i);
             is_right &= memcmp(op->memory[i], op->expected[i], op->memory_size[i]) == 0;
             free(op->memory[i]);
             free(op->expected[i]);
@@ -117,24 +173,49 @@ static void run_seed(const char *backend, uint64_t first_seed)
     free(truth);
 }
 
-static void run_seeds(const char *backend)
+static void run_seeds(const char *backend, placement where, uint64_t first, uint64_t count)
 {
     const char *wanted = getenv("FERRY_TEST_SEEDS");
-    for (uint64_t seed = 0; seed < (wanted ? strtoull(wanted, NULL, 10) : 25); seed++)
-        run_seed(backend, seed);
+    for (uint64_t i = 0; i < (wanted ? strtoull(wanted, NULL, 10) : count); i++)
+        run_seed(backend, where, first + i);
 }
 
 static void every_backend_matches_the_model(void **state)
 {
     (void)state;
     for (const char *const *name = real_backends(); *name; name++)
-        run_seeds(*name);
+        run_seeds(*name, HOST_ONLY, 0, 25);
 }
 
 static void an_erratic_device_matches_the_model(void **state)
 {
     (void)state;
-    run_seeds(NULL);
+    run_seeds(NULL, HOST_ONLY, 0, 25);
+}
+
+static void run_on_gpus(placement where)
+{
+    uint64_t first = 1000 * (uint64_t)where;
+    for (const char *const *name = real_backends(); *name; name++)
+        run_seeds(*name, where, first += 100, 3);
+    run_seeds(NULL, where, first + 100, 4);
+    assert_int_equal(fake_gpu_count("devices_used"), 3);
+    assert_true(fake_gpu_count("copied_bytes") > 0);
+    assert_int_equal(fake_gpu_count("unaligned_bytes"), 0);
+}
+
+static void staged_gpu_memory_matches_the_model(void **state)
+{
+    (void)state;
+    run_on_gpus(GPUS_STAGED);
+    assert_int_equal(fake_gpu_count("cufile_bytes"), 0);
+}
+
+static void gpudirect_matches_the_model(void **state)
+{
+    (void)state;
+    run_on_gpus(GPUS_DIRECT);
+    assert_in_range(fake_gpu_count("bounced_bytes"), 1, fake_gpu_count("cufile_bytes") - 1);
 }
 
 int main(void)
@@ -142,6 +223,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(every_backend_matches_the_model),
         SCRATCH_TEST(an_erratic_device_matches_the_model),
+        GPU_TEST(staged_gpu_memory_matches_the_model),
+        GPU_TEST(gpudirect_matches_the_model),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
