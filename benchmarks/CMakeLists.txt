@@ -10,3 +10,7 @@ if(uring_headers AND uring_library)
 else()
   message(STATUS "No liburing: the device's limit will be measured with threads")
 endif()
+
+add_executable(simulated_array simulated_array.c)
+target_include_directories(simulated_array PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(simulated_array PRIVATE tensorferry_static)

@@ -134,6 +134,29 @@ bool ferry_schedule_take(ferry_engine *engine, ferry_job *job)
     return true;
 }
 
+void ferry_schedule_take_whole(ferry_request *request, ferry_job *job)
+{
+    const ferry_block whole = {FERRY_ZERO_COPY,
+                               request->begin,
+                               request->bytes,
+                               request->begin,
+                               request->end,
+                               request->spans,
+                               1};
+    *job = (ferry_job){.request = request, .phase = request->phase, .block = whole};
+    request->jobs++;
+    leave_lane(request);
+}
+
+void ferry_schedule_put_back(ferry_request *request, ferry_link *finished)
+{
+    request->jobs--;
+    if (request->status)
+        finish(request, finished);
+    else
+        enter_phase(request, FERRY_MOVING, false);
+}
+
 static void count(ferry_stats *stats, const ferry_job *job)
 {
     stats->retries += job->retries;

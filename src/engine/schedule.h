@@ -18,6 +18,10 @@ void ferry_schedule_cancel(ferry_request *request, ferry_link *finished);
 /* Fill in the next job. Returns false if there is none. */
 bool ferry_schedule_take(ferry_engine *engine, ferry_job *job);
 
+/* Take a runnable request's one span as a single job. Return the job, or put the request back. */
+void ferry_schedule_take_whole(ferry_request *request, ferry_job *job);
+void ferry_schedule_put_back(ferry_request *request, ferry_link *finished);
+
 /* Account for a job that has ended. A failed one's details are this thread's latest error. */
 void ferry_schedule_return(ferry_job *job, ferry_link *finished);
 

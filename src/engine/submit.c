@@ -10,6 +10,7 @@
 #include "engine/options.h"
 #include "engine/request.h"
 #include "engine/schedule.h"
+#include "engine/shortcut.h"
 
 static const char *name_of_device(int64_t type)
 {
@@ -132,6 +133,7 @@ static int hand_over(ferry_file *file, ferry_request *request)
             note_write(file, request);
         request->references++;
         ferry_schedule_add(request, &finished);
+        ferry_shortcut_try(request, &finished);
     }
     ferry_schedule_unlock(file->engine);
     ferry_requests_announce(&finished);

@@ -81,6 +81,19 @@ static void a_cancelled_request_ends_once_the_device_lets_go(void **state)
     assert_file_holds("file", data, SIZE);
 }
 
+static void a_small_cached_read_needs_no_worker(void **state)
+{
+    (void)state;
+    device.is_stalled = true;
+    assert_file_holds("file", data, SIZE);
+    ferry_request *request;
+    assert_ok(ferry_read(file, other + 1, 5000, 7, &request));
+    assert_true(ferry_request_done(request));
+    assert_ok(finish(request));
+    assert_memory_equal(other + 1, data + 7, 5000);
+    assert_int_equal(stats_of(engine).cached_bytes, 5000);
+}
+
 static void the_queue_stays_full_across_requests(void **state)
 {
     (void)state;
@@ -342,6 +355,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(a_time_out_leaves_the_request_running),
         TEST(a_cancelled_request_ends_once_the_device_lets_go),
+        TEST(a_small_cached_read_needs_no_worker),
         TEST(the_queue_stays_full_across_requests),
         TEST(order_holds_far_past_the_admission_window),
         TEST(small_neighbours_share_device_requests),

@@ -1,0 +1,88 @@
+"""Measure one transfer of each size beside plain pread and pwrite doing the same job."""
+
+import argparse
+import os
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import tensorferry as ferry
+from benchmarks import disk, harness, payload, report
+from benchmarks.payload import GIB, MIB
+
+SIZES = [4096, 64 * 1024, 256 * 1024, MIB, 4 * MIB, 16 * MIB, 128 * MIB, GIB]
+JOBS = ["warm read", "cold read", "write and fsync"]
+ALLOWED_SHARE, ALLOWED_SECONDS = 0.10, 10e-6
+
+
+def whole(move: Callable[..., int], fd: int, memory: memoryview) -> None:
+    done = 0
+    while done < len(memory):
+        done += move(fd, [memory[done:]], done)
+
+
+@contextmanager
+def contenders(job: str, path: Path, data: payload.Bytes) -> Iterator[dict[str, harness.Contender]]:
+    """Both sides hold the file open, and use the same ordinary, touched memory."""
+    array = data.copy()
+    memory = memoryview(array)
+    writes = job == "write and fsync"
+    path.write_bytes(data.data)
+
+    def prepare() -> None:
+        if job != "warm read":
+            disk.drop_cache(path)
+        if not writes:
+            array[:] = 0
+
+    def check() -> None:
+        found = np.fromfile(path, np.uint8) if writes else array
+        if not np.array_equal(found, data):
+            raise RuntimeError(f"{job} of {data.size} bytes went wrong")
+
+    with disk.opened(path, os.O_RDWR) as fd, ferry.File(path, "r+" if writes else "r") as file:
+
+        def plain() -> None:
+            whole(os.pwritev if writes else os.preadv, fd, memory)
+            if writes:
+                os.fsync(fd)
+
+        def ours() -> None:
+            (file.write if writes else file.read)(memory).wait()
+            if writes:
+                file.sync()
+
+        os.fsync(fd)
+        yield {run.__name__: harness.Contender(run, prepare, check) for run in (plain, ours)}
+
+
+def measure(job: str, path: Path, size: int) -> str:
+    data = payload.huge_buffer(size)
+    payload.fill(data)
+    rounds = min(max(256 * MIB // size, 4), 100)
+    with contenders(job, path, data) as both:
+        samples = harness.interleave(both, rounds=rounds)
+    plain, ours = (statistics.median(s.seconds for s in samples[name]) for name in both)
+    met = ours - plain <= max(ALLOWED_SHARE * plain, ALLOWED_SECONDS)
+    return f"{ours * 1e6:,.0f} / {plain * 1e6:,.0f}{'' if met else ' MISSED'}"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sizes", description=__doc__)
+    parser.add_argument("--dir", type=Path, help="on the drive to measure (default: build/)")
+    parser.add_argument("--largest-mib", type=int, default=1024, help="default: 1024")
+    arguments = parser.parse_args(argv)
+    with disk.scratch_directory(arguments.dir) as directory:
+        rows = [
+            [f"{size // 1024:,} KiB", *(measure(job, directory / "file", size) for job in JOBS)]
+            for size in SIZES
+            if size <= arguments.largest_mib * MIB
+        ]
+    print(report.table(["Microseconds, tensorferry / plain", *JOBS], rows))
+
+
+if __name__ == "__main__":
+    main()
