@@ -3,6 +3,8 @@
 export PYTHON ?= python3
 # The C linters' verdicts change between releases. pyproject.toml pins the Python ones.
 export LLVM_VERSION ?= 14
+# Tests and benchmarks are about the defaults, whatever `tensorferry tune` has saved.
+export TENSORFERRY_SETTINGS := none
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 VENV := .venv/bin
@@ -48,7 +50,7 @@ test-example: extras
 	rm build/extras/roundtrip.bin
 
 test-python: package extras needs-test
-	scripts/system-packages fio
+	scripts/system-packages fio bench
 	$(VENV)/python -m pytest $(ARGS)
 
 lint: lint-c lint-python

@@ -1,8 +1,7 @@
 find_package(Threads REQUIRED)
 
-add_executable(tensorferry_cli
-  bench.c bench_report.c complain.c crew.c engine_flags.c flags.c free_memory.c json.c lane.c
-  main.c measure.c near_miss.c pattern.c progress.c room.c scratch.c text.c workload.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_executable(tensorferry_cli ${sources})
 set_target_properties(tensorferry_cli PROPERTIES
   OUTPUT_NAME tensorferry
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -132,11 +132,27 @@ FERRY_API int ferry_engine_options_set(ferry_engine_options *options, const char
                                        const char *text);
 
 /**
+ * Where the default engine looks for saved settings: $TENSORFERRY_SETTINGS, or else
+ * tensorferry/settings.conf under $XDG_CONFIG_HOME or ~/.config. The file need not exist.
+ *
+ * @param[out] path  Room for size bytes. "" if the variable is "none", or there is no home.
+ * @return 0 or -ENAMETOOLONG.
+ */
+FERRY_API int ferry_settings_path(char *path, size_t size);
+
+/**
+ * Set the fields that a settings file names, in lines such as "block_size = 1M".
+ *
+ * @return 0, what open(2) gives, or -EINVAL for a bad line. A failure changes no field.
+ */
+FERRY_API int ferry_settings_read(const char *path, ferry_engine_options *options);
+
+/**
  * Start an engine.
  *
  * Wherever a function takes an engine, NULL means the process's default engine. That one
- * starts on first use, with options from the environment: TENSORFERRY_BACKEND,
- * TENSORFERRY_BLOCK_SIZE and so on for each field.
+ * starts on first use, with the saved settings and, over those, the environment's:
+ * TENSORFERRY_BACKEND, TENSORFERRY_BLOCK_SIZE and so on for each field.
  *
  * @param[out] engine  Release with ferry_engine_free(); NULL on failure.
  * @return 0, -EINVAL for a bad option, or why the chosen backend can't start.

@@ -14,6 +14,9 @@ HERE = Path(__file__).resolve().parent
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
+    # Keeps the user's saved settings out, also in processes that drop our variables.
+    os.environ["XDG_CONFIG_HOME"] = os.devnull
+    os.environ.pop("TENSORFERRY_SETTINGS", None)
     config.addinivalue_line("markers", "slow: moves gigabytes; leave out with -m 'not slow'")
     # /tmp is often in memory, and the tests need a file system with direct I/O.
     if config.option.basetemp is None:
