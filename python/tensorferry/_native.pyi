@@ -1,7 +1,18 @@
 from array import array
 from collections.abc import Generator, Iterable
 from os import PathLike
-from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, final, overload
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    Protocol,
+    Self,
+    SupportsIndex,
+    TypeAlias,
+    TypeVar,
+    final,
+    overload,
+)
 
 from _typeshed import ReadableBuffer
 
@@ -14,6 +25,7 @@ class _SupportsDLPack(Protocol):
     def __dlpack__(self) -> Any: ...
 
 _Memory: TypeAlias = ReadableBuffer | _SupportsDLPack
+_M = TypeVar("_M", bound=_Memory)
 _Path: TypeAlias = str | bytes | PathLike[str] | PathLike[bytes]
 
 @final
@@ -51,6 +63,7 @@ class Engine:
         direct: bool | None = None,
         single_submit: bool = False,
         overlap_events: bool = True,
+        gds: bool | None = None,
     ) -> Self: ...
     @property
     def backend(self) -> str: ...
@@ -70,6 +83,10 @@ class Engine:
     def overlap_events(self) -> bool: ...
     @property
     def fallback_reason(self) -> str: ...
+    @property
+    def gds(self) -> bool | None: ...
+    @property
+    def gds_reason(self) -> str: ...
     def stats(self) -> dict[str, int]: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
@@ -120,6 +137,12 @@ class Request:
     def __await__(self) -> Generator[Any, None, int]: ...
     def _start_cancel(self) -> None: ...
     def _notify(self, mailbox: Mailbox, ticket: int, /) -> None: ...
+
+@final
+class registered(Generic[_M]):
+    def __new__(cls, memory: _M) -> Self: ...
+    def __enter__(self) -> _M: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 @final
 class Stream:

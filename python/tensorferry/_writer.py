@@ -5,8 +5,7 @@ from __future__ import annotations
 import io
 import os
 
-from . import _native
-from ._native import Engine, Stream
+from ._native import Engine, Stream, parse_size
 
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ class Writer(io.BufferedIOBase):
     ) -> None:
         if not 2 <= buffers <= _MOST_BUFFERS:
             raise ValueError(f"buffers must be from 2 to {_MOST_BUFFERS}, not {buffers}")
-        size = _native.parse_size(buffer_size) if isinstance(buffer_size, str) else buffer_size
+        size = parse_size(buffer_size) if isinstance(buffer_size, str) else buffer_size
         if size == 0:
             raise ValueError("buffer_size must be at least 4 KiB")
         self.name = os.fspath(path)

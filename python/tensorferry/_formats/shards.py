@@ -5,7 +5,9 @@ from __future__ import annotations
 import errno
 import json
 import os
-from collections.abc import Generator
+import re
+from collections import Counter
+from collections.abc import Collection, Generator
 from typing import TYPE_CHECKING, Any
 
 from .._errors import FormatError
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 INDEX_SUFFIX = ".index.json"
 _SUFFIX = ".safetensors"
+_NUMBERED_SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.(?:safetensors|bin)")
 
 
 def is_index(path: str) -> bool:
@@ -137,13 +140,16 @@ def _find_model(folder: str) -> str:
                 f"{folder}: no one index or file to load: name one of {shown(candidates)}"
             )
         if candidates:
-            _refuse_stray_shard(folder, candidates[0])
+            refuse_missing_shards(folder, candidates)
             return os.path.join(folder, candidates[0])
     raise FileNotFoundError(errno.ENOENT, "No safetensors file or shard index in folder", folder)
 
 
-def _refuse_stray_shard(folder: str, name: str) -> None:
-    """An unfinished download can leave one shard and no index, which is not the whole model."""
-    _, separator, count = name.removesuffix(_SUFFIX).rpartition("-of-")
-    if separator and count.isdecimal() and int(count) > 1:
-        raise FormatError(f"{folder}: it holds the shard {name}, but not the others or an index")
+def refuse_missing_shards(folder: str, names: Collection[str]) -> None:
+    """An unfinished download can leave some numbered shards, and no index to miss the others."""
+    found = Counter(
+        (match[1], int(match[2])) for match in map(_NUMBERED_SHARD.fullmatch, names) if match
+    )
+    for (stem, total), count in found.items():
+        if count < total:
+            raise FormatError(f"{folder}: it holds only {count} of the {total} shards of {stem!r}")

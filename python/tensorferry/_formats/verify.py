@@ -14,7 +14,7 @@ from .dcp_verify import verify_dcp
 from .kinds import Kind, identify_file, wrong_kind
 from .report import Report, combine
 from .safetensors_reader import SafetensorsReader
-from .shards import INDEX_SUFFIX, is_index, open_shards, read_index
+from .shards import INDEX_SUFFIX, is_index, open_shards, read_index, refuse_missing_shards
 from .zip_verify import verify_zip
 
 if TYPE_CHECKING:
@@ -81,6 +81,7 @@ def _verify_folder(top: str) -> Report:
             reports.append(verify_dcp(folder))
         paths = [os.path.join(folder, name) for name in sorted(names) if not name.startswith(".")]
         reports.extend(_verify_files(paths, skipped))
+        refuse_missing_shards(folder, names)
     if not reports:
         raise FileNotFoundError(errno.ENOENT, "No checkpoint that can be verified in folder", top)
     return combine(reports, skipped)

@@ -12,6 +12,7 @@ from .._formats.framework import Framework, load_all
 from .._formats.safetensors_header import Spec
 from .._formats.safetensors_open import OpenFile, check_backend
 from .._formats.safetensors_writer import SafetensorsWriter
+from ._async_save_queue import wait_for
 from ._safetensors_dtypes import spec_of
 from ._safetensors_loading import Device, Torch
 from ._tensors import engine_reaches
@@ -39,6 +40,7 @@ def save_file(
         specs.append(_spec(name, tensor))
         is_direct = tensor.is_cpu or engine_reaches(tensor.device)
         (direct if is_direct else relayed).append((name, tensor))
+    wait_for(filename)
     with SafetensorsWriter(filename, specs, metadata, implied_metadata=_IMPLIED_METADATA) as writer:
         writer.write(direct)
         for name, tensor in relayed:
@@ -64,6 +66,7 @@ def load_file(
     Raises FormatError for a damaged or foreign file, and ChecksumError for changed bytes.
     """
     check_backend(backend)
+    wait_for(filename)
     return load_all(filename, Torch(device))
 
 
@@ -79,6 +82,7 @@ class safe_open(OpenFile[Any]):
         backend: str = "mmap",
     ) -> None:
         check_backend(backend)
+        wait_for(filename)
         super().__init__(filename, _choose(framework, "cpu" if device is None else device))
 
 

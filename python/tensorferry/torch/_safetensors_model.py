@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from .._formats.safetensors_open import check_backend
 from .._formats.shards import open_each
+from ._async_save_queue import wait_for
 from ._safetensors import save_file
 from ._safetensors_dtypes import describe
 from ._safetensors_loading import Device, Torch
@@ -61,6 +62,7 @@ def load_model(
     """
     check_backend(backend)
     framework = Torch(device)
+    wait_for(filename)
     saved = _check(filename)
     state = model.state_dict()
     groups = list(overlapping(state))
