@@ -28,6 +28,10 @@ static const flag workload_flags[] = {
      offsetof(workload, unaligned), 0},
     {"new-files", NULL, "write to empty files rather than overwrite", flag_set_bool,
      offsetof(workload, new_files), 0},
+    {"gpu", NULL, "use GPU memory, staged; each process takes its own GPU", flag_set_bool,
+     offsetof(workload, gpu), 0},
+    {"gds", NULL, "as --gpu, but insist on GPUDirect Storage", flag_set_bool,
+     offsetof(workload, gds), 0},
     {0},
 };
 
@@ -59,6 +63,7 @@ int bench_main(int argc, char **argv)
         return complain(STATUS_USAGE, "bench needs a directory: tensorferry bench DIR");
     work.directories = line.operands;
     work.directory_count = line.operand_count;
+    work.gpu |= work.gds;
 
     measurement result;
     status = measure(&work, &result);

@@ -8,6 +8,8 @@
 /* The path that most bytes took. */
 static const char *main_path(const figures *of)
 {
+    if (of->gds_bytes > of->staged_bytes && of->gds_bytes > of->cached_bytes)
+        return "gds";
     if (of->zero_copy_bytes >= of->staged_bytes && of->zero_copy_bytes >= of->cached_bytes)
         return "zero_copy";
     return of->staged_bytes >= of->cached_bytes ? "staged" : "cached";
@@ -28,10 +30,11 @@ static void print_settings(const workload *work, const measurement *result)
         text_print_visibly(stdout, work->directories[i]);
         putchar('\n');
     }
-    printf("workload   %u %s x %s%s, %u %s, %s%s\n", work->processes,
+    printf("workload   %u %s x %s%s%s, %u %s, %s%s\n", work->processes,
            work->processes == 1 ? "process" : "processes", text_of_size(work->size_bytes).text,
-           work->unaligned ? " unaligned" : "", work->loops, work->loops == 1 ? "loop" : "loops",
-           work->new_files ? "new files" : "overwriting", work->validate ? ", validated" : "");
+           work->unaligned ? " unaligned" : "", work->gpu ? " of GPU memory" : "", work->loops,
+           work->loops == 1 ? "loop" : "loops", work->new_files ? "new files" : "overwriting",
+           work->validate ? ", validated" : "");
     printf("engine     backend %s, block-size %s, queue-depth %u, threads %u,\n", engine->backend,
            text_of_size(engine->block_size).text, engine->queue_depth, engine->threads);
     printf("           staging-bytes %s, direct %s, single-submit %s, overlap-events %s\n",
@@ -81,6 +84,7 @@ static void write_figures(json_writer *json, const workload *work, operation whi
     json_integer(json, "zero_copy", of->zero_copy_bytes);
     json_integer(json, "staged", of->staged_bytes);
     json_integer(json, "cached", of->cached_bytes);
+    json_integer(json, "gds", of->gds_bytes);
     json_end_object(json);
     if (which == OPERATION_READ)
         json_bool(json, "cold", of->cold);
@@ -100,6 +104,8 @@ static void write_workload(json_writer *json, const workload *work)
     json_bool(json, "validate", work->validate);
     json_bool(json, "unaligned", work->unaligned);
     json_bool(json, "new_files", work->new_files);
+    json_bool(json, "gpu", work->gpu);
+    json_bool(json, "gds", work->gds);
     json_end_object(json);
 }
 

@@ -21,6 +21,7 @@ typedef struct lane {
     ferry_engine *engine;
     scratch_file scratch;
     unsigned char *data;
+    unsigned char *on_gpu; /* If not NULL, this is moved, and data only fills and checks it. */
 } lane;
 
 size_t scoreboard_bytes(const workload *work)
@@ -58,8 +59,11 @@ static ferry_stats engine_stats(const lane *self)
 static int transfer(const lane *self, ferry_file *file, operation which)
 {
     ferry_request *request = NULL;
-    int rc = which == OPERATION_READ ? ferry_read(file, self->data, self->size, 0, &request)
-                                     : ferry_write(file, self->data, self->size, 0, &request);
+    const ferry_layout cuda = {.struct_size = sizeof cuda, .device_type = FERRY_DEVICE_CUDA};
+    const ferry_segment all = self->on_gpu ? (ferry_segment){self->on_gpu, self->size, 0, &cuda}
+                                           : (ferry_segment){self->data, self->size, 0, NULL};
+    int rc = which == OPERATION_READ ? ferry_read_many(file, &all, 1, NULL, &request)
+                                     : ferry_write_many(file, &all, 1, NULL, &request);
     if (rc == 0)
         rc = ferry_request_wait(request, FERRY_FOREVER);
     ferry_request_free(request);
@@ -90,6 +94,7 @@ static void time_transfer(const lane *self, unsigned loop, operation which)
     taken.zero_copy_bytes = after.zero_copy_bytes - before.zero_copy_bytes;
     taken.staged_bytes = after.staged_bytes - before.staged_bytes;
     taken.cached_bytes = after.cached_bytes - before.cached_bytes;
+    taken.gds_bytes = after.gds_bytes - before.gds_bytes;
     scoreboard_samples(board, loop, which)[self->index] = taken;
     if (self->index == 0)
         atomic_fetch_add(&board->transfers_done, 1);
@@ -137,22 +142,59 @@ static void invert(unsigned char *data, size_t size)
         data[i] = (unsigned char)~data[i];
 }
 
+static void require_gpu(int rc)
+{
+    if (rc < 0)
+        crew_fail("%s", ferry_last_error()->message);
+}
+
+static void upload(const lane *self)
+{
+    if (self->on_gpu)
+        require_gpu(ferry_gpu_copy(self->on_gpu, self->data, self->size));
+}
+
+static void download(const lane *self)
+{
+    if (self->on_gpu)
+        require_gpu(ferry_gpu_copy(self->data, self->on_gpu, self->size));
+}
+
 static void run_loop(const lane *self, unsigned loop)
 {
     const workload *work = self->board->work;
     pattern bytes = pattern_derive(pattern_derive(self->board->run_pattern, self->index), loop);
 
     pattern_fill(bytes, self->data, self->size);
+    upload(self);
     if (work->new_files && (ftruncate(self->scratch.fd, 0) < 0 || fsync(self->scratch.fd) < 0))
         crew_fail("cannot empty a file in '%s': %s", self->directory, strerror(errno));
     time_transfer(self, loop, OPERATION_WRITE);
     if (work->validate) {
         validate_file(self, bytes);
         invert(self->data, self->size);
+        upload(self);
     }
     time_transfer(self, loop, OPERATION_READ);
-    if (work->validate)
+    if (work->validate) {
+        download(self);
         require_match(self, OPERATION_READ, bytes, 0, self->data, self->size);
+    }
+}
+
+/* Only the workers touch CUDA, because it does not survive a fork. */
+static void *allocate_on_gpu(const lane *self, size_t size)
+{
+    const workload *work = self->board->work;
+    int count = 0;
+    require_gpu(ferry_gpu_count(&count));
+    if (work->processes > (unsigned)count)
+        crew_fail("%u processes need a GPU each, and CUDA has %d", work->processes, count);
+    void *memory = NULL;
+    require_gpu(ferry_gpu_alloc((int)(self->index / work->directory_count), size, &memory));
+    if (work->gds && size)
+        require_gpu(ferry_gpu_register(memory, size));
+    return memory;
 }
 
 static void *run_lane(void *argument)
@@ -165,13 +207,23 @@ static void *run_lane(void *argument)
     if (ferry_buffer_alloc(self->size + misalignment, &buffer) < 0)
         crew_fail("not enough memory: cannot allocate %zu bytes", self->size + misalignment);
     self->data = (unsigned char *)buffer + misalignment;
-    if (ferry_engine_create(&work->engine, &self->engine) < 0)
+    ferry_engine_options options = work->engine;
+    unsigned char *gpu_buffer = NULL;
+    if (work->gpu) {
+        gpu_buffer = allocate_on_gpu(self, self->size + misalignment);
+        self->on_gpu = gpu_buffer + misalignment;
+        options.gds = work->gds ? FERRY_ON : FERRY_OFF;
+    }
+    if (ferry_engine_create(&options, &self->engine) < 0)
         crew_fail("cannot start an engine: %s", ferry_last_error()->message);
 
     for (unsigned loop = WARM_UP_LOOP; loop <= work->loops; loop++)
         run_loop(self, loop);
 
     ferry_engine_free(self->engine);
+    if (work->gds && self->size + misalignment)
+        require_gpu(ferry_gpu_release(gpu_buffer));
+    ferry_gpu_free(gpu_buffer);
     ferry_buffer_free(buffer, self->size + misalignment);
     return NULL;
 }

@@ -20,7 +20,7 @@ enum { WARM_UP_LOOP = 0 };
 typedef struct sample {
     uint64_t start_ns, end_ns;
     uint64_t cpu_start_ns, cpu_end_ns; /**< On the whole process's clock. */
-    uint64_t zero_copy_bytes, staged_bytes, cached_bytes;
+    uint64_t zero_copy_bytes, staged_bytes, cached_bytes, gds_bytes;
     bool cold;
 } sample;
 

@@ -159,6 +159,7 @@ static int summarize(scoreboard *board, operation which, figures *out)
             out->zero_copy_bytes += each->zero_copy_bytes;
             out->staged_bytes += each->staged_bytes;
             out->cached_bytes += each->cached_bytes;
+            out->gds_bytes += each->gds_bytes;
             out->cold &= each->cold;
         }
     }

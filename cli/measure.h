@@ -16,7 +16,7 @@ typedef struct figures {
     /** How long one lane's transfer took. */
     spread latency_seconds;
     double cpu_seconds_per_gib;
-    uint64_t zero_copy_bytes, staged_bytes, cached_bytes;
+    uint64_t zero_copy_bytes, staged_bytes, cached_bytes, gds_bytes;
     /** No transfer began with any of its file in the page cache. */
     bool cold;
 } figures;

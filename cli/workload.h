@@ -15,6 +15,8 @@ typedef struct workload {
     bool validate;
     bool unaligned;
     bool new_files;
+    bool gpu; /**< The memory is on the GPU that has the process's number. */
+    bool gds; /**< With gpu: insist on GPUDirect, rather than stage. */
     ferry_engine_options engine;
 } workload;
 
