@@ -9,6 +9,7 @@
 #include "commands.h"
 #include "complain.h"
 #include "near_miss.h"
+#include "verify.h"
 
 typedef struct command {
     const char *name;
@@ -18,6 +19,7 @@ typedef struct command {
 
 static const command commands[] = {
     {"bench", "measure read and write speed in one or more directories", bench_main},
+    {"verify", "check the structure and checksums of checkpoints", verify_main},
     {0},
 };
 
