@@ -1,0 +1,139 @@
+#include "optim/adamw.h"
+
+#include <stdlib.h>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/sized.h"
+#include "os/process.h"
+
+#define DEFAULT_MEMORY_LIMIT (256 * FERRY_MIB)
+
+int ferry_adamw_create(ferry_store *store, const ferry_adamw_options *given, ferry_adamw **out)
+{
+    if (out)
+        *out = NULL;
+    if (!store || !out)
+        return ferry_reject(-EINVAL, NULL, "the store and the place for the result can't be NULL");
+    ferry_adamw_options options;
+    int rc = ferry_sized_import(&options, sizeof options, given, "ferry_adamw_options");
+    if (rc < 0)
+        return rc;
+    if (options.reserved)
+        return ferry_reject(-EINVAL, NULL, "ferry_adamw_options.reserved must be zero");
+
+    ferry_adamw *adamw = calloc(1, sizeof *adamw);
+    if (!adamw)
+        return ferry_no_memory();
+    rc = ferry_pipeline_init(&adamw->pipeline, store,
+                             options.memory_limit ? options.memory_limit : DEFAULT_MEMORY_LIMIT);
+    if (rc < 0) {
+        free(adamw);
+        return rc;
+    }
+    adamw->kernel = ferry_kernel_best();
+    adamw->threads = options.threads ? options.threads : ferry_processor_count();
+    *out = adamw;
+    return 0;
+}
+
+const char *ferry_adamw_kernel(void)
+{
+    return ferry_kernel_best()->name;
+}
+
+size_t ferry_adamw_chunk_elements(const ferry_adamw *adamw)
+{
+    return adamw ? adamw->pipeline.atlas.chunk_elements : 0;
+}
+
+int ferry_adamw_enter(ferry_adamw *adamw)
+{
+    if (!adamw)
+        return ferry_reject(-EINVAL, NULL, "the optimizer is NULL");
+    if (atomic_exchange(&adamw->is_busy, true))
+        return ferry_refuse(-EBUSY, NULL, "the optimizer is in the middle of another call");
+    return 0;
+}
+
+int ferry_adamw_leave(ferry_adamw *adamw, int rc)
+{
+    adamw->is_busy = false;
+    return rc;
+}
+
+int ferry_adamw_parts_for(ferry_float_type type, unsigned flags)
+{
+    if ((unsigned)type > FERRY_FLOAT16)
+        return ferry_reject(-EINVAL, NULL, "%d is not a ferry_float_type", (int)type);
+    if (flags & ~(unsigned)(FERRY_ADAMW_AMSGRAD | FERRY_ADAMW_MAXIMIZE | FERRY_ADAMW_FORGET))
+        return ferry_reject(-EINVAL, NULL, "unknown flags in %#x", flags);
+    return 1 << FERRY_ADAMW_EXP_AVG | 1 << FERRY_ADAMW_EXP_AVG_SQ |
+           (flags & FERRY_ADAMW_AMSGRAD ? 1 << FERRY_ADAMW_MAX_EXP_AVG_SQ : 0) |
+           (type == FERRY_FLOAT32 ? 0 : 1 << FERRY_ADAMW_MASTER_WEIGHT);
+}
+
+int ferry_adamw_check_parameter(const ferry_adamw *adamw, size_t parameter)
+{
+    const size_t count = adamw->pipeline.atlas.place_count;
+    if (parameter >= count)
+        return ferry_reject(-EINVAL, NULL, "there is no parameter %zu: %zu have been added",
+                            parameter, count);
+    return 0;
+}
+
+int ferry_adamw_run(ferry_adamw *adamw, const ferry_pass *pass)
+{
+    if (adamw->is_damaged)
+        return ferry_refuse(-ENOTRECOVERABLE, NULL,
+                            "an earlier failure left the optimizer's state half updated");
+    int rc = ferry_pipeline_run(&adamw->pipeline, pass);
+    adamw->is_damaged = rc < 0 && pass->writes_back;
+    return rc;
+}
+
+static int add(ferry_adamw *adamw, const uint64_t *elements, size_t count, int parts)
+{
+    if (count && !elements)
+        return ferry_reject(-EINVAL, NULL, "the array of sizes is NULL");
+    uint64_t total;
+    int rc = ferry_atlas_measure(elements, count, &total);
+    if (rc < 0)
+        return rc;
+    const uint64_t bytes =
+        adamw->reserved_bytes + total * sizeof(float) * __builtin_popcount(parts);
+    rc = ferry_store_reserve(adamw->pipeline.store, bytes);
+    if (rc == 0)
+        rc = ferry_atlas_add(&adamw->pipeline.atlas, elements, count);
+    if (rc == 0)
+        adamw->reserved_bytes = bytes;
+    return rc;
+}
+
+int ferry_adamw_add(ferry_adamw *adamw, const uint64_t *elements, size_t count,
+                    ferry_float_type type, unsigned flags)
+{
+    const int parts = ferry_adamw_parts_for(type, flags);
+    int rc = parts < 0 ? parts : ferry_adamw_enter(adamw);
+    return rc < 0 ? rc : ferry_adamw_leave(adamw, add(adamw, elements, count, parts));
+}
+
+int ferry_adamw_reset(ferry_adamw *adamw)
+{
+    int rc = ferry_adamw_enter(adamw);
+    if (rc < 0)
+        return rc;
+    ferry_atlas *atlas = &adamw->pipeline.atlas;
+    for (size_t i = 0; i < atlas->chunk_count; i++)
+        atlas->chunks[i].stored = 0;
+    adamw->is_damaged = false;
+    return ferry_adamw_leave(adamw, 0);
+}
+
+void ferry_adamw_free(ferry_adamw *adamw)
+{
+    if (!adamw)
+        return;
+    ferry_pipeline_destroy(&adamw->pipeline);
+    free(adamw);
+}

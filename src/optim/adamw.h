@@ -1,0 +1,33 @@
+/* What the calls on an optimizer have in common. */
+#ifndef FERRY_OPTIM_ADAMW_H
+#define FERRY_OPTIM_ADAMW_H
+
+#include <stdatomic.h>
+
+#include "optim/kernel.h"
+#include "optim/pipeline.h"
+
+struct ferry_adamw {
+    ferry_pipeline pipeline;
+    const ferry_kernel *kernel;
+    unsigned threads;
+    uint64_t reserved_bytes;
+    _Atomic bool is_busy;
+    bool is_damaged;
+};
+
+/* Take the optimizer for one call. If this gives 0, end with ferry_adamw_leave(). */
+int ferry_adamw_enter(ferry_adamw *adamw);
+
+/* Returns rc. */
+int ferry_adamw_leave(ferry_adamw *adamw, int rc);
+
+/* The parts that a step with this type and these flags uses, or -EINVAL. */
+int ferry_adamw_parts_for(ferry_float_type type, unsigned flags);
+
+int ferry_adamw_check_parameter(const ferry_adamw *adamw, size_t parameter);
+
+/* Run a pass on sound state. One that writes and fails leaves the state damaged. */
+int ferry_adamw_run(ferry_adamw *adamw, const ferry_pass *pass);
+
+#endif

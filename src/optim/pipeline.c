@@ -1,0 +1,212 @@
+#include "optim/pipeline.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+#define SMALLEST_BUFFER (256 * FERRY_KIB)
+#define LARGEST_BUFFER (4 * FERRY_MIB)
+#define FEWEST_BUFFERS 16
+#define POLL_INTERVAL_NS 50000000
+
+/* A pass under way. Visit number n uses slot n % slot_count, a run of slot_size buffers. */
+typedef struct progress {
+    ferry_pipeline *pipeline;
+    const ferry_pass *pass;
+    size_t slot_size, slot_count;
+    ferry_visit visits[FERRY_MOST_BUFFERS];
+    size_t next_piece;
+    int64_t next_poll_ns;
+} progress;
+
+static size_t buffer_size(const ferry_pipeline *pipeline)
+{
+    return pipeline->atlas.chunk_elements * sizeof(float);
+}
+
+int ferry_pipeline_init(ferry_pipeline *pipeline, ferry_store *store, uint64_t memory_limit)
+{
+    uint64_t size = LARGEST_BUFFER;
+    while (size > SMALLEST_BUFFER && size * 2 * FEWEST_BUFFERS > memory_limit)
+        size /= 2;
+    const size_t count =
+        ferry_min(ferry_max(memory_limit / size, FEWEST_BUFFERS), FERRY_MOST_BUFFERS);
+    void *memory;
+    int rc = ferry_buffer_alloc(count * size, &memory);
+    if (rc < 0)
+        return rc;
+    *pipeline = (ferry_pipeline){.store = store,
+                                 .atlas.chunk_elements = size / sizeof(float),
+                                 .memory = memory,
+                                 .buffer_count = count};
+    return 0;
+}
+
+static int poll_if_due(progress *run)
+{
+    const ferry_adamw_hooks *hooks = run->pass->hooks;
+    if (!hooks->poll)
+        return 0;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    const int64_t now_ns = (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+    if (now_ns < run->next_poll_ns)
+        return 0;
+    run->next_poll_ns = now_ns + POLL_INTERVAL_NS;
+    int rc = hooks->poll(hooks->context);
+    return rc < 0 ? ferry_fail(rc, NULL, "stopped by the poll hook") : 0;
+}
+
+static void drop_request(ferry_pipeline *pipeline, size_t buffer)
+{
+    ferry_request_free(pipeline->requests[buffer]);
+    pipeline->requests[buffer] = NULL;
+}
+
+/* Wait until a buffer is out of use. Gives its request's outcome if that is wanted. */
+static int await_buffer(progress *run, size_t buffer, bool wants_outcome)
+{
+    ferry_request *request = run->pipeline->requests[buffer];
+    if (!request)
+        return 0;
+    int rc;
+    do {
+        if ((rc = poll_if_due(run)) < 0)
+            return rc;
+        rc = ferry_request_wait(request, POLL_INTERVAL_NS);
+    } while (rc == -ETIMEDOUT);
+    drop_request(run->pipeline, buffer);
+    return wants_outcome ? rc : 0;
+}
+
+static int await_slot(progress *run, size_t slot)
+{
+    int rc = 0;
+    for (size_t i = 0; rc == 0 && i < run->slot_size; i++)
+        rc = await_buffer(run, slot * run->slot_size + i, true);
+    return rc;
+}
+
+/* Start reading or writing each part of a slot's chunk. */
+static int start_transfers(progress *run, size_t slot, bool writing)
+{
+    ferry_pipeline *pipeline = run->pipeline;
+    const ferry_visit *visit = &run->visits[slot];
+    ferry_chunk *chunk = &pipeline->atlas.chunks[visit->pieces->chunk];
+    ferry_request **request = &pipeline->requests[slot * run->slot_size];
+    for (unsigned part = 0; part < FERRY_ADAMW_PARTS; part++) {
+        if (!visit->state[part])
+            continue;
+        const uint64_t key = visit->pieces->chunk * FERRY_ADAMW_PARTS + part;
+        const ferry_segment memory = {visit->state[part], chunk->elements * sizeof(float), 0, NULL};
+        int rc = 0;
+        if (writing) {
+            rc = ferry_store_put(pipeline->store, &key, sizeof key, &memory, request);
+            chunk->stored |= 1U << part;
+        } else if (chunk->stored >> part & 1) {
+            rc = ferry_store_get(pipeline->store, &key, sizeof key, &memory, request);
+        } else {
+            memset(memory.data, 0, memory.size);
+        }
+        if (rc < 0)
+            return rc;
+        request++;
+    }
+    return 0;
+}
+
+/* Give a slot to the next chunk, once its last one is written, and start reading. */
+static int begin_visit(progress *run, size_t slot)
+{
+    int rc = await_slot(run, slot);
+    if (rc < 0)
+        return rc;
+    const ferry_pieces *pieces = run->pass->pieces;
+    ferry_visit *visit = &run->visits[slot];
+    *visit = (ferry_visit){.pieces = &pieces->items[run->next_piece]};
+    ferry_parts parts = 0;
+    while (run->next_piece < pieces->count &&
+           pieces->items[run->next_piece].chunk == visit->pieces->chunk) {
+        parts |= pieces->items[run->next_piece++].parts;
+        visit->piece_count++;
+    }
+    size_t buffer = slot * run->slot_size;
+    for (unsigned part = 0; part < FERRY_ADAMW_PARTS; part++)
+        if (parts >> part & 1)
+            visit->state[part] =
+                run->pipeline->memory + buffer++ * run->pipeline->atlas.chunk_elements;
+    return start_transfers(run, slot, false);
+}
+
+static int finish_visit(progress *run, size_t slot)
+{
+    int rc = await_slot(run, slot);
+    if (rc == 0)
+        rc = run->pass->work(run->pass->context, &run->visits[slot]);
+    if (rc == 0 && run->pass->writes_back)
+        rc = start_transfers(run, slot, true);
+    return rc == 0 ? poll_if_due(run) : rc;
+}
+
+static int visit_all(progress *run)
+{
+    /* Half of the slots read ahead, which leaves the other half to write behind. */
+    const size_t read_ahead = run->pass->writes_back ? run->slot_count / 2 : run->slot_count;
+    const size_t piece_count = run->pass->pieces->count;
+    size_t begun = 0, finished = 0;
+    int rc = 0;
+    while (rc == 0 && (run->next_piece < piece_count || finished < begun)) {
+        if (run->next_piece < piece_count && begun - finished < read_ahead)
+            rc = begin_visit(run, begun++ % run->slot_count);
+        else
+            rc = finish_visit(run, finished++ % run->slot_count);
+    }
+    for (size_t slot = 0; rc == 0 && slot < run->slot_count; slot++)
+        rc = await_slot(run, slot);
+    return rc;
+}
+
+/* Cancelling records errors of its own, which must not hide the cause. */
+static int give_up(ferry_pipeline *pipeline, int rc)
+{
+    ferry_error *cause = ferry_error_save();
+    for (size_t i = 0; i < pipeline->buffer_count; i++)
+        if (pipeline->requests[i])
+            ferry_request_cancel(pipeline->requests[i]);
+    rc = ferry_error_restore(cause, rc);
+    free(cause);
+    return rc;
+}
+
+int ferry_pipeline_run(ferry_pipeline *pipeline, const ferry_pass *pass)
+{
+    ferry_parts all_parts = 0;
+    for (size_t i = 0; i < pass->pieces->count; i++)
+        all_parts |= pass->pieces->items[i].parts;
+    progress run = {.pipeline = pipeline, .pass = pass};
+    run.slot_size = ferry_max(1, __builtin_popcount(all_parts));
+    run.slot_count = pipeline->buffer_count / run.slot_size;
+    assert(run.slot_count >= FEWEST_BUFFERS / FERRY_ADAMW_PARTS);
+
+    int rc = 0;
+    for (size_t i = 0; rc == 0 && i < pipeline->buffer_count; i++)
+        rc = await_buffer(&run, i, false);
+    if (rc == 0)
+        rc = visit_all(&run);
+    return rc < 0 ? give_up(pipeline, rc) : 0;
+}
+
+void ferry_pipeline_destroy(ferry_pipeline *pipeline)
+{
+    for (size_t i = 0; i < pipeline->buffer_count; i++) {
+        if (pipeline->requests[i])
+            ferry_request_wait(pipeline->requests[i], FERRY_FOREVER);
+        drop_request(pipeline, i);
+    }
+    ferry_buffer_free(pipeline->memory, pipeline->buffer_count * buffer_size(pipeline));
+    ferry_atlas_destroy(&pipeline->atlas);
+}

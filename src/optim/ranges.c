@@ -1,0 +1,81 @@
+/* Copying state out of an optimizer, and into it. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/sized.h"
+#include "optim/adamw.h"
+
+typedef struct copying {
+    const ferry_adamw_range *ranges;
+    bool inward;
+} copying;
+
+static int copy_chunk(void *context, const ferry_visit *visit)
+{
+    const copying *copy = context;
+    for (size_t i = 0; i < visit->piece_count; i++) {
+        const ferry_piece *piece = &visit->pieces[i];
+        const ferry_adamw_range *range = &copy->ranges[piece->owner];
+        void *ours = visit->state[range->part] + piece->offset;
+        void *theirs = range->data + (piece->first - range->first);
+        memcpy(copy->inward ? ours : theirs, copy->inward ? theirs : ours,
+               piece->count * sizeof(float));
+    }
+    return 0;
+}
+
+static int plan_range(const ferry_adamw *adamw, const ferry_adamw_range *range, size_t index,
+                      ferry_pieces *pieces)
+{
+    int rc = ferry_adamw_check_parameter(adamw, range->parameter);
+    if (rc < 0)
+        return rc;
+    if ((unsigned)range->part >= FERRY_ADAMW_PARTS || range->reserved ||
+        (range->count && !range->data))
+        return ferry_reject(-EINVAL, NULL,
+                            "range %zu has an unknown part, no memory, or reserved set", index);
+    const ferry_atlas *atlas = &adamw->pipeline.atlas;
+    const uint64_t elements = atlas->places[range->parameter].elements;
+    if (range->first > elements || range->count > elements - range->first)
+        return ferry_reject(-EINVAL, NULL,
+                            "parameter %zu has %" PRIu64 " elements, too few for %" PRIu64
+                            " from %" PRIu64 " on",
+                            range->parameter, elements, range->count, range->first);
+    return ferry_atlas_cut(atlas, range->parameter, range->first, range->count, index,
+                           1U << range->part, pieces);
+}
+
+static int copy_ranges(ferry_adamw *adamw, copying copy, size_t count,
+                       const ferry_adamw_hooks *given)
+{
+    if (count && !copy.ranges)
+        return ferry_reject(-EINVAL, NULL, "the array of ranges is NULL");
+    ferry_adamw_hooks hooks;
+    int rc = ferry_sized_import(&hooks, sizeof hooks, given, "ferry_adamw_hooks");
+    if (rc < 0 || (rc = ferry_adamw_enter(adamw)) < 0)
+        return rc;
+
+    ferry_pieces pieces = {0};
+    for (size_t i = 0; rc == 0 && i < count; i++)
+        rc = plan_range(adamw, &copy.ranges[i], i, &pieces);
+    if (rc == 0) {
+        ferry_pieces_sort(&pieces);
+        rc = ferry_adamw_run(adamw, &(ferry_pass){&pieces, copy_chunk, &copy, copy.inward, &hooks});
+    }
+    free(pieces.items);
+    return ferry_adamw_leave(adamw, rc);
+}
+
+int ferry_adamw_read(ferry_adamw *adamw, const ferry_adamw_range *ranges, size_t count,
+                     const ferry_adamw_hooks *hooks)
+{
+    return copy_ranges(adamw, (copying){ranges, false}, count, hooks);
+}
+
+int ferry_adamw_write(ferry_adamw *adamw, const ferry_adamw_range *ranges, size_t count,
+                      const ferry_adamw_hooks *hooks)
+{
+    return copy_ranges(adamw, (copying){ranges, true}, count, hooks);
+}

@@ -1,0 +1,201 @@
+/* A step: check the updates, cut them into pieces, and share each chunk among the threads. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/sized.h"
+#include "optim/adamw.h"
+#include "optim/team.h"
+
+/* One thread's turn: long enough to be worth waking it. */
+#define SLICE_ELEMENTS 32768
+
+typedef struct step {
+    const ferry_kernel *kernel;
+    ferry_adamw_update *updates;
+    ferry_adamw_hooks hooks;
+    ferry_team team;
+} step;
+
+/* Neighbouring pieces that are updated together. */
+typedef struct batch {
+    const step *step;
+    const ferry_visit *visit;
+    const ferry_piece *pieces;
+    size_t count;
+    /* If not NULL, what the fetch hook gave for the only piece. */
+    void *values;
+    const void *gradient;
+} batch;
+
+/* Update the elements of a piece that lie between two offsets in its chunk. */
+static void update_between(const batch *work, const ferry_piece *piece, size_t begin, size_t end)
+{
+    const ferry_adamw_update *update = &work->step->updates[piece->owner];
+    char *values = work->values ? work->values : update->values;
+    const char *gradient = work->values ? work->gradient : update->gradient;
+    const uint64_t skipped = begin - piece->offset + (work->values ? 0 : piece->first);
+    ferry_kernel_run run = {.count = end - begin,
+                            .values = values + skipped * ferry_float_size(update->value_type),
+                            .gradient =
+                                gradient + skipped * ferry_float_size(update->gradient_type),
+                            .value_type = update->value_type,
+                            .gradient_type = update->gradient_type,
+                            .coefficients = ferry_coefficients_of(update)};
+    for (unsigned part = 0; part < FERRY_ADAMW_PARTS; part++) {
+        if (!(piece->parts >> part & 1))
+            continue;
+        run.state[part] = work->visit->state[part] + begin;
+        if (update->flags & FERRY_ADAMW_FORGET)
+            memset(run.state[part], 0, run.count * sizeof(float));
+    }
+    ferry_kernel_apply(work->step->kernel, &run);
+}
+
+static void update_slice(void *context, size_t index)
+{
+    const batch *work = context;
+    const size_t slice = work->pieces->offset + index * SLICE_ELEMENTS;
+    for (size_t i = 0; i < work->count && work->pieces[i].offset < slice + SLICE_ELEMENTS; i++) {
+        const ferry_piece *piece = &work->pieces[i];
+        const size_t begin = ferry_max(slice, piece->offset);
+        const size_t end = ferry_min(slice + SLICE_ELEMENTS, piece->offset + piece->count);
+        if (begin < end)
+            update_between(work, piece, begin, end);
+    }
+}
+
+static void update_batch(step *self, batch *work)
+{
+    const ferry_piece *last = &work->pieces[work->count - 1];
+    const size_t span = last->offset + last->count - work->pieces->offset;
+    ferry_team_run(&self->team, update_slice, work, (span + SLICE_ELEMENTS - 1) / SLICE_ELEMENTS);
+}
+
+static int update_through_hooks(step *self, batch *work)
+{
+    const ferry_adamw_hooks *hooks = &self->hooks;
+    const ferry_piece *piece = work->pieces;
+    int rc = hooks->fetch(hooks->context, piece->owner, piece->first, piece->count, &work->values,
+                          &work->gradient);
+    if (rc < 0)
+        return ferry_fail(rc, NULL, "stopped by the fetch hook");
+    if (!work->values || !work->gradient)
+        return ferry_refuse(-EFAULT, NULL, "the fetch hook gave no memory");
+    update_batch(self, work);
+    rc = hooks->commit(hooks->context, piece->owner, piece->first, piece->count);
+    return rc < 0 ? ferry_fail(rc, NULL, "stopped by the commit hook") : 0;
+}
+
+static int update_chunk(void *context, const ferry_visit *visit)
+{
+    step *self = context;
+    int rc = 0;
+    for (size_t done = 0; rc == 0 && done < visit->piece_count;) {
+        batch work = {.step = self, .visit = visit, .pieces = visit->pieces + done};
+        while (done + work.count < visit->piece_count &&
+               self->updates[work.pieces[work.count].owner].values)
+            work.count++;
+        if (work.count) {
+            update_batch(self, &work);
+        } else {
+            work.count = 1;
+            rc = update_through_hooks(self, &work);
+        }
+        done += work.count;
+    }
+    return rc;
+}
+
+static int check_settings(const ferry_adamw_update *update)
+{
+    /* Schedulers overshoot zero by a rounding error, so only the betas have a range. */
+    const struct {
+        const char *name;
+        double value;
+        bool is_beta;
+    } settings[] = {{"the learning rate", update->learning_rate, false},
+                    {"beta1", update->beta1, true},
+                    {"beta2", update->beta2, true},
+                    {"epsilon", update->epsilon, false},
+                    {"the weight decay", update->weight_decay, false},
+                    {"the gradient scale", update->gradient_scale, false}};
+    for (size_t i = 0; i < sizeof settings / sizeof *settings; i++) {
+        const double value = settings[i].value;
+        if (settings[i].is_beta ? !(value >= 0 && value < 1) : !__builtin_isfinite(value))
+            return ferry_reject(-EINVAL, NULL, "%s must be %s, not %g", settings[i].name,
+                                settings[i].is_beta ? "at least 0 and below 1" : "finite", value);
+    }
+    if (update->step == 0)
+        return ferry_reject(-EINVAL, NULL, "steps count from 1");
+    if (update->reserved)
+        return ferry_reject(-EINVAL, NULL, "ferry_adamw_update.reserved must be zero");
+    return 0;
+}
+
+static int plan_update(const ferry_adamw *adamw, const step *self, size_t index,
+                       ferry_pieces *pieces)
+{
+    const ferry_adamw_update *update = &self->updates[index];
+    int rc, parts;
+    if ((rc = ferry_adamw_check_parameter(adamw, update->parameter)) < 0 ||
+        (rc = check_settings(update)) < 0 ||
+        (rc = ferry_adamw_parts_for(update->gradient_type, 0)) < 0 ||
+        (rc = parts = ferry_adamw_parts_for(update->value_type, update->flags)) < 0)
+        return rc;
+    const ferry_atlas *atlas = &adamw->pipeline.atlas;
+    const uint64_t elements = atlas->places[update->parameter].elements;
+    const bool is_reachable = update->values
+                                  ? update->gradient != NULL
+                                  : !update->gradient && self->hooks.fetch && self->hooks.commit;
+    if (elements && !is_reachable)
+        return ferry_reject(-EINVAL, NULL,
+                            "parameter %zu needs both values and a gradient, or neither and hooks",
+                            update->parameter);
+    return ferry_atlas_cut(atlas, update->parameter, 0, elements, index, parts, pieces);
+}
+
+static int plan(const ferry_adamw *adamw, step *self, const ferry_adamw_update *given, size_t count,
+                ferry_pieces *pieces)
+{
+    for (size_t i = 0; i < count; i++) {
+        /* The caller's array has the stride of the caller's release. */
+        const char *theirs = (const char *)given + i * given->struct_size;
+        int rc = ferry_sized_import(&self->updates[i], sizeof *given, theirs, "ferry_adamw_update");
+        if (rc < 0 || (rc = plan_update(adamw, self, i, pieces)) < 0)
+            return rc;
+    }
+    ferry_pieces_sort(pieces);
+    for (size_t i = 1; i < pieces->count; i++) {
+        const size_t parameter = self->updates[pieces->items[i].owner].parameter;
+        if (pieces->items[i].chunk == pieces->items[i - 1].chunk &&
+            pieces->items[i].offset == pieces->items[i - 1].offset)
+            return ferry_reject(-EINVAL, NULL, "parameter %zu is listed twice", parameter);
+    }
+    return 0;
+}
+
+int ferry_adamw_step(ferry_adamw *adamw, const ferry_adamw_update *updates, size_t count,
+                     const ferry_adamw_hooks *hooks)
+{
+    if (count && !updates)
+        return ferry_reject(-EINVAL, NULL, "the array of updates is NULL");
+    step self = {0};
+    int rc = ferry_sized_import(&self.hooks, sizeof self.hooks, hooks, "ferry_adamw_hooks");
+    if (rc < 0 || (rc = ferry_adamw_enter(adamw)) < 0)
+        return rc;
+
+    ferry_pieces pieces = {0};
+    self.kernel = adamw->kernel;
+    self.updates = calloc(ferry_max(count, 1), sizeof *self.updates);
+    rc = self.updates ? plan(adamw, &self, updates, count, &pieces) : ferry_no_memory();
+    if (rc == 0) {
+        ferry_team_init(&self.team, adamw->threads);
+        rc = ferry_adamw_run(adamw, &(ferry_pass){&pieces, update_chunk, &self, true, &self.hooks});
+        ferry_team_destroy(&self.team);
+    }
+    free(self.updates);
+    free(pieces.items);
+    return ferry_adamw_leave(adamw, rc);
+}
