@@ -1,0 +1,354 @@
+"""torch.optim.AdamW, with its state on disk."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT, StateDict
+
+from ._adamw_bounce import gather
+from ._adamw_disk import (
+    AMSGRAD,
+    FORGET,
+    MAXIMIZE,
+    PARTS,
+    Array,
+    DiskState,
+    Update,
+    Window,
+    float_type,
+)
+from ._adamw_shards import shard_for, sharded_like
+from ._state_file import OnDisk, StateReader, StateWriter
+from ._swapping import DEFAULT_MEMORY_LIMIT, Integrity, local_shard, parse_memory_limit
+
+_Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+_Sources = dict[Array, Tensor | OnDisk]
+_Addresses = dict[int, tuple[Any, str]]
+
+
+class AdamW(torch.optim.AdamW):
+    """torch.optim.AdamW, with its float32 state in `swap_dir`: one directory or several.
+
+    It uses at most `memory_limit` (bytes, or text such as "1G") whatever the model's size.
+    bfloat16 and float16 parameters get float32 master weights, on disk too.
+    `foreach` and `fused` are accepted and change nothing.
+    """
+
+    # Makes GradScaler set `grad_scale` and `found_inf`, and leave the unscaling to the step.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        swap_dir: _Path | Iterable[_Path],
+        memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        if capturable or differentiable:
+            raise ValueError("a step that swaps can be neither capturable nor differentiable")
+        limit = parse_memory_limit(memory_limit)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+        self._integrity = Integrity()
+        self._lock = threading.RLock()
+        self._process = os.getpid()
+        self._disk = DiskState(swap_dir, limit)
+        self._reserve(self.param_groups)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            if len(set(param_group["params"])) < len(param_group["params"]):
+                raise ValueError("a parameter appears twice in one parameter group")
+            # The constructor reserves for all its groups together, so that they share chunks.
+            if hasattr(self, "_disk"):
+                with self._exclusively():
+                    self._reserve([param_group])
+        except BaseException:
+            self.param_groups.pop()
+            raise
+
+    def _reserve(self, groups: list[dict[str, Any]]) -> None:
+        """A frozen parameter takes no room until it gets a gradient."""
+        self._disk.admit(
+            (param, _flags(group))
+            for group in groups
+            for param in group["params"]
+            if param.requires_grad
+        )
+
+    @contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise RuntimeError("the optimizer's state belongs to the process that made it")
+        with self._lock, torch.no_grad():
+            yield
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "an optimizer with its state on disk can't be pickled or copied; "
+            "use save_state() or state_dict()"
+        )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return the closure's result.
+
+        If it fails or is interrupted midway, later steps are refused until a state is loaded.
+        """
+        with self._exclusively():
+            self._integrity.check()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if not getattr(self, "found_inf", None):
+            with self._exclusively():
+                updates = list(self._updates())
+                self._disk.admit((update.param, update.flags) for update in updates)
+                self._apply(updates)
+        return loss
+
+    def _updates(self) -> Iterator[Update]:
+        grad_scale = getattr(self, "grad_scale", None)
+        scale = 1.0 if grad_scale is None else float(grad_scale)
+        for group in self.param_groups:
+            beta1, beta2 = map(float, group["betas"])
+            lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
+            settings, flags = (lr, beta1, beta2, eps, decay, scale), _flags(group)
+            for param in group["params"]:
+                if param.grad is None:
+                    continue
+                values, gradient = local_shard(param), shard_for(param, param.grad)
+                float_type(values, "a parameter")
+                float_type(gradient, "a gradient")
+                if values.is_meta:
+                    raise TypeError("a parameter on the meta device has no values to update")
+                if gradient.shape != values.shape:
+                    raise ValueError(
+                        f"a parameter of shape {tuple(values.shape)} has a gradient of shape "
+                        f"{tuple(gradient.shape)}"
+                    )
+                if not self._has_state(param):
+                    yield Update(param, values, gradient, 1, flags | FORGET, settings)
+                    continue
+                if (elements := self._disk.places[param].elements) != values.numel():
+                    raise ValueError(
+                        f"a parameter has {values.numel()} elements, and its state {elements}"
+                    )
+                step = int(self.state[param]["step"]) + 1
+                yield Update(param, values, gradient, step, flags, settings)
+
+    def _has_state(self, param: Tensor) -> bool:
+        return "step" in self.state.get(param, ()) and param in self._disk.places
+
+    def _apply(self, updates: list[Update]) -> None:
+        with self._integrity.changing():
+            try:
+                self._disk.step(updates)
+            except (TypeError, ValueError) as error:
+                if not self._disk.is_sound():
+                    raise
+                refusal = error  # before it began, so the state stays usable
+            else:
+                for update in updates:
+                    self.state[update.param]["step"] = _step_count(update.step)
+                return
+        raise refusal
+
+    def state_dict(self) -> StateDict:
+        """A copy of all the state, in host memory. torch.optim.AdamW can load it."""
+
+        def read(arrays: list[Array]) -> list[Tensor]:
+            shards = [
+                torch.empty(local_shard(array.param).shape, dtype=torch.float32, device="cpu")
+                for array in arrays
+            ]
+            self._disk.read(Window(a, 0, shard) for a, shard in zip(arrays, shards, strict=True))
+            return [sharded_like(a.param, shard) for a, shard in zip(arrays, shards, strict=True)]
+
+        with self._exclusively():
+            return self._pack(read)
+
+    def save_state(self, path: _Path) -> None:
+        """Stream the state to a safetensors file, atomically. Each rank needs its own path."""
+        stand_ins: dict[Array, OnDisk] = {}
+
+        def describe(arrays: list[Array]) -> Iterable[OnDisk]:
+            for array in arrays:
+                stand_ins[array] = OnDisk(torch.float32, tuple(local_shard(array.param).shape))
+            return stand_ins.values()
+
+        with self._exclusively():
+            packed = self._pack(describe)
+            found = _addresses(packed)
+            names = {array: found[id(it)] for array, it in stand_ins.items() if id(it) in found}
+            with StateWriter(path, packed, self._params()) as out:
+                for batch in self._disk.batches(names):
+                    self._disk.read(batch)
+                    out.write([(*names[array], floats) for array, _, floats in batch])
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _pack(self, stand_in: Callable[[list[Array]], Iterable[object]]) -> StateDict:
+        """torch's state dict, with each array put in before the user's hooks see it."""
+
+        def complete(_: object, packed: StateDict) -> None:
+            states = packed["state"] = {at: dict(state) for at, state in packed["state"].items()}
+            arrays = [
+                Array(param, position, key)
+                for position, param in self._positions(packed).items()
+                if self._has_state(param)
+                for key in PARTS
+                if key in self._disk.places[param].keys
+            ]
+            for array, value in zip(arrays, stand_in(arrays), strict=True):
+                states[array.position][array.key] = value
+
+        self._integrity.check()
+        with self.register_state_dict_post_hook(complete, prepend=True):
+            packed = super().state_dict()
+        return packed
+
+    def _positions(self, packed: StateDict) -> dict[Any, Tensor]:
+        """The parameter that each key of a state dict's "state" stands for."""
+        ours = [len(group["params"]) for group in self.param_groups]
+        theirs = [len(group["params"]) for group in packed["param_groups"]]
+        if ours != theirs:
+            raise ValueError(
+                f"the state is for groups of {theirs} parameters, and the optimizer has {ours}"
+            )
+        return {
+            position: param
+            for saved, group in zip(packed["param_groups"], self.param_groups, strict=True)
+            for position, param in zip(saved["params"], group["params"], strict=True)
+        }
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Replace the state with one from this class or from torch.optim.AdamW."""
+        with self._exclusively():
+            self._load(state_dict, None)
+
+    def load_state(self, path: _Path) -> None:
+        """Replace the state with a file's. One that is damaged or does not fit changes nothing."""
+        with self._exclusively(), StateReader(path, self._params()) as saved:
+            self._load(saved.state_dict, saved)
+
+    def _load(self, state_dict: StateDict, file: StateReader | None) -> None:
+        """Keep the arrays from torch, which would copy them to the parameters' device and dtype."""
+        sources: _Sources = {}
+        addresses = _addresses(state_dict) if file else {}
+        damage = ExitStack()
+
+        def divert(_: object, packed: StateDict) -> StateDict:
+            small = self._take_arrays(packed, sources)
+            self._disk.admit(
+                (array.param, AMSGRAD if array._replace(key="max_exp_avg_sq") in sources else 0)
+                for array in sources
+            )
+            damage.enter_context(self._integrity.replacing())
+            return small
+
+        def store(_: object) -> None:
+            self._disk.reset()
+            for batch in self._disk.batches(sources):
+                _fill(batch, sources, file, addresses)
+                self._disk.write(batch)
+            for array in sources:
+                self._disk.places[array.param].keys |= {array.key}
+            damage.close()
+
+        with (
+            damage,
+            self.register_load_state_dict_pre_hook(divert),
+            self.register_load_state_dict_post_hook(store, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _take_arrays(self, packed: StateDict, sources: _Sources) -> StateDict:
+        """Check a state dict, note its arrays in `sources`, and return the rest."""
+        for group in packed["param_groups"]:
+            if lacking := {"lr", "betas", "eps", "weight_decay"} - group.keys():
+                raise ValueError(f"this is not AdamW's state: a group lacks {sorted(lacking)}")
+        states = dict(packed["state"])
+        for position, param in self._positions(packed).items():
+            if not (state := states.get(position)):
+                continue
+            name = f"the state of parameter {position}"
+            if lacking := {"step", "exp_avg", "exp_avg_sq"} - state.keys():
+                raise ValueError(f"this is not AdamW's state: {name} lacks {sorted(lacking)}")
+            if not 0 <= float(state["step"]) < 2**62:
+                raise ValueError(f"{name} has a step count of {float(state['step'])}")
+            small = states[position] = {"step": _step_count(int(state["step"]))}
+            for key, value in state.items():
+                if key in PARTS:
+                    sources[Array(param, position, key)] = _fitted(param, value, f"{key} in {name}")
+                elif isinstance(value, OnDisk):
+                    raise ValueError(f"this is not AdamW's state: {name} has {key!r}")
+                elif key != "step":
+                    small[key] = value
+        # Either of these would make torch move each step count to its parameter's device.
+        groups = [group | {"fused": None, "capturable": False} for group in packed["param_groups"]]
+        return packed | {"state": states, "param_groups": groups}
+
+
+def _flags(group: dict[str, Any]) -> int:
+    return (AMSGRAD if group["amsgrad"] else 0) | (MAXIMIZE if group["maximize"] else 0)
+
+
+def _step_count(steps: int) -> Tensor:
+    return torch.scalar_tensor(steps, dtype=torch.float32, device="cpu")
+
+
+def _fitted(param: Tensor, value: object, name: str) -> Tensor | OnDisk:
+    if isinstance(value, Tensor):
+        value = shard_for(param, value)
+    if not isinstance(value, Tensor | OnDisk) or not value.dtype.is_floating_point:
+        raise ValueError(f"{name} is not a tensor of floats")
+    if tuple(value.shape) != (shape := tuple(local_shard(param).shape)):
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, and the parameter {shape}")
+    return value
+
+
+def _addresses(packed: StateDict) -> _Addresses:
+    """Where each stand-in is, by identity: the user's hooks may move them about."""
+    return {
+        id(value): (position, key)
+        for position, state in packed["state"].items()
+        for key, value in state.items()
+        if isinstance(value, OnDisk)
+    }
+
+
+def _fill(
+    batch: list[Window], sources: _Sources, file: StateReader | None, addresses: _Addresses
+) -> None:
+    reads, conversions = [], []
+    for array, first, floats in batch:
+        source = sources[array]
+        if isinstance(source, Tensor):
+            gather(source, first, floats)
+            continue
+        into = floats
+        if source.dtype is not torch.float32:
+            into = torch.empty_like(floats, dtype=source.dtype)
+            conversions.append((floats, into))
+        reads.append((*addresses[id(source)], into, first * into.element_size()))
+    if file is not None:
+        file.read(reads)
+    for floats, into in conversions:
+        floats.copy_(into)
