@@ -3,21 +3,29 @@
 Usage: deepspeed_jobs.py DIRECTORY JOB... Each rank writes what it saw to DIRECTORY/rank<N>.json.
 """
 
+import hashlib
 import json
 import os
 import sys
 import traceback
 from pathlib import Path
 
-import deepspeed
 import torch
+
+# Old releases use this decorator as they are imported, and torch has dropped it.
+if not hasattr(torch.jit, "script"):
+    torch.jit.script = lambda function: function
+
+import deepspeed
 from deepspeed.ops import op_builder
 
 STEPS = 4
 LAYERS = 3
 
 
-def engine_for(folder, width, *, optimizer="cpu", pipelined=False, parameters="cpu", **extra):
+def engine_for(
+    folder, width, *, optimizer="cpu", pipelined=False, parameters="cpu", bias=True, **extra
+):
     swap = {"nvme_path": str(folder / "swap")}
     pipeline = {"pipeline_read": pipelined, "pipeline_write": pipelined}
     config = {
@@ -41,7 +49,7 @@ def engine_for(folder, width, *, optimizer="cpu", pipelined=False, parameters="c
     # Swap files are named by this counter, which a job in a new process starts from zero.
     deepspeed.zero.Init.param_id = 0
     torch.manual_seed(0)
-    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(LAYERS)))
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width, bias) for _ in range(LAYERS)))
     return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
 
 
@@ -75,18 +83,30 @@ def zero3(folder, width=None, **options):
     return {"losses": losses, **swapped}
 
 
-def resume(folder, **options):
-    width = odd_width()
-    first = engine_for(folder, width, **options)
+def resume(folder, width=None, *, other_steps=(), **options):
+    width = width or odd_width()
+    first = engine_for(folder, width, optimizer="nvme", **options)
     losses = train(first, width, range(STEPS // 2))
     first.save_checkpoint(folder / "checkpoint")
-    train(first, width, [99])  # The swap files move on, and loading has to replace them.
     first.destroy()
-    second = engine_for(folder, width, **options)
+    second = engine_for(folder, width, optimizer="nvme", **options)
+    train(second, width, other_steps)
     second.load_checkpoint(folder / "checkpoint")
     losses += train(second, width, range(STEPS // 2, STEPS))
     second.destroy()
     return {"losses": losses, "optimizer": swapped_bytes(folder, "optimizer")}
+
+
+def describe(value):
+    """Saved state in a form that JSON can hold and == can compare."""
+    if isinstance(value, torch.Tensor):
+        data = value.detach().flatten().view(torch.uint8).numpy()
+        return f"tensor {value.dtype} {tuple(value.shape)} {hashlib.sha256(data).hexdigest()}"
+    if isinstance(value, list | tuple):
+        return [describe(each) for each in value]
+    if isinstance(value, dict):
+        return {str(key): describe(each) for key, each in value.items() if key != "ds_config"}
+    return describe(vars(value)) if " at 0x" in repr(value) else repr(value)
 
 
 def checkpoint(folder, writer=None, pin_backend="torch"):
@@ -98,7 +118,10 @@ def checkpoint(folder, writer=None, pin_backend="torch"):
         engine.destroy()
     finally:
         del os.environ["DS_PIN_MEMORY_BACKEND"]
-    return {"engine": type(engine.checkpoint_engine).__name__}
+    files = folder.glob(f"tag/*zero_pp_rank_{engine.global_rank}_*")
+    state = describe({file.name: torch.load(file, weights_only=False) for file in files})
+    name = type(engine.checkpoint_engine).__name__
+    return {"engine": name, "state": state, "tensors": str(state).count("tensor torch.")}
 
 
 FAST_WRITER = {"type": "fast", "io_buffer_size": 1 << 18}
@@ -108,13 +131,28 @@ JOBS = {
     "pipelined": lambda folder: zero3(folder, optimizer="nvme", pipelined=True),
     "parameters": lambda folder: zero3(folder, parameters="nvme"),
     "both": lambda folder: zero3(folder, optimizer="nvme", parameters="nvme"),
-    "resume": lambda folder: resume(folder, optimizer="nvme"),
-    "memory_768": lambda folder: zero3(folder, 768),
+    # DeepSpeed restores only the swap files of such a job: not the biases, which are too small
+    # to swap, nor Adam's step count. So this one has no biases, and first steps on other data.
+    "resume": lambda folder: resume(folder, bias=False, other_steps=[98, 99]),
+    "memory_no_bias": lambda folder: zero3(folder, bias=False),
+    "resume_768": lambda folder: resume(folder, 768),
     "both_768": lambda folder: zero3(folder, 768, optimizer="nvme", parameters="nvme"),
     "default_checkpoint": checkpoint,
     "fast_checkpoint": lambda folder: checkpoint(folder, FAST_WRITER, "native"),
     "fast_checkpoint_torch_pins": lambda folder: checkpoint(folder, FAST_WRITER),
 }
+
+
+def pretend_to_pin():
+    """Old releases swap only from memory that the accelerator has pinned, as a GPU's does."""
+    accelerator = deepspeed.accelerator.get_accelerator()
+    handle = op_builder.AsyncIOBuilder().load().aio_handle()
+
+    def pin_memory(tensor, align_bytes=1):
+        locked = handle.new_cpu_locked_tensor(tensor.numel(), tensor)
+        return locked.view(tensor.shape).copy_(tensor)
+
+    accelerator.pin_memory, accelerator.is_pinned = pin_memory, handle.is_pinned
 
 
 def main():
@@ -123,8 +161,12 @@ def main():
     # DeepSpeed would compile a shared-memory collective, which gloo can do without.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo")
-    results = {"loader": op_builder.AsyncIOBuilder.load.__module__}
+    results = {"version": deepspeed.__version__}
+    results["loader"] = op_builder.AsyncIOBuilder.load.__module__
     for name in names:
+        if name == "pretend_to_pin":
+            pretend_to_pin()
+            continue
         try:
             results[name] = JOBS[name](Path(directory, name))
         except Exception as error:
