@@ -105,7 +105,8 @@ def race(workspace: Workspace, case: str, rounds: int) -> list[str]:
     payload.fill(tensors["DeepNVMe"].numpy())
     candidates = deepnvme.SCATTERED if job.offsets else deepnvme.SEQUENTIAL
     best = workspace.calibrate(
-        job, {s: functools.partial(plan, deepnvme.handle(s), tensors["DeepNVMe"]) for s in candidates}
+        job,
+        {s: functools.partial(plan, deepnvme.handle(s), tensors["DeepNVMe"]) for s in candidates},
     )
     owners["DeepNVMe"] = deepnvme.handle(best)
     contenders: dict[str, Contender] = {

@@ -66,7 +66,9 @@ class Training:
         self._batch = torch.randn(4, width).bfloat16()
         calls = {name: self._timed(getattr(handle_type, name)) for name in TIMED_CALLS}
         module = SimpleNamespace(aio_handle=type("TimedHandle", (handle_type,), calls))
-        with mock.patch.object(deepspeed.ops.op_builder.AsyncIOBuilder, "load", return_value=module):
+        with mock.patch.object(
+            deepspeed.ops.op_builder.AsyncIOBuilder, "load", return_value=module
+        ):
             self._engine = deepspeed.initialize(
                 model=model, model_parameters=model.parameters(), config=config
             )[0]

@@ -106,9 +106,13 @@ class Player:
             self.call(self.handle, f"p{verb}", tensor, path, **keywords)
         elif form == "fd" and verb == "write":
             self.descriptors.append(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o640))
-            self.call(self.handle, "async_pwrite", tensor, fd=self.descriptors[-1], file_offset=offset)
+            self.call(
+                self.handle, "async_pwrite", tensor, fd=self.descriptors[-1], file_offset=offset
+            )
         else:
-            self.call(self.handle, f"{'async' if is_async else 'sync'}_p{verb}", tensor, path, offset)
+            self.call(
+                self.handle, f"{'async' if is_async else 'sync'}_p{verb}", tensor, path, offset
+            )
 
         if verb == "write" and not self.handle.is_pinned(tensor):
             tensor.zero_()

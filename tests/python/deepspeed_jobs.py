@@ -3,6 +3,7 @@
 Usage: deepspeed_jobs.py DIRECTORY JOB... Each rank writes what it saw to DIRECTORY/rank<N>.json.
 """
 
+import copy
 import hashlib
 import json
 import os
@@ -22,6 +23,11 @@ from deepspeed.ops import op_builder
 STEPS = 4
 LAYERS = 3
 
+ADAMW = {"type": "AdamW", "params": {"lr": 1e-3, "torch_adam": True}}
+SGD = {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9}}
+# Old releases take the step count of torch's Adam for a tensor to swap, and read past its end.
+OPTIMIZER = SGD if deepspeed.__version__.startswith("0.15.") else ADAMW
+
 
 def engine_for(
     folder, width, *, optimizer="cpu", pipelined=False, parameters="cpu", bias=True, **extra
@@ -31,7 +37,8 @@ def engine_for(
     config = {
         "train_micro_batch_size_per_gpu": 4,
         "bf16": {"enabled": True},
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "torch_adam": True}},
+        "optimizer": copy.deepcopy(OPTIMIZER),
+        "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": {
             "stage": 3,
@@ -42,7 +49,7 @@ def engine_for(
             "stage3_param_persistence_threshold": 0,
             "offload_optimizer": {"device": optimizer, "buffer_count": 16, **swap, **pipeline},
             "offload_param": {"device": parameters, "max_in_cpu": 0, **swap}
-            | {"buffer_size": width * width, "buffer_count": 8},
+            | {"buffer_size": width * width + 1, "buffer_count": 8},
         },
         **extra,
     }

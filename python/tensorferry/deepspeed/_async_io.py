@@ -48,6 +48,7 @@ class aio_handle:
             "staging_bytes": default.staging_bytes,
             # Also past what is cached, or ds_io would measure memory and not the drive.
             "direct": default.direct is not False,
+            "gds": default.gds,
             "single_submit": default.single_submit,
             "overlap_events": default.overlap_events,
         }
@@ -155,7 +156,7 @@ class aio_handle:
     def _read(self, buffer: Tensor, path: Path, offset: int, validate: bool, is_async: bool) -> int:
         queue = self._queue
         with queue.lock:
-            queue.read(buffer, path, offset, validate)
+            queue.read_soon(buffer, path, offset, validate)
             queue.unreported += 1
             return 0 if is_async else queue.wait()
 

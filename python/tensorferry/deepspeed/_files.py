@@ -3,24 +3,30 @@
 import errno
 import fcntl
 import os
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from .._native import Engine, File, Request, default_engine
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 _Identity = tuple[int, int]
 
-_MOST_OPEN_FILES = 64
+_MOST_OPEN_FILES = 96
+_MOST_HELD_READS = 32
 
 
-@dataclass(slots=True)
 class OpenFile:
-    file: File
-    is_writable: bool
-    name: str | bytes
-    requests: list[Request] = field(default_factory=list)
-    afterwards: dict[Request, Callable[[], object]] = field(default_factory=dict)  # On success.
+    __slots__ = ("afterwards", "file", "has_held_reads", "is_writable", "name", "requests")
+
+    def __init__(self, file: File, is_writable: bool, name: str | bytes) -> None:
+        self.file = file
+        self.is_writable = is_writable
+        self.name = name
+        self.requests: list[Request] = []
+        self.afterwards: dict[Request, Callable[[], object]] = {}  # Called on success.
+        self.has_held_reads = False
 
 
 class OpenFiles:
@@ -32,6 +38,7 @@ class OpenFiles:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._open: dict[_Identity, OpenFile] = {}
+        self._held: deque[tuple[OpenFile, Tensor, int]] = deque()
         self._failure: Exception | None = None
         self._failure_count = 0
 
@@ -55,12 +62,32 @@ class OpenFiles:
             error.filename = name
             raise
 
+    def hold_read(self, opened: OpenFile, into: Tensor, offset: int) -> None:
+        """Start it with the next few: waking a worker costs more than a small read does."""
+        opened.has_held_reads = True
+        self._held.append((opened, into, offset))
+        if len(self._held) == _MOST_HELD_READS:
+            self.start_held_reads()
+
+    def start_held_reads(self) -> None:
+        held = self._held
+        while held:
+            opened, into, offset = held[0]
+            try:
+                opened.requests.append(opened.file.read(into, offset))
+            except Exception as error:
+                self._keep(error, opened)
+            held.popleft()
+            opened.has_held_reads = False
+
     def finish_all(self) -> None:
         """Wait for every request and close every file. Failures are kept for later."""
+        self.start_held_reads()
         while self._open:
             self._finish(next(iter(self._open)))
 
     def close_idle(self) -> None:
+        self.start_held_reads()
         for identity in [key for key, opened in self._open.items() if not opened.requests]:
             self._finish(identity)
 
@@ -95,7 +122,7 @@ class OpenFiles:
             if _identify(path, create=writable) == identity:
                 self._open[identity] = opened
                 return opened
-            opened.file.close()  # The path was replaced meanwhile, so which file this is is unknown.
+            opened.file.close()  # Replaced meanwhile: this could be either file.
 
     def _open_file(self, path: str | bytes, writable: bool) -> File:
         try:
@@ -109,6 +136,8 @@ class OpenFiles:
     def _finish(self, identity: _Identity) -> None:
         """After Ctrl-C this can be called again."""
         opened = self._open[identity]
+        if opened.has_held_reads:
+            self.start_held_reads()
         failures: list[Exception] = []
         try:
             opened.file.close()  # One sleep for all of its requests.
@@ -126,10 +155,13 @@ class OpenFiles:
 
         # Closing repeats the failure of a write.
         for failure in of_requests or failures:
-            if isinstance(failure, OSError):
-                failure.filename = opened.name
-            self._failure = self._failure or failure.with_traceback(None)
-            self._failure_count += 1
+            self._keep(failure, opened)
+
+    def _keep(self, failure: Exception, opened: OpenFile) -> None:
+        if isinstance(failure, OSError):
+            failure.filename = opened.name
+        self._failure = self._failure or failure.with_traceback(None)
+        self._failure_count += 1
 
 
 def _identify(path: str | bytes, create: bool) -> _Identity:

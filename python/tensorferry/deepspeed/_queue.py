@@ -8,10 +8,13 @@ import weakref
 import torch
 from torch import Tensor
 
-from .._native import Engine, Request, empty
+from .._native import Engine, empty
 from ._files import OpenFile, OpenFiles, Path
 from ._ranges import Ranges, extent
 from ._utils import require_tensor
+
+_LONG_RUN = 64
+_SMALL_READ = 256 * 1024
 
 
 class Queue:
@@ -35,13 +38,9 @@ class Queue:
 
     def read(self, tensor: Tensor, path: Path, offset: int, validate: bool) -> OpenFile:
         """Start a read. Its request is the last of the file that is returned."""
-        begin, end = extent(require_tensor(tensor))
-        if self._destinations.overlaps(begin, end) or self._sources.overlaps(begin, end):
-            self._settle()
-        opened = self._files.by_path(path, False)
-        # Through .data, autograd does not take every view of a shared pool to have changed.
-        target = tensor.data
-        into = target if target.is_cpu or target.is_cuda else _empty_on_host(target)
+        opened, target = self._prepare_read(tensor, path)
+        self._files.start_held_reads()
+        into = target if _engine_reaches(target) else _empty_on_host(target)
         try:
             request = opened.file.read(into, offset, validate=validate)
         except Exception:
@@ -50,8 +49,28 @@ class Queue:
         opened.requests.append(request)
         if into is not target:
             opened.afterwards[request] = lambda: target.copy_(into)
-        self._destinations.add(begin, end)
         return opened
+
+    def read_soon(self, tensor: Tensor, path: Path, offset: int, validate: bool) -> None:
+        """As `read`, but deep in a run of small reads, start it along with later ones."""
+        if (
+            self.unreported >= _LONG_RUN
+            and not validate
+            and require_tensor(tensor).is_cpu
+            and tensor.nbytes <= _SMALL_READ
+        ):
+            opened, target = self._prepare_read(tensor, path)
+            self._files.hold_read(opened, target, offset)
+        else:
+            self.read(tensor, path, offset, validate)
+
+    def _prepare_read(self, tensor: Tensor, path: Path) -> tuple[OpenFile, Tensor]:
+        begin, end = extent(require_tensor(tensor))
+        if self._destinations.overlaps(begin, end) or self._sources.overlaps(begin, end):
+            self._settle()
+        self._destinations.add(begin, end)
+        # Through .data, autograd does not take every view of a shared pool to have changed.
+        return self._files.by_path(path, False), tensor.data
 
     def write(
         self, tensor: Tensor, file: Path | int, offset: int, validate: bool, *, in_place: bool
@@ -61,8 +80,7 @@ class Queue:
         if operator.index(offset) < 0:
             raise ValueError(f"file_offset must not be negative, and is {offset}")
         size = tensor.nbytes
-        is_reachable = tensor.is_cpu or tensor.is_cuda
-        copies = not is_reachable or (not in_place and size <= self._room_for_copies)
+        copies = not _engine_reaches(tensor) or (not in_place and size <= self._room_for_copies)
         if self._destinations.overlaps(begin, end) or (
             copies and self._copied_bytes + size > self._room_for_copies
         ):
@@ -70,6 +88,7 @@ class Queue:
         source = _empty_on_host(tensor).copy_(tensor.detach()) if copies else tensor
 
         files = self._files
+        files.start_held_reads()
         opened = files.by_descriptor(file) if isinstance(file, int) else files.by_path(file, True)
         try:
             request = opened.file.write(source, offset, validate=validate)
@@ -88,7 +107,7 @@ class Queue:
 
     def complete(self, opened: OpenFile) -> None:
         """Finish the operation that was just started, and raise its failure, but no other's."""
-        request: Request = opened.requests[-1]
+        request = opened.requests[-1]
         try:
             request.wait()
             if request in opened.afterwards:
@@ -110,6 +129,10 @@ class Queue:
         self._destinations.clear()
         self._sources.clear()
         self._copied_bytes = 0
+
+
+def _engine_reaches(tensor: Tensor) -> bool:
+    return tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)
 
 
 def _empty_on_host(like: Tensor) -> Tensor:
