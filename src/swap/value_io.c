@@ -23,7 +23,7 @@ int ferry_value_io_check(const ferry_segment *memory, bool is_destination)
     if (rc < 0 || (!layout.item_size && !layout.dimensions))
         return rc;
     ferry_strided *strided;
-    rc = ferry_strided_create(memory->layout, memory->size, is_destination, &strided);
+    rc = ferry_strided_create(&layout, memory->size, is_destination, &strided);
     free(strided);
     return rc;
 }

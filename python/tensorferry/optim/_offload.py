@@ -1,3 +1,304 @@
 """Any per-parameter torch optimizer, with its state on disk."""
 
-offload = None
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._native import Engine, Store
+from ._offload_conveyor import Batch, Conveyor, Item
+from ._offload_loading import (
+    SHARDINGS,
+    Incoming,
+    describe_shardings,
+    file_key,
+    params_by_index,
+    plan_loading,
+    read_sources,
+    restore,
+)
+from ._offload_pieces import Group, Piecewise, Step, check_group, check_per_parameter, probe_state
+from ._offload_shelf import Route, Shelf, Swapped, can_swap, leaves, mapped
+from ._state_file import OnDisk, StateReader, StateWriter
+from ._swapping import DEFAULT_MEMORY_LIMIT, Integrity, is_sharded, local_shard, parse_memory_limit
+
+if TYPE_CHECKING:
+    from .._native import _Path
+
+# Until a parameter has state, it is assumed to get this much: three float32 tensors.
+_GUESSED_BYTES_PER_ELEMENT = 12
+
+
+def offload(
+    optimizer: Optimizer,
+    swap_dir: _Path | Iterable[_Path],
+    memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
+    *,
+    engine: Engine | None = None,
+) -> Offloaded:
+    """Give an optimizer that acts like `optimizer`, with its state in `swap_dir`.
+
+    Use the result in its place. It holds at most `memory_limit` (bytes, or text such as "1G")
+    beside the largest parameter's state and temporaries.
+    Raises TypeError for an optimizer whose update is not per parameter, such as LBFGS.
+    """
+    return Offloaded(optimizer, swap_dir, memory_limit, engine)
+
+
+class _Member(NamedTuple):
+    param: Tensor
+    group: int
+    places: list[int]  # More than one if the group lists it twice.
+
+
+class Offloaded(Optimizer):
+    """What offload() returns. It shares its groups and state with the wrapped `optimizer`."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        swap_dir: _Path | Iterable[_Path],
+        memory_limit: int | str,
+        engine: Engine | None,
+    ) -> None:
+        check_per_parameter(optimizer)
+        limit = parse_memory_limit(memory_limit)
+        self.optimizer = optimizer
+        self._shelf = Shelf(Store(swap_dir, engine=engine))
+        self._conveyor = Conveyor(self._shelf, limit)
+        self._integrity = Integrity()
+        self._lock = threading.RLock()
+        self._process = os.getpid()
+        self._reserved = 0
+        self._reserve(optimizer.param_groups)
+        on_disk = self._swap_out(optimizer.state)
+
+        # Nothing above has changed the optimizer, so it is still usable after a refusal.
+        optimizer.state.update(on_disk)
+        self._share()
+        self._patch_step_function()
+        for name, hooks in list(vars(optimizer).items()):
+            if name.startswith("_optimizer_") and name.endswith("_hooks"):
+                setattr(self, name, hooks)
+        # Step hooks are to run once a step, not once a batch.
+        optimizer._optimizer_step_pre_hooks = OrderedDict()
+        optimizer._optimizer_step_post_hooks = OrderedDict()
+        self._piecewise = Piecewise(optimizer)
+
+    def _share(self) -> None:
+        self.defaults = self.optimizer.defaults
+        self.param_groups = self.optimizer.param_groups
+        self.state = self.optimizer.state
+
+    def _reserve(self, groups: Iterable[Group]) -> None:
+        needed = self._reserved
+        for group in groups:
+            copies = sum(probe_state(self.optimizer, group).values())
+            needed += copies * sum(
+                local_shard(p).nbytes for p in group["params"] if p.requires_grad
+            )
+        self._shelf.store.reserve(needed)
+        self._reserved = needed
+
+    def _swap_out(self, states: dict[Tensor, Any]) -> dict[Tensor, Any]:
+        on_disk = {}
+
+        def work(batch: Batch[Tensor]) -> None:
+            for param, *_ in batch.items:
+                on_disk[param] = _stowed(batch, param, states[param])
+
+        self._conveyor.run([self._item(param, param, None) for param in states], work)
+        return on_disk
+
+    @staticmethod
+    def _item(subject: Any, param: Any, state: Any) -> Item[Any]:
+        wanted = [leaf for _, leaf in leaves(state) if isinstance(leaf, Swapped)]
+        size = sum(each.stored_bytes for each in wanted)
+        if not state:
+            size = local_shard(param).numel() * _GUESSED_BYTES_PER_ELEMENT
+        if not is_sharded(param):
+            return Item(subject, wanted, size, size)
+        mesh_sizes = zip(param.device_mesh.shape, param.placements, strict=True)
+        shards = math.prod(count for count, placement in mesh_sizes if not placement.is_replicate())
+        return Item(subject, wanted, size, param.numel() // shards * _GUESSED_BYTES_PER_ELEMENT)
+
+    @contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise RuntimeError("the optimizer's state belongs to the process that made it")
+        with self._lock, torch.no_grad():
+            self.optimizer.param_groups, self.optimizer.state = self.param_groups, self.state
+            yield
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "an optimizer with its state on disk can't be pickled or copied; "
+            "use save_state() or state_dict()"
+        )
+
+    def __repr__(self) -> str:
+        return f"offload({self.optimizer!r})"
+
+    def add_param_group(self, param_group: Group) -> None:
+        with self._exclusively():
+            self.optimizer.add_param_group(param_group)
+            try:
+                check_group(self.optimizer, self.param_groups[-1])
+                self._reserve(self.param_groups[-1:])
+            except BaseException:
+                self.param_groups.pop()
+                raise
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return the closure's result.
+
+        If it ends early, by an error or Ctrl-C, steps are refused until a state is loaded.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with self._exclusively():
+            items = [self._item(m, m.param, self.state.get(m.param)) for m in self._members()]
+            step = Step(self._piecewise, self.param_groups)
+            with self._integrity.changing():
+                if any(item.size and not item.wanted for item in items):
+                    # The caller may have dropped a state, to start a parameter afresh.
+                    self._shelf.keep_only(self.state.values())
+                self._conveyor.run(items, lambda batch: self._update(step, batch))
+                step.finish()
+        return loss
+
+    def _members(self) -> Iterable[_Member]:
+        members: dict[Tensor, _Member] = {}
+        for at, group in enumerate(self.param_groups):
+            for place, param in enumerate(group["params"]):
+                if param.grad is not None:
+                    members.setdefault(param, _Member(param, at, [])).places.append(place)
+        return members.values()
+
+    def _update(self, step: Step, batch: Batch[_Member]) -> None:
+        places: dict[int, list[int]] = defaultdict(list)
+        arrived = {}
+        for (param, group, own_places), *_ in batch.items:
+            places[group] += own_places
+            if param in self.state:
+                arrived[param] = _arrived(batch, self.state[param])
+        updated = step.take(places, arrived)
+        for (param, _, _), *_ in batch.items:
+            if param in updated:
+                self.state[param] = _stowed(batch, param, updated[param], self.state.get(param))
+            else:
+                self.state.pop(param, None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all the state, in memory, as the wrapped optimizer would give it."""
+        states = {}
+
+        def work(batch: Batch[Tensor]) -> None:
+            for param, *_ in batch.items:
+                # Copies, so that no tensor shares its storage with the rest of its batch.
+                states[param] = mapped(_arrived(batch, self.state[param]), _copied)
+
+        with self._exclusively():
+            self._integrity.check()
+            self._conveyor.run([self._item(p, p, state) for p, state in self.state.items()], work)
+            with self._piecewise.lent(self.param_groups, states) as optimizer:
+                packed: dict[str, Any] = optimizer.state_dict()
+        return packed
+
+    def save_state(self, path: _Path) -> None:
+        """Stream the state to a safetensors file, atomically. Each rank needs its own path."""
+        with self._exclusively():
+            self._integrity.check()
+            states = {param: mapped(state, _described) for param, state in self.state.items()}
+            with self._piecewise.lent(self.param_groups, states) as optimizer:
+                packed = optimizer.state_dict()
+            params = params_by_index(packed["param_groups"], self.param_groups)
+            if shardings := describe_shardings(self.state, params):
+                packed[SHARDINGS] = shardings
+
+            def work(batch: Batch[int]) -> None:
+                file.write(
+                    (index, file_key(route), batch.arrivals[leaf].shard)
+                    for index, *_ in batch.items
+                    for route, leaf in leaves(self.state[params[index]])
+                    if isinstance(leaf, Swapped)
+                )
+
+            items = [self._item(i, p, self.state[p]) for i, p in params.items() if p in self.state]
+            with StateWriter(path, packed, params.values()) as file:
+                self._conveyor.run(items, work)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Replace the state with one from this or a plain optimizer of the same kind."""
+        with self._exclusively():
+            self._load(state_dict, None)
+
+    def load_state(self, path: _Path) -> None:
+        """Replace the state with a file's. One that is damaged or does not fit changes nothing."""
+        params = [param for group in self.param_groups for param in group["params"]]
+        with self._exclusively(), StateReader(path, params) as file:
+            self._load(file.state_dict, file)
+
+    def _load(self, state_dict: dict[str, Any], file: StateReader | None) -> None:
+        """Put the tensors on disk as the last hook, so that torch only sees their placeholders."""
+        states = {}
+
+        def work(batch: Batch[Incoming]) -> None:
+            shards = read_sources([item.subject for item in batch.items], file)
+            for incoming, *_ in batch.items:
+                state = restore(incoming, shards)
+                states[incoming.position] = _stowed(batch, incoming.param, state)
+
+        def divert(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
+            plan = plan_loading(optimizer, packed)
+            sizes = [sum(source.size for source in each.sources.values()) for each in plan]
+            replacing.enter_context(self._integrity.replacing())
+            self._shelf.keep_only([])
+            items = [Item(each, (), size, size) for each, size in zip(plan, sizes, strict=True)]
+            self._conveyor.run(items, work)
+            return packed | {"state": states}
+
+        with (
+            ExitStack() as replacing,
+            self._piecewise.allowed() as optimizer,
+            optimizer.register_load_state_dict_pre_hook(divert),
+        ):
+            optimizer.load_state_dict(state_dict)
+            self._share()
+
+
+def _arrived(batch: Batch[Any], state: Any) -> Any:
+    return mapped(state, lambda _, x: batch.arrivals[x].tensor() if isinstance(x, Swapped) else x)
+
+
+def _stowed(batch: Batch[Any], param: Tensor, state: Any, before: Any = None) -> Any:
+    """Start writing a state's tensors, each over its predecessor, and give the placeholders."""
+    earlier = {route: leaf for route, leaf in leaves(before) if isinstance(leaf, Swapped)}
+    address = local_shard(param).data_ptr()
+
+    def stow(route: Route, leaf: Any) -> Any:
+        # A view of the parameter takes no memory, and has to go on being one.
+        if not can_swap(leaf) or (address and local_shard(leaf).data_ptr() == address):
+            return leaf
+        return batch.stow(leaf, earlier.get(route))
+
+    return mapped(state, stow)
+
+
+def _copied(_: Route, leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _described(_: Route, leaf: Any) -> Any:
+    return OnDisk(leaf.dtype, leaf.shape) if isinstance(leaf, Swapped) else leaf
