@@ -1,4 +1,4 @@
-"""Working through state in batches: while one is in use, later ones are read and earlier written."""
+"""State in batches: while one is in use, later ones are read and earlier ones written."""
 
 from __future__ import annotations
 
@@ -97,7 +97,8 @@ class Conveyor:
         writing: deque[Batch[_Subject]],
     ) -> None:
         while writing and all(request.done() for request in writing[0].requests):
-            writing.popleft().wait()
+            writing[0].wait()
+            writing.popleft()
         while waiting and len(reading) <= _BATCHES_AHEAD:
             if self._fits([*writing, *reading, waiting[0]]):
                 reading.append(waiting.popleft())
