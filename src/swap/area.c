@@ -13,7 +13,7 @@ int ferry_area_open(ferry_area *area, ferry_engine *engine, const char *director
     area->is_packed = is_packed;
     int rc = ferry_scratch_open(engine, directory, &area->file);
     if (rc == 0)
-        area->unit = ferry_scratch_unit(area->file);
+        area->map.unit = ferry_scratch_unit(area->file);
     return rc;
 }
 
@@ -28,7 +28,7 @@ void ferry_area_destroy(ferry_area *area)
 static int grow(ferry_area *area, uint64_t size, ferry_extent **grown)
 {
     ferry_extents *map = &area->map;
-    size = ferry_align_up(size, area->unit);
+    size = ferry_align_up(size, area->map.unit);
     ferry_extent *hole = ferry_extents_fit(map, FERRY_EXTENT_HOLE, size);
     const uint64_t offset = hole ? hole->offset : map->end;
     int rc = ferry_scratch_allocate(area->file, offset, size);
@@ -92,13 +92,11 @@ void ferry_area_release(ferry_extent *chain, uint64_t last_use)
 
 uint64_t ferry_area_trim(ferry_area *area, uint64_t size, uint64_t settled)
 {
-    /* Smallest first, being the least use. Only so long an extent surely holds a whole unit. */
-    const uint64_t shortest = area->is_packed ? 2 * area->unit : area->unit;
-    for (ferry_extent *extent;
-         size && (extent = ferry_extents_idle(&area->map, shortest, settled));) {
-        const uint64_t end = ferry_align_down(extent->offset + extent->size, area->unit);
-        const uint64_t length = ferry_min(end - ferry_align_up(extent->offset, area->unit),
-                                          ferry_align_up(size, area->unit));
+    /* Smallest first, being the least use. */
+    for (ferry_extent *extent; size && (extent = ferry_extents_idle(&area->map, settled));) {
+        const uint64_t end = ferry_align_down(extent->offset + extent->size, area->map.unit);
+        const uint64_t length = ferry_min(end - ferry_align_up(extent->offset, area->map.unit),
+                                          ferry_align_up(size, area->map.unit));
         if (!ferry_scratch_punch(area->file, end - length, length) ||
             !ferry_extents_mark(&area->map, extent, end - length, length, FERRY_EXTENT_HOLE))
             break;

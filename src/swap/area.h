@@ -7,7 +7,6 @@
 
 typedef struct ferry_area {
     ferry_file *file;
-    uint64_t unit;
     bool is_packed; /* Values share units. Otherwise every extent is whole units. */
     ferry_extents map;
 } ferry_area;

@@ -29,6 +29,11 @@ static ferry_extent *first_in(const struct ferry_bins *bins, unsigned bin)
     return FERRY_OWNER(bins->lists[bin].next, ferry_extent, in_bin);
 }
 
+static bool holds_unit(const ferry_extents *map, const ferry_extent *extent)
+{
+    return ferry_align_up(extent->offset, map->unit) + map->unit <= extent->offset + extent->size;
+}
+
 static void enter(ferry_extents *map, ferry_extent *extent)
 {
     map->bytes[extent->state] += extent->size;
@@ -36,7 +41,11 @@ static void enter(ferry_extents *map, ferry_extent *extent)
         return;
     struct ferry_bins *bins = &map->bins[extent->state];
     const unsigned bin = bin_of(extent->size);
-    ferry_list_push_back(&bins->lists[bin], &extent->in_bin);
+    /* A bin's oldest is first, except where only some hold a whole unit: then one that does is. */
+    if (extent->size < 2 * map->unit && holds_unit(map, extent))
+        ferry_list_push_front(&bins->lists[bin], &extent->in_bin);
+    else
+        ferry_list_push_back(&bins->lists[bin], &extent->in_bin);
     bins->occupied[bin / 64] |= (uint64_t)1 << bin % 64;
 }
 
@@ -156,13 +165,12 @@ ferry_extent *ferry_extents_largest(const ferry_extents *map, ferry_extent_state
     return NULL;
 }
 
-ferry_extent *ferry_extents_idle(const ferry_extents *map, uint64_t size, uint64_t settled)
+ferry_extent *ferry_extents_idle(const ferry_extents *map, uint64_t settled)
 {
-    /* The first of a bin has been there longest. */
     const struct ferry_bins *bins = &map->bins[FERRY_EXTENT_FREE];
-    for (unsigned bin = next_bin(bins, bin_of(size)); bin < FERRY_BINS;
+    for (unsigned bin = next_bin(bins, bin_of(map->unit)); bin < FERRY_BINS;
          bin = next_bin(bins, bin + 1))
-        if (first_in(bins, bin)->last_use <= settled)
+        if (first_in(bins, bin)->last_use <= settled && holds_unit(map, first_in(bins, bin)))
             return first_in(bins, bin);
     return NULL;
 }

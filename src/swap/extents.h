@@ -31,6 +31,7 @@ enum { FERRY_BIN_WORDS = 8, FERRY_BINS = 64 * FERRY_BIN_WORDS };
 
 typedef struct ferry_extents {
     ferry_link row;
+    uint64_t unit; /* What a hole is a multiple of. Set it before adding extents. */
     uint64_t end;
     uint64_t bytes[FERRY_EXTENT_USED + 1]; /* In each state. */
     struct ferry_bins {
@@ -57,7 +58,7 @@ ferry_extent *ferry_extents_mark(ferry_extents *map, ferry_extent *extent, uint6
 /* The smallest that holds size. */
 ferry_extent *ferry_extents_fit(const ferry_extents *map, ferry_extent_state state, uint64_t size);
 ferry_extent *ferry_extents_largest(const ferry_extents *map, ferry_extent_state state);
-/* The smallest free one of at least size, a power of two, last used no later than settled. */
-ferry_extent *ferry_extents_idle(const ferry_extents *map, uint64_t size, uint64_t settled);
+/* The smallest free one that holds a whole unit, and was last used no later than settled. */
+ferry_extent *ferry_extents_idle(const ferry_extents *map, uint64_t settled);
 
 #endif

@@ -30,7 +30,7 @@ int ferry_space_open(ferry_space *space, ferry_engine *engine, const char *const
             rc = ferry_area_open(&volume->packed, engine, directories[i], true);
         if (rc < 0)
             return rc;
-        space->unit = ferry_max(space->unit, volume->paged.unit);
+        space->unit = ferry_max(space->unit, volume->paged.map.unit);
     }
     return 0;
 }

@@ -7,7 +7,7 @@ import os
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
@@ -36,6 +36,9 @@ if TYPE_CHECKING:
 
 # Until a parameter has state, it is assumed to get this much: three float32 tensors.
 _GUESSED_BYTES_PER_ELEMENT = 12
+
+# Without this, which older releases lack, torch casts a state's scalars to the parameter's dtype.
+_keeping_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)
 
 
 def offload(
@@ -247,7 +250,7 @@ class Offloaded(Optimizer):
     def load_state(self, path: _Path) -> None:
         """Replace the state with a file's. One that is damaged or does not fit changes nothing."""
         params = [param for group in self.param_groups for param in group["params"]]
-        with self._exclusively(), StateReader(path, params) as file:
+        with self._exclusively(), StateReader(path, params) as file, _keeping_dtypes():
             self._load(file.state_dict, file)
 
     def _load(self, state_dict: dict[str, Any], file: StateReader | None) -> None:
