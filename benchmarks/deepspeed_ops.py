@@ -134,7 +134,7 @@ def first_use(directory: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", type=Path, help="on the drive to measure (default: build/)")
-    parser.add_argument("--mib", type=int, default=512, help="the size of each transfer")
+    parser.add_argument("--mib", type=int, default=256, help="the size of each transfer")
     parser.add_argument("--rounds", type=int, default=5)
     everything = [*CASES, "first-use"]
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)

@@ -43,7 +43,7 @@ class Training:
         if options.pipelined:
             swap |= {"pipeline_read": True, "pipeline_write": True, "buffer_count": 12}
         config = {
-            "train_micro_batch_size_per_gpu": 4,
+            "train_micro_batch_size_per_gpu": 1,
             "bf16": {"enabled": True},
             "optimizer": {"type": "AdamW", "params": {"torch_adam": True}},
             "zero_force_ds_cpu_optimizer": False,
@@ -63,7 +63,7 @@ class Training:
         torch.manual_seed(0)
         layers = (torch.nn.Linear(width, width, bias=False) for _ in range(options.layers))
         model = torch.nn.Sequential(*layers)
-        self._batch = torch.randn(4, width).bfloat16()
+        self._batch = torch.randn(1, width).bfloat16()
         calls = {name: self._timed(getattr(handle_type, name)) for name in TIMED_CALLS}
         module = SimpleNamespace(aio_handle=type("TimedHandle", (handle_type,), calls))
         with mock.patch.object(
@@ -115,8 +115,11 @@ def measure(directory: Path, options: argparse.Namespace) -> list[list[str]]:
         {settings: Contender(each.step) for settings, each in candidates.items()},
         before_each=settle,
     )
-    theirs = Training(their_type, best, directory / "theirs", options)
+    # The winner itself goes on: its speed also depends on the pages that its buffers landed on.
+    theirs = candidates[best]
     ours = Training(our_type, UNTUNED, directory / "ours", options)
+    while len(ours.losses) < len(theirs.losses):
+        ours.step()
     swaps = harness.interleave(
         {each: Contender(each.step) for each in (theirs, ours)},
         rounds=options.rounds,
@@ -141,9 +144,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", type=Path, help="on the drive to measure (default: build/)")
     parser.add_argument("--width", type=int, default=2048)
-    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--layers", type=int, default=3)
     parser.add_argument("--pipelined", action="store_true")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     with disk.scratch_directory(options.dir) as directory, contextlib.redirect_stdout(sys.stderr):
         rows = measure(directory, options)

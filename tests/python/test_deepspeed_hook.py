@@ -15,7 +15,8 @@ CHECK = """
             builder = getattr(op_builder, name)
             assert get_accelerator().get_op_builder(name) is builder
             assert get_accelerator().create_op_builder(name).is_compatible()
-            assert getattr(builder().load(verbose=False), member).__module__.startswith("tensorferry")
+            module = builder().load(verbose=False)
+            assert getattr(module, member).__module__.startswith("tensorferry")
         for builder in (aio.AsyncIOBuilder, gds.GDSBuilder, pin_memory.PinMemoryBuilder,
                         writer.UtilsBuilder):
             assert builder().load().__name__.startswith("tensorferry")
