@@ -51,6 +51,13 @@ static void become_python_beside_us(char **arguments)
     const char *slash = program ? strrchr(program, '/') : NULL;
     if (slash)
         become_python_in(arguments, program, (size_t)(slash - program));
+
+    /* A repaired wheel keeps the program in PREFIX/lib/pythonX.Y/site-packages instead. */
+    const char *moved = program ? strstr(program, "/tensorferry.scripts/") : NULL;
+    char folder[PATH_MAX + 32];
+    if (moved &&
+        snprintf(folder, sizeof folder, "%.*s/../../../bin", (int)(moved - program), program) > 0)
+        become_python_in(arguments, folder, strlen(folder));
     free(program);
 }
 

@@ -121,3 +121,12 @@ def test_the_command_runs_nothing_from_the_folder_that_it_checks(tmp_path, sound
     (tmp_path / "bin" / "tensorferry.py").write_text("raise ImportError('not here')")
     broken = run_alone(TENSORFERRY_PYTHON=sys.executable, PYTHONPATH=str(tmp_path / "bin"))
     assert_refused(broken, 2, "needs the Python package", "not here")
+
+
+def test_the_command_finds_its_python_from_inside_a_repaired_wheel(tmp_path):
+    scripts = tmp_path / "lib" / "python3.11" / "site-packages" / "tensorferry.scripts"
+    scripts.mkdir(parents=True)
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "python3").write_text("#!/bin/sh\nexit 9")
+    (tmp_path / "bin" / "python3").chmod(0o755)
+    assert subprocess.run([shutil.copy(PROGRAM, scripts), "verify"], env={}).returncode == 9

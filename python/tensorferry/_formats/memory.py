@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._native import empty
+from .._native import allocate_plots
 
 PAGE = 4096
 # Anything smaller is staged with its neighbours, and is best left to the framework's allocator.
@@ -15,9 +15,8 @@ def place(ranges: Sequence[tuple[int, int, int]]) -> list[memoryview]:
     """Allocate memory for each (file offset, size, alignment), to be freed with its last view.
 
     Where the alignment allows, an address is congruent with its offset, so no copy is needed.
+    The ranges share huge pages: apart, each would end in small ones, which cost far more to touch.
     """
-    views = []
-    for offset, size, alignment in ranges:
-        lead = 0 if offset % alignment else offset % PAGE
-        views.append(memoryview(empty(lead + size))[lead:])
-    return views
+    leads = [0 if offset % alignment else offset % PAGE for offset, _, alignment in ranges]
+    plots = allocate_plots([lead + size for lead, (_, size, _) in zip(leads, ranges, strict=True)])
+    return [memoryview(plot)[lead:] for lead, plot in zip(leads, plots, strict=True)]

@@ -6,7 +6,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Generic, Self
 
 from .framework import Array, Framework
-from .memory import place
+from .memory import SMALLEST_PLACED, place
 from .safetensors_header import Entry
 from .safetensors_reader import SafetensorsReader
 from .slicing import read_box, row_major_strides, select
@@ -19,6 +19,12 @@ def check_backend(backend: str) -> None:
     """The stock library's choice of how to read. The engine reads for both."""
     if backend not in ("mmap", "pread"):
         raise ValueError(f"backend must be 'mmap' or 'pread', not {backend!r}")
+
+
+def _allocate(offset: int, size: int, item_size: int) -> memoryview:
+    if size < SMALLEST_PLACED:
+        return memoryview(bytearray(size))
+    return place([(offset, size, item_size)])[0]
 
 
 class Slice(Generic[Array]):
@@ -48,7 +54,7 @@ class Slice(Generic[Array]):
         else:
             size = item_size * prod(lengths)
             first = sum(c[0] * stride for c, stride in zip(box, strides, strict=True) if c)
-            [memory] = place([(entry.offset + first, size, item_size)])
+            memory = _allocate(entry.offset + first, size, item_size)
             if size:
                 read_box(
                     reader.file, entry.offset, strides, item_size, box, memory, framework.gather
