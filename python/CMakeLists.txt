@@ -10,6 +10,10 @@ target_link_libraries(_native PRIVATE tensorferry_static)
 target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")
 
 install(TARGETS _native LIBRARY DESTINATION tensorferry)
+# The licences of the libraries that a released wheel bundles.
+if(FERRY_NOTICES)
+  install(DIRECTORY ${FERRY_NOTICES}/ DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
+endif()
 # Lines that Python runs at start-up.
 file(GLOB start_up_files CONFIGURE_DEPENDS *.pth)
 install(FILES ${start_up_files} DESTINATION .)

@@ -49,6 +49,10 @@ if(NOT SKBUILD)
   install(FILES ../include/tensorferry.h TYPE INCLUDE)
   install(EXPORT tensorferry FILE tensorferry-config.cmake NAMESPACE tensorferry::
     DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/tensorferry)
+  include(CMakePackageConfigHelpers)
+  write_basic_package_version_file(tensorferry-config-version.cmake COMPATIBILITY AnyNewerVersion)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/tensorferry-config-version.cmake
+    DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/tensorferry)
   file(RELATIVE_PATH headers_from_libraries
     ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
   configure_file(tensorferry.pc.in tensorferry.pc @ONLY)
