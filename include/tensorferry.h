@@ -104,8 +104,9 @@ typedef struct ferry_engine_options {
     /** On (default): refill the queue as blocks finish. Off: finish each batch first. */
     ferry_switch overlap_events;
     /**
-     * GPUDirect Storage. On: refuse to start, or to move GPU memory, without it. Off: never
-     * use it. Default: use it where it is truly active, which compatibility mode is not.
+     * GPUDirect Storage. Default: use it where it is truly active, which compatibility mode
+     * is not. On: fail where it is not. Off: never use it. Whatever this says, GPU memory that
+     * is strided, managed or checksummed is staged, as are small pieces and partial blocks.
      */
     ferry_switch gds;
 } ferry_engine_options;
@@ -331,6 +332,7 @@ FERRY_API int ferry_read(ferry_file *file, void *into, size_t size, uint64_t off
  * As ferry_read(), and -EBADF for a read-only file. No other byte changes, even with other
  * threads and processes writing beside it through this library. A write that fails or is
  * cancelled leaves its range undefined, and the file may have grown to hold it.
+ * An fcntl lock on the file can fail it with -EBUSY.
  * Completion is not durability: follow it with ferry_file_sync().
  */
 FERRY_API int ferry_write(ferry_file *file, const void *source, size_t size, uint64_t offset,

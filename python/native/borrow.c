@@ -219,11 +219,12 @@ int borrow_memory(PyObject *object, bool writable, struct loan *loan, ferry_segm
     if (PyObject_CheckBuffer(object)) {
         if (borrow_buffer(object, writable, loan, segment) == 0)
             return 0;
-        /* Some arrays offer a buffer for only a few dtypes, and DLPack for the rest. */
-        if (!PyErr_ExceptionMatches(PyExc_BufferError))
+        /* Some arrays offer a buffer for only some dtypes or devices, and DLPack for the rest. */
+        if (loan->view.obj ||
+            !(PyErr_ExceptionMatches(PyExc_BufferError) || PyErr_ExceptionMatches(PyExc_TypeError)))
             return -1;
         saved_error refusal = save_error();
-        if (!PyObject_HasAttrString(object, "__dlpack__")) {
+        if (!PyObject_HasAttrString(object, "__dlpack__") || dtype_holds_objects(object) > 0) {
             restore_error(refusal);
             return -1;
         }

@@ -1,6 +1,7 @@
 """`await request`, with one descriptor for each event loop and no threads."""
 
 import asyncio
+import contextlib
 import itertools
 import weakref
 from collections.abc import Generator
@@ -57,7 +58,9 @@ def outcome_of(request: Request) -> Generator[Any, None, int]:
     except asyncio.CancelledError:
         # The task may reuse the memory as it unwinds, so let the device finish with it first.
         request._start_cancel()
-        yield from _until_done(request)
+        while not request.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                yield from _until_done(request)
         request.cancel()  # Accepts the cancellation, so that close() does not report it.
         raise
     return request.wait()

@@ -10,6 +10,12 @@
 /* Returns 1 if the job may go on, 0 if it must try later, or an error. */
 int ferry_edge_claim(ferry_job *job);
 
+/*
+ * Likewise for a write through the page cache. It rewrites nothing itself, but a direct writer
+ * of the same unit would put the old bytes back.
+ */
+int ferry_edge_claim_cached(ferry_job *job);
+
 /* Where the unit's present contents end. */
 uint64_t ferry_edge_old_end(const ferry_job *job);
 

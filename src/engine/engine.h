@@ -16,6 +16,7 @@ enum { FERRY_LANES = 32 };
 typedef struct ferry_lane {
     ferry_link turn; /* In the engine's busy_lanes while it has requests. */
     ferry_link requests;
+    uint64_t turn_bytes; /* Handed out since the first of them came to the front. */
     dev_t device;
 } ferry_lane;
 

@@ -23,7 +23,7 @@ bool ferry_job_is_heavy(const ferry_job *job)
 
 static ferry_job_need end(ferry_job *job, int status)
 {
-    job->status = job->block.route == FERRY_EDGE ? ferry_edge_release(job, status) : status;
+    job->status = ferry_edge_release(job, status);
     return FERRY_NEEDS_NOTHING;
 }
 
@@ -135,7 +135,8 @@ static ferry_job_need follow_copies(ferry_job *job, int status)
     if (rc == 0)
         return FERRY_NEEDS_TIME;
     if (rc < 0) {
-        rc = ferry_copier_settle(copier, ferry_gpu_blame(job, rc));
+        if (job->request->uses_gpu)
+            rc = ferry_copier_settle(copier, ferry_gpu_blame(job, rc));
         ferry_fences_drop(&job->copies);
         return end(job, rc);
     }
@@ -169,6 +170,14 @@ static ferry_job_need start_edge(ferry_job *job)
     aim(job, job->request->file->fd, false);
     job->needed_end = ferry_edge_old_end(job);
     return FERRY_NEEDS_IO;
+}
+
+static ferry_job_need start_write(ferry_job *job)
+{
+    int rc = ferry_edge_claim_cached(job);
+    if (rc <= 0)
+        return rc < 0 ? end(job, rc) : FERRY_NEEDS_TIME;
+    return write_block(job);
 }
 
 /* The descriptor to move a block through. */
@@ -214,7 +223,7 @@ ferry_job_need ferry_job_start(ferry_job *job)
     if (block->route == FERRY_EDGE)
         return start_edge(job);
     if (ferry_request_writes(request))
-        return write_block(job);
+        return start_write(job);
     job->fork_mark = ferry_fork_mark();
     aim(job, fd, false);
     return FERRY_NEEDS_IO;

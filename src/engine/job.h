@@ -49,7 +49,7 @@ typedef struct ferry_job {
     unsigned fork_mark;
     ferry_fence *copies; /* Between staging and a GPU, under way. */
 
-    ferry_claim edge, size;
+    ferry_claim edge, far_edge, size;
     uint64_t true_size; /* While size is held. */
 } ferry_job;
 

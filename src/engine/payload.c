@@ -64,6 +64,32 @@ static void flip_signs(const ferry_span *piece, char *packed)
                                  piece->end - piece->begin);
 }
 
+/*
+ * A tensor over a read-only mapping, or over a file that has been cut short, looks like any
+ * other, and would crash a copy. Either shows at the far end of a piece.
+ */
+static int check_memory(const ferry_job *job)
+{
+    const bool is_destination = !ferry_request_writes(job->request);
+    uintptr_t checked_page = 0;
+    for (size_t i = 0; i < job->block.span_count; i++) {
+        const ferry_span piece = ferry_block_piece(&job->block, i);
+        if (ferry_region_is_on_gpu(piece.region))
+            continue;
+        int64_t lowest, end = (int64_t)(piece.end - piece.region->begin);
+        if (piece.region->strided)
+            ferry_strided_extent(piece.region->strided, &lowest, &end);
+        char *last = piece.region->data + end - 1;
+        const uintptr_t page = (uintptr_t)last | (FERRY_UNIT - 1);
+        if (page != checked_page && !ferry_address_is_usable(last, is_destination))
+            return ferry_fail_at(-EFAULT, job->request->file->path, piece.begin, "%s",
+                                 is_destination ? "cannot read into memory that is not writable"
+                                                : "cannot write from memory that is not readable");
+        checked_page = page;
+    }
+    return 0;
+}
+
 static void checksum_in_place(const ferry_job *job)
 {
     const ferry_span piece = ferry_block_piece(&job->block, 0);
@@ -72,6 +98,9 @@ static void checksum_in_place(const ferry_job *job)
 
 int ferry_payload_load(ferry_job *job)
 {
+    int rc = job->staging || job->request->checksums ? check_memory(job) : 0;
+    if (rc < 0)
+        return rc;
     if (!job->staging) {
         checksum_in_place(job);
         return 0;
@@ -85,7 +114,7 @@ int ferry_payload_load(ferry_job *job)
         if (piece.begin > filled)
             memset(staged(job, filled), 0, piece.begin - filled);
         if (ferry_region_is_on_gpu(piece.region)) {
-            int rc = ferry_gpu_copy_piece(job, false, &piece, packed);
+            rc = ferry_gpu_copy_piece(job, false, &piece, packed);
             if (rc < 0)
                 return rc;
         } else if (piece.region->strided) {
@@ -117,36 +146,24 @@ int ferry_payload_deliver(ferry_job *job)
         checksum_in_place(job);
         return 0;
     }
-    uintptr_t checked_page = 0;
-    for (size_t i = 0; i < job->block.span_count; i++) {
+    int rc = check_memory(job);
+    for (size_t i = 0; rc == 0 && i < job->block.span_count; i++) {
         const ferry_span piece = ferry_block_piece(&job->block, i);
         const ferry_region *region = piece.region;
         char *packed = staged(job, piece.begin);
         if (ferry_region_is_on_gpu(region)) {
             checksum(&piece, packed);
             flip_signs(&piece, packed);
-            int rc = ferry_gpu_copy_piece(job, true, &piece, packed);
-            if (rc < 0)
-                return rc;
-            continue;
-        }
-
-        /* A tensor over a read-only mapping looks like any other, and would crash the copy. */
-        char *first = region->strided ? region->data : ferry_span_address(&piece, piece.begin);
-        const uintptr_t page = (uintptr_t)first | (FERRY_UNIT - 1);
-        if (page != checked_page && !ferry_address_is_writable(first))
-            return ferry_fail_at(-EFAULT, job->request->file->path, piece.begin,
-                                 "cannot read into memory that is not writable");
-        checked_page = page;
-        if (region->strided) {
+            rc = ferry_gpu_copy_piece(job, true, &piece, packed);
+        } else if (region->strided) {
             checksum(&piece, packed);
             ferry_strided_scatter(region->strided, region->data, piece.begin - region->begin,
                                   packed, piece.end - piece.begin);
         } else {
-            copy_plain(job, &piece, first, packed);
+            copy_plain(job, &piece, ferry_span_address(&piece, piece.begin), packed);
         }
     }
-    return 0;
+    return rc;
 }
 
 static int compare_piece(ferry_job *job, ferry_span piece)

@@ -6,6 +6,8 @@
 #include "engine/worker.h"
 
 #define SMALLEST_SPLIT FERRY_MIB
+/* A large request goes to the back after this much, so that a save does not starve a swap. */
+#define TURN_BYTES (32 * FERRY_MIB)
 
 void ferry_schedule_reset(ferry_engine *engine)
 {
@@ -52,6 +54,8 @@ static void enter_phase(ferry_request *request, ferry_phase phase, bool goes_fir
 static void leave_lane(ferry_request *request)
 {
     ferry_lane *lane = request->file->lane;
+    if (lane->requests.next == &request->in_lane)
+        lane->turn_bytes = 0;
     ferry_list_remove(&request->in_lane);
     if (ferry_list_empty(&lane->requests))
         ferry_list_remove(&lane->turn);
@@ -129,8 +133,13 @@ bool ferry_schedule_take(ferry_engine *engine, ferry_job *job)
     request->jobs++;
     if (request->phase != FERRY_SIZING)
         job->block = ferry_plan_next(&request->plan);
-    if (request->phase == FERRY_SIZING || ferry_plan_is_finished(&request->plan))
+    if (request->phase == FERRY_SIZING || ferry_plan_is_finished(&request->plan)) {
         leave_lane(request);
+    } else if ((lane->turn_bytes += job->block.length) >= TURN_BYTES) {
+        lane->turn_bytes = 0;
+        ferry_list_remove(&request->in_lane);
+        ferry_list_push_back(&lane->requests, &request->in_lane);
+    }
     return true;
 }
 

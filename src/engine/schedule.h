@@ -1,6 +1,6 @@
 /*
  * Handing requests out to workers as jobs, and taking each through its phases. Drives take
- * turns, and on each drive the oldest request goes first. Call with the engine locked.
+ * turns, and on each drive the oldest request goes first, for a turn. Call with the engine locked.
  *
  * Requests that finish are put on a list, for ferry_requests_announce() after unlocking.
  */

@@ -15,9 +15,11 @@ static void drop_first(ferry_fence **fences)
 {
     ferry_fence *fence = *fences;
     *fences = fence->next;
-    if (ferry_cuda_is_usable() && ferry_cuda_enter(fence->gpu) == 0) {
+    if (ferry_cuda_is_usable()) {
+        const bool has_entered = ferry_cuda_enter(fence->gpu) == 0;
         ferry_cuda.cuEventDestroy_v2(fence->event);
-        ferry_cuda_leave();
+        if (has_entered)
+            ferry_cuda_leave();
     }
     free(fence);
 }

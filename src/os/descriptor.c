@@ -131,28 +131,39 @@ int ferry_sync_name(int fd, const char *path)
     return rc;
 }
 
-static int lock_byte(int fd, int command, short type, uint64_t offset)
+static struct flock on_byte(short type, uint64_t offset)
 {
-    struct flock lock = {
+    return (struct flock){
         .l_type = type, .l_whence = SEEK_SET, .l_start = (off_t)offset, .l_len = 1};
-    return FERRY_SYSCALL(fcntl(fd, command, &lock));
 }
 
 bool ferry_fd_has_locks(int fd)
 {
-    return lock_byte(fd, F_OFD_GETLK, F_WRLCK, 0) == 0;
+    struct flock lock = on_byte(F_WRLCK, 0);
+    return FERRY_SYSCALL(fcntl(fd, F_OFD_GETLK, &lock)) == 0;
 }
 
 int ferry_fd_try_lock(int fd, const char *path, uint64_t offset)
 {
-    int rc = lock_byte(fd, F_OFD_SETLK, F_WRLCK, offset);
+    struct flock lock = on_byte(F_WRLCK, offset);
+    int rc = FERRY_SYSCALL(fcntl(fd, F_OFD_SETLK, &lock));
+    if (rc == 0)
+        return 1;
     if (rc == -EAGAIN || rc == -EACCES)
+        rc = FERRY_SYSCALL(fcntl(fd, F_OFD_GETLK, &lock));
+    if (rc < 0)
+        return ferry_fail(rc, path, "cannot lock");
+    /* Ours are brief. Anyone else's may be held until this very write has finished. */
+    if (lock.l_type == F_UNLCK || (lock.l_type == F_WRLCK && lock.l_len == 1))
         return 0;
-    return rc < 0 ? ferry_fail(rc, path, "cannot lock") : 1;
+    return ferry_refuse(-EBUSY, path,
+                        "a program holds an fcntl or lockf lock on the file, which shuts out the "
+                        "locks that guard its size and its partly written blocks");
 }
 
 int ferry_fd_unlock(int fd, const char *path, uint64_t offset)
 {
-    int rc = lock_byte(fd, F_OFD_SETLK, F_UNLCK, offset);
+    struct flock lock = on_byte(F_UNLCK, offset);
+    int rc = FERRY_SYSCALL(fcntl(fd, F_OFD_SETLK, &lock));
     return rc < 0 ? ferry_fail(rc, path, "cannot unlock") : 0;
 }

@@ -47,7 +47,7 @@ int ferry_sync_name(int fd, const char *path);
 
 /* Advisory locks on one byte that belong to the open file, not the process. */
 bool ferry_fd_has_locks(int fd);
-/* Returns 1 if taken, 0 if someone else has it, or an error. */
+/* Returns 1 if taken, 0 if another such lock has it, or an error. */
 int ferry_fd_try_lock(int fd, const char *path, uint64_t offset);
 int ferry_fd_unlock(int fd, const char *path, uint64_t offset);
 

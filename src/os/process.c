@@ -61,12 +61,13 @@ uint64_t ferry_file_size_limit(void)
     return getrlimit(RLIMIT_FSIZE, &limit) == 0 ? limit.rlim_cur : UINT64_MAX;
 }
 
-bool ferry_address_is_writable(void *address)
+bool ferry_address_is_usable(void *address, bool for_storing)
 {
-    /* The kernel atomically ORs zero into the word, and says EFAULT where we would crash. */
+    /* The kernel ORs zero into the word, or compares it, and says EFAULT where we would crash. */
     uint32_t nobody = 0;
     char *word = (char *)address - (uintptr_t)address % sizeof nobody;
-    return syscall(SYS_futex, &nobody, FUTEX_WAKE_OP_PRIVATE, 0, 0, word,
-                   FUTEX_OP(FUTEX_OP_OR, 0, FUTEX_OP_CMP_EQ, 1)) >= 0 ||
-           errno != EFAULT;
+    long rc = for_storing ? syscall(SYS_futex, &nobody, FUTEX_WAKE_OP_PRIVATE, 0, 0L, word,
+                                    FUTEX_OP(FUTEX_OP_OR, 0, FUTEX_OP_CMP_EQ, 1))
+                          : syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0L, &nobody, 1);
+    return rc >= 0 || errno != EFAULT;
 }

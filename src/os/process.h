@@ -20,7 +20,7 @@ bool ferry_kernel_at_least(long major, long minor);
 /* RLIMIT_FSIZE, or UINT64_MAX. */
 uint64_t ferry_file_size_limit(void);
 
-/* False if storing to this address would crash. The memory is left as it was. */
-bool ferry_address_is_writable(void *address);
+/* False if loading from this address, or storing to it, would crash. It changes nothing. */
+bool ferry_address_is_usable(void *address, bool for_storing);
 
 #endif

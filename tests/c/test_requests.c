@@ -266,6 +266,52 @@ static void a_read_only_destination_is_an_error_on_both_paths(void **state)
     munmap(locked, SIZE);
 }
 
+static void cancel_request(void *request)
+{
+    ferry_request_cancel(request);
+}
+
+static void a_source_whose_file_was_cut_short_is_an_error(void **state)
+{
+    (void)state;
+    put_cold_file("source", data, SIZE);
+    int fd = open("source", O_RDWR);
+    char *mapped = mmap(NULL, SIZE, PROT_READ, MAP_SHARED, fd, 0);
+    assert_int_equal(ftruncate(fd, 5000), 0);
+    assert_fails(write_now(file, mapped + 1, BLOCK, 0), EFAULT, "not readable");
+    assert_ok(write_now(file, mapped + 1, 4999, 1));
+    munmap(mapped, SIZE);
+    close(fd);
+}
+
+static void a_large_request_lets_a_later_one_through(void **state)
+{
+    (void)state;
+    const size_t large = 96 * MIB;
+    void *into;
+    assert_ok(ferry_buffer_alloc(large, &into));
+    assert_int_equal(truncate("file", (off_t)large), 0);
+    ferry_file *reader = open_file(engine, "file", FERRY_OPEN_READ);
+    device.is_stalled = true;
+    device.error_offset = large / 2;
+    device.read_error = -EIO;
+    ferry_request *first, *later;
+    assert_ok(ferry_read(reader, into, large, 0, &first));
+    assert_ok(ferry_read(reader, other, BLOCK, 0, &later));
+    /* If the later one ends first, its callback cancels the other before the bad block. */
+    assert_ok(ferry_request_on_done(later, cancel_request, first));
+    device.is_stalled = false;
+    assert_fails(ferry_request_wait(first, FERRY_FOREVER), ECANCELED, "");
+    assert_ok(finish(later));
+    close_file(reader);
+    ferry_engine_free(engine); /* Joins the worker that makes the callback. */
+    ferry_file_free(file);
+    engine = NULL;
+    file = NULL;
+    ferry_request_free(first);
+    ferry_buffer_free(into, large);
+}
+
 static void offsets_past_4_gib_work_and_leave_a_hole(void **state)
 {
     (void)state;
@@ -370,6 +416,8 @@ int main(void)
         TEST(a_new_name_is_synced_once),
         TEST(reading_past_the_end_gives_both_sizes),
         TEST(a_read_only_destination_is_an_error_on_both_paths),
+        TEST(a_source_whose_file_was_cut_short_is_an_error),
+        TEST(a_large_request_lets_a_later_one_through),
         TEST(offsets_past_4_gib_work_and_leave_a_hole),
         TEST(growth_that_fails_leaves_the_size_alone),
         TEST(callbacks_are_made_once_and_requests_outlive_their_engine),

@@ -125,6 +125,40 @@ static void a_held_lock_delays_only_the_write_that_needs_it(void **state)
     free(data);
 }
 
+static void a_write_through_the_cache_respects_both_edges(void **state)
+{
+    (void)state;
+    char *data = random_bytes(20000, 1);
+    put_cold_file("file", data, 20000);
+    ferry_engine *engine = make_engine(OPTIONS(.direct = FERRY_OFF));
+    ferry_file *file = open_file(engine, "file", FERRY_OPEN_WRITE);
+    for (uint64_t unit = 0; unit <= 8192; unit += 8192) {
+        int holder = hold_lock(unit);
+        ferry_request *delayed;
+        assert_ok(ferry_write(file, data + 1, 9000, 1, &delayed));
+        assert_fails(ferry_request_wait(delayed, 20 * MILLISECOND_NS), ETIMEDOUT, "");
+        close(holder);
+        assert_ok(finish(delayed));
+    }
+    close_file(file);
+    ferry_engine_free(engine);
+    free(data);
+}
+
+static void a_programs_own_lock_is_an_error_and_not_a_hang(void **state)
+{
+    (void)state;
+    ferry_engine *engine = make_engine(NULL);
+    ferry_file *file = open_file(engine, "file", CREATE);
+    int holder = open("file", O_RDWR);
+    assert_int_equal(lockf(holder, F_LOCK, 0), 0);
+    assert_fails(write_now(file, "hello", 5, 0), EBUSY, "lockf");
+    close(holder);
+    assert_ok(write_now(file, "hello", 5, 0));
+    close_file(file);
+    ferry_engine_free(engine);
+}
+
 typedef struct {
     ferry_file *file;
     const char *data;
@@ -264,6 +298,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(adjacent_unaligned_writes_keep_each_other),
         SCRATCH_TEST(a_held_lock_delays_only_the_write_that_needs_it),
+        SCRATCH_TEST(a_write_through_the_cache_respects_both_edges),
+        SCRATCH_TEST(a_programs_own_lock_is_an_error_and_not_a_hang),
         SCRATCH_TEST(threads_submit_cancel_sync_and_close_at_once),
     };
     const struct CMUnitTest fork_tests[] = {

@@ -57,9 +57,10 @@ def test_cancelling_the_task_cancels_the_request(device, path):
                 device.wait_until_busy()
                 task = asyncio.ensure_future(request)
                 await asyncio.sleep(0)
-                task.cancel()
-                await asyncio.sleep(0.05)
-                assert not task.done()  # The device still has the memory.
+                for _ in range(2):
+                    task.cancel()
+                    await asyncio.sleep(0.05)
+                    assert not task.done()  # The device still has the memory.
             with pytest.raises(asyncio.CancelledError):
                 await task
             assert not is_borrowed(source)

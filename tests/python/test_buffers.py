@@ -185,3 +185,34 @@ def test_empty_is_aligned_and_shared_with_its_views(size):
     assert by_dlpack.flags.writeable
     assert not np.shares_memory(copy, by_dlpack)
     assert size == 0 or by_dlpack.ctypes.data % 4096 == 0
+
+
+def test_an_array_whose_buffer_raises_type_error_goes_by_dlpack(path):
+    """CuPy's arrays have the buffer slot, and refuse to fill it for GPU memory."""
+
+    class Slot(ctypes.Structure):
+        _fields_ = (("slot", ctypes.c_int), ("function", ctypes.c_void_p))
+
+    class Spec(ctypes.Structure):
+        _fields_ = (
+            ("name", ctypes.c_char_p),
+            ("sizes", ctypes.c_int * 2),
+            ("flags", ctypes.c_uint),
+            ("slots", ctypes.POINTER(Slot)),
+        )
+
+    # As a getbuffer, this takes the object for an integer, and gives -1 with a TypeError.
+    refuse = ctypes.cast(ctypes.pythonapi.PyLong_AsLong, ctypes.c_void_p)
+    get_buffer_slot, can_be_a_base = 1, 1 << 10
+    spec = Spec(b"tests.NoBuffer", (0, 0), can_be_a_base, (Slot * 2)((get_buffer_slot, refuse)))
+    make_type = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)
+    no_buffer = make_type(("PyType_FromSpec", ctypes.pythonapi))(ctypes.byref(spec))
+
+    class GpuLike(Producer, no_buffer):
+        pass
+
+    source = GpuLike(np.arange(100, dtype=np.uint8))
+    with pytest.raises(TypeError):
+        memoryview(source)
+    ferry.write(path, source)
+    assert path.read_bytes() == bytes(range(100))
