@@ -46,7 +46,7 @@ bool ferry_request_cancel(ferry_request *request)
         if (request->jobs)
             ferry_schedule_alert_workers(request->engine);
     }
-    pthread_mutex_unlock(&request->engine->lock);
+    ferry_schedule_unlock(request->engine);
     ferry_requests_announce(&finished);
     return was_running && request->status == -ECANCELED;
 }
