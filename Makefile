@@ -17,15 +17,21 @@ options.no-uring := -DFERRY_URING=OFF -DFERRY_ISAL=OFF
 C_TESTS := $(C_SUITES:%=test-c-%)
 
 .SILENT:
-.PHONY: help demo test test-c $(C_TESTS) test-example test-python lint lint-c lint-python \
+.PHONY: help demo test test-c $(C_TESTS) test-kernels test-example test-python test-packages test-aarch64 test-gpu dist \
+	lint lint-c lint-python \
 	format bench clean toolchain package extras
 
 help:
 	echo "make demo     swap GPT-2's tensors to disk and back"
-	echo "make test     everything below"
+	echo "make test     test-c, test-kernels, test-example and test-python"
 	echo "  test-c        the C suite: $(C_TESTS)"
+	echo "  test-kernels  the AVX-512 and NEON kernels, emulated"
 	echo "  test-example  the C example"
 	echo "  test-python   pytest"
+	echo "make test-gpu       the GPU tests and benchmark, on a real GPU"
+	echo "make test-packages  install each kind of package, and use it"
+	echo "make test-aarch64   the C suite, cross-built and emulated"
+	echo "make dist     the sdist and the wheel"
 	echo "make lint     lint-c and lint-python; make format fixes the layout"
 	echo "make bench    the engine beside the device's limit, fio and DeepNVMe"
 	echo "make clean    remove what was built, but keep .venv"
@@ -37,13 +43,30 @@ bench: package extras needs-bench
 	scripts/system-packages fio bench
 	$(VENV)/python -m benchmarks.transfers $(ARGS)
 
-test: test-c test-example test-python
+test: test-python test-c test-kernels test-example
 
 test-c: $(C_TESTS)
 
 $(C_TESTS): test-c-%: toolchain
 	scripts/system-packages c-test
 	scripts/c-tests $* $(options.$*)
+
+test-kernels: toolchain
+	scripts/system-packages emulation
+	scripts/kernel-tests
+
+test-aarch64: toolchain
+	scripts/system-packages emulation
+	scripts/test-aarch64
+
+test-gpu: package extras needs-test
+	scripts/test-gpu $(ARGS)
+
+dist: needs-packages
+	scripts/build-packages
+
+test-packages: dist needs-demo
+	scripts/test-packages
 
 test-example: extras
 	build/extras/examples/roundtrip build/extras/roundtrip.bin

@@ -78,6 +78,22 @@ FERRY_API int ferry_buffer_alloc(size_t size, void **data);
 /** Release a buffer, given the size that it was allocated with. NULL is ignored. */
 FERRY_API void ferry_buffer_free(void *data, size_t size);
 
+typedef struct ferry_copy_range {
+    void *into;
+    const void *source;
+    size_t size;
+} ferry_copy_range;
+
+/**
+ * Copy ranges of host memory at the memory's full speed, and return when all have arrived.
+ *
+ * A large total is shared between a few threads, and its stores go around the cache.
+ * No destination may overlap a source or another destination.
+ *
+ * @return 0, or -EINVAL for a NULL address or a total past 2^62, with nothing copied.
+ */
+FERRY_API int ferry_copy_many(const ferry_copy_range *ranges, size_t count);
+
 /* ---- Engines ----------------------------------------------------------------------- */
 
 typedef enum ferry_switch { FERRY_DEFAULT = 0, FERRY_ON = 1, FERRY_OFF = 2 } ferry_switch;
@@ -312,6 +328,9 @@ typedef struct ferry_transfer_options {
 /** Continue the CRC-32 of zip and zlib over more bytes. The CRC of no bytes is 0. */
 FERRY_API uint32_t ferry_crc32(uint32_t crc, const void *data, size_t size);
 
+/** The ferry_crc32() of two runs of bytes, one after the other, from that of each. */
+FERRY_API uint32_t ferry_crc32_combine(uint32_t first, uint32_t second, uint64_t second_size);
+
 /**
  * Start filling size bytes at into from the file at offset.
  *
@@ -431,11 +450,330 @@ FERRY_API int ferry_gpu_register(const void *data, size_t size);
 /** End the registration that starts at data. @return 0, -ENOENT or -EIO. */
 FERRY_API int ferry_gpu_release(const void *data);
 
-#include "parts/writer.h"
+/* ---- Writers ----------------------------------------------------------------------- */
 
-#include "parts/store.h"
+/**
+ * A new file written from start to end, through a ring of buffers: one fills while the
+ * others drain. It takes its path's place when closed, as FERRY_OPEN_REPLACE describes.
+ *
+ * Once a write has failed, later calls report why, and nothing is published. Calls from
+ * several threads take turns, whatever their time-outs. In a forked child they give -EBADF.
+ */
+typedef struct ferry_writer ferry_writer;
 
-#include "parts/optim.h"
+typedef struct ferry_writer_options {
+    size_t struct_size;
+    /**
+     * A multiple of 4 KiB, up to 1 GiB. By default the buffers together are as large as the
+     * engine's staging_bytes, or 32 MiB if that is less.
+     */
+    uint64_t buffer_size;
+    uint32_t buffers; /**< From 2 to 1024. The default is 4. */
+    uint32_t flags;   /**< 0 or FERRY_OPEN_NOT_DURABLE. */
+} ferry_writer_options;
+
+/**
+ * Start a file that will replace path.
+ *
+ * @param[out] writer  Release with ferry_writer_free(); NULL on failure.
+ * @return As ferry_file_open(), -EINVAL for a bad option, or -ENOMEM.
+ */
+FERRY_API int ferry_writer_open(ferry_engine *engine, const char *path,
+                                const ferry_writer_options *options, ferry_writer **writer);
+
+/**
+ * Append size bytes of host memory, which is free for other use on return.
+ *
+ * It waits only while every buffer is full. Another thread's bytes never land in between.
+ *
+ * @return 0, the failure of this write or an earlier one, or -EBADF if it is closed.
+ */
+FERRY_API int ferry_writer_write(ferry_writer *writer, const void *source, size_t size);
+
+/**
+ * As ferry_writer_write(), but stop when the time is up.
+ *
+ * @param timeout_ns  0 takes what the current buffer has room for; FERRY_FOREVER has no limit.
+ * @param[out] taken  How many bytes were appended. If they are too few, it gives -ETIMEDOUT.
+ */
+FERRY_API int ferry_writer_write_some(ferry_writer *writer, const void *source, size_t size,
+                                      int64_t timeout_ns, size_t *taken);
+
+/**
+ * Start appending memory of any layout, which goes to the engine and not through the ring.
+ *
+ * The segment's offset is ignored. Otherwise as ferry_write(): keep the memory alive and
+ * unchanged until the request has finished. A segment that is refused appends nothing; one
+ * that fails later is reported by its request and by the close. This suits large segments.
+ */
+FERRY_API int ferry_writer_submit(ferry_writer *writer, const ferry_segment *segment,
+                                  ferry_request **request);
+
+/** How many bytes have been appended. It never waits. */
+FERRY_API uint64_t ferry_writer_size(const ferry_writer *writer);
+
+/**
+ * Send what is buffered and wait for it, which leaves a close only the publishing to do.
+ *
+ * @return 0, -ETIMEDOUT, or as ferry_writer_write().
+ */
+FERRY_API int ferry_writer_drain(ferry_writer *writer, int64_t timeout_ns);
+
+/**
+ * Write the rest, publish the file and release the buffers. Closing again gives the same result.
+ *
+ * @return 0, the failure of any write or of publishing, or -ECANCELED if it was aborted.
+ */
+FERRY_API int ferry_writer_close(ferry_writer *writer);
+
+/** Throw the file away, unless it is closed already. The path keeps what it had. */
+FERRY_API void ferry_writer_abort(ferry_writer *writer);
+
+/** Release a writer, aborting it if it is still open. NULL is ignored. */
+FERRY_API void ferry_writer_free(ferry_writer *writer);
+
+/* ---- The swap store ---------------------------------------------------------------- */
+
+/*
+ * A store keeps keyed values on disk for as long as it lives. Its files have no names, so
+ * stores never meet and a killed process leaves nothing behind. A key is any bytes.
+ * In a forked child a store gives -EBADF, and can only be closed and freed.
+ */
+typedef struct ferry_store ferry_store;
+
+#define FERRY_MAX_DIRECTORIES 64
+#define FERRY_MAX_KEY_SIZE 4096
+
+typedef struct ferry_store_options {
+    size_t struct_size;
+    /**
+     * The most bytes that the values may have together, all reserved on disk at once.
+     * By default the store grows and shrinks with its values.
+     */
+    uint64_t capacity;
+} ferry_store_options;
+
+/**
+ * Make an empty store, striped evenly over 1 to FERRY_MAX_DIRECTORIES directories.
+ *
+ * @param[out] store  Release with ferry_store_free(); NULL on failure.
+ * @return 0, why a directory takes no files, -ENOSPC if one lacks room for its share of
+ *         the capacity, or -EINVAL.
+ */
+FERRY_API int ferry_store_create(ferry_engine *engine, const char *const *directories, size_t count,
+                                 const ferry_store_options *options, ferry_store **store);
+
+/**
+ * Hold disk space for values of this many bytes in all, those already stored included, so
+ * that a lack of room shows now. Unlike a capacity, it is no limit. It replaces any earlier
+ * reservation.
+ *
+ * @return 0, or -ENOSPC with the directory and the bytes that it lacks room for.
+ */
+FERRY_API int ferry_store_reserve(ferry_store *store, uint64_t bytes);
+
+/**
+ * Start storing source under key, in place of any value that it had. source->offset must be 0.
+ *
+ * Keep the memory alive and unchanged until the request has finished. Calls on one key take
+ * effect in the order made, so a get may follow a put without a wait. If this call fails, the
+ * key keeps its old value. If the request fails or is cancelled, the value is lost: gets
+ * fail until the next put.
+ *
+ * @param[out] request  Release with ferry_request_free(); NULL on failure. Pass NULL to
+ *                      leave the waiting to ferry_store_close().
+ * @return 0 if accepted, -ENOSPC, -EINVAL, -EBADF for a closed store, -ENOMEM.
+ */
+FERRY_API int ferry_store_put(ferry_store *store, const void *key, size_t key_size,
+                              const ferry_segment *source, ferry_request **request);
+
+/**
+ * Start filling into with key's value. into->offset must be 0.
+ *
+ * Large values need no copy if into lies at the same place within a page as the source did.
+ * The request fails with -EIO if the put before it failed or was cancelled.
+ *
+ * @return As ferry_store_put(), -ENOENT for an unknown key, -EINVAL if the sizes differ.
+ */
+FERRY_API int ferry_store_get(ferry_store *store, const void *key, size_t key_size,
+                              const ferry_segment *into, ferry_request **request);
+
+/** Forget a key. Its unfinished requests go on. Returns 0, or -ENOENT for an unknown key. */
+FERRY_API int ferry_store_delete(ferry_store *store, const void *key, size_t key_size);
+
+/** The size of key's value. Returns 0, or -ENOENT for an unknown key. */
+FERRY_API int ferry_store_value_size(ferry_store *store, const void *key, size_t key_size,
+                                     uint64_t *size);
+
+/**
+ * Call visit for each key, oldest first, until it returns other than 0. It must not use the
+ * store, or fork. Returns visit's last result, or -EBADF.
+ */
+FERRY_API int ferry_store_each_key(ferry_store *store,
+                                   int (*visit)(const void *key, size_t key_size, void *context),
+                                   void *context);
+
+typedef struct ferry_store_stats {
+    size_t struct_size;
+    uint64_t keys;
+    uint64_t live_bytes; /**< Of all values together. */
+    uint64_t disk_bytes; /**< What the file systems say that the store's files take. */
+    /** Bit i is set if directory i lies in memory (tmpfs), where swapping frees none. */
+    uint64_t directories_in_memory;
+} ferry_store_stats;
+
+FERRY_API int ferry_store_get_stats(ferry_store *store, ferry_store_stats *stats);
+
+/** As ferry_file_drain(). */
+FERRY_API int ferry_store_drain(ferry_store *store, int64_t timeout_ns);
+
+/**
+ * Refuse new requests, wait for the others, and give the disk space back.
+ *
+ * The handle stays valid until ferry_store_free(). Closing it again gives 0.
+ *
+ * @return 0, or the error of a failed put that nobody waited for.
+ */
+FERRY_API int ferry_store_close(ferry_store *store);
+
+/** Close a store if it is open, and release it. Its requests stay valid. NULL is ignored. */
+FERRY_API void ferry_store_free(ferry_store *store);
+
+/* ---- AdamW with its state on disk -------------------------------------------------- */
+
+/*
+ * An optimizer keeps float32 state for its parameters in a store, cut into chunks. A step
+ * updates one chunk while the next ones are being read and the last ones written. The caller
+ * keeps the parameters, their gradients and their step counts.
+ *
+ * It takes one call at a time: another, from a hook or a second thread, gives -EBUSY.
+ */
+typedef struct ferry_adamw ferry_adamw;
+
+typedef enum ferry_float_type {
+    FERRY_FLOAT32 = 0,
+    FERRY_BFLOAT16 = 1,
+    FERRY_FLOAT16 = 2
+} ferry_float_type;
+
+/** The arrays of a parameter's state. Each holds a float per element, and starts as zeros. */
+typedef enum ferry_adamw_part {
+    FERRY_ADAMW_EXP_AVG = 0,
+    FERRY_ADAMW_EXP_AVG_SQ = 1,
+    FERRY_ADAMW_MAX_EXP_AVG_SQ = 2, /**< Used with FERRY_ADAMW_AMSGRAD. */
+    /**
+     * Used for 16-bit parameters, which are set to it, rounded. Where a step finds a weight
+     * that is not its rounded master, the weight wins, so the caller may change weights.
+     */
+    FERRY_ADAMW_MASTER_WEIGHT = 3
+} ferry_adamw_part;
+
+#define FERRY_ADAMW_PARTS 4
+
+enum {
+    FERRY_ADAMW_AMSGRAD = 1 << 0,
+    FERRY_ADAMW_MAXIMIZE = 1 << 1,
+    FERRY_ADAMW_FORGET = 1 << 2 /**< Start this step from a state of zeros. */
+};
+
+typedef struct ferry_adamw_options {
+    size_t struct_size;
+    /** Memory for the chunks in flight; 256 MiB by default. Less than 4 MiB counts as 4 MiB. */
+    uint64_t memory_limit;
+    /** The most threads that do arithmetic, the caller's included. Default: one a processor. */
+    uint32_t threads;
+    uint32_t reserved; /**< Must be zero. */
+} ferry_adamw_options;
+
+/**
+ * Make an optimizer with no parameters. Give it a store of its own, and free that last.
+ *
+ * @param[out] adamw  Release with ferry_adamw_free(); NULL on failure.
+ * @return 0, -EINVAL or -ENOMEM.
+ */
+FERRY_API int ferry_adamw_create(ferry_store *store, const ferry_adamw_options *options,
+                                 ferry_adamw **adamw);
+
+/** The instructions that steps use: "avx512", "avx2", "neon" or "scalar". All give equal bits. */
+FERRY_API const char *ferry_adamw_kernel(void);
+
+/** The most elements in a chunk, and so in one call of a hook. */
+FERRY_API size_t ferry_adamw_chunk_elements(const ferry_adamw *adamw);
+
+/**
+ * Add parameters with these numbers of elements, and reserve disk space for their state.
+ * Parameters are numbered from 0 in the order added. Those of one call share chunks.
+ *
+ * type and flags say how much to reserve. A step may use others.
+ *
+ * @return 0, or with nothing added: -ENOSPC, -EINVAL, -ENOMEM.
+ */
+FERRY_API int ferry_adamw_add(ferry_adamw *adamw, const uint64_t *elements, size_t count,
+                              ferry_float_type type, unsigned flags);
+
+/** One parameter's share of a step. Unlike in options, zero here means zero. */
+typedef struct ferry_adamw_update {
+    size_t struct_size;
+    size_t parameter;
+    uint64_t step;        /**< How many it has had, counting this one. */
+    void *values;         /**< All its elements, or NULL to reach them through the hooks. */
+    const void *gradient; /**< NULL if values is. */
+    double learning_rate, beta1, beta2, epsilon, weight_decay;
+    double gradient_scale; /**< The gradient is divided by this, unless it is 0. */
+    ferry_float_type value_type, gradient_type;
+    uint32_t flags;
+    uint32_t reserved; /**< Must be zero. */
+} ferry_adamw_update;
+
+/** All run on the calling thread, and may be NULL. A negative errno from one ends the call. */
+typedef struct ferry_adamw_hooks {
+    size_t struct_size;
+    void *context;
+    /** Called about every 50 ms, also while the device stalls. */
+    int (*poll)(void *context);
+    /**
+     * For a parameter that is strided or on a GPU: point values and gradient at copies of
+     * count of its elements, from first on. update is an index into the step's array.
+     */
+    int (*fetch)(void *context, size_t update, uint64_t first, size_t count, void **values,
+                 const void **gradient);
+    /** Copy the values of the latest fetch back. */
+    int (*commit)(void *context, size_t update, uint64_t first, size_t count);
+} ferry_adamw_hooks;
+
+/**
+ * Update the listed parameters, each at most once, and wait until their state is written.
+ *
+ * If it fails once it has begun, parameters and state are half updated. Steps, reads and
+ * writes then give -ENOTRECOVERABLE until ferry_adamw_reset().
+ *
+ * @return 0; -EINVAL for a bad update, with nothing changed; a hook's or the store's error.
+ */
+FERRY_API int ferry_adamw_step(ferry_adamw *adamw, const ferry_adamw_update *updates, size_t count,
+                               const ferry_adamw_hooks *hooks);
+
+/** Some memory, and its place in one part of a parameter's state. */
+typedef struct ferry_adamw_range {
+    float *data;
+    uint64_t first, count; /**< In elements. */
+    size_t parameter;
+    ferry_adamw_part part;
+    uint32_t reserved; /**< Must be zero. */
+} ferry_adamw_range;
+
+/** Copy state out. Ranges that share a chunk share its read. A failure harms nothing. */
+FERRY_API int ferry_adamw_read(ferry_adamw *adamw, const ferry_adamw_range *ranges, size_t count,
+                               const ferry_adamw_hooks *hooks);
+
+/** Copy state in, from ranges that do not overlap. It fails as a step does. */
+FERRY_API int ferry_adamw_write(ferry_adamw *adamw, const ferry_adamw_range *ranges, size_t count,
+                                const ferry_adamw_hooks *hooks);
+
+/** Make all state zeros, and forget any failure. Returns 0 or -EBUSY. */
+FERRY_API int ferry_adamw_reset(ferry_adamw *adamw);
+
+/** Release an optimizer. Its state takes up disk space until the store closes. NULL is ignored. */
+FERRY_API void ferry_adamw_free(ferry_adamw *adamw);
 
 #ifdef __cplusplus
 }

@@ -2,7 +2,6 @@
 
 #include "borrow.h"
 #include "errors.h"
-#include "parts/copy.h"
 
 static int borrow_plain(PyObject *object, bool writable, struct loan *loan, ferry_segment *segment)
 {

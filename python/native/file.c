@@ -8,7 +8,6 @@
 #include "checksum.h"
 #include "engine.h"
 #include "errors.h"
-#include "plot.h"
 #include "request.h"
 #include "types.h"
 #include "waiting.h"
@@ -536,7 +535,7 @@ static PyMethodDef functions[] = {
 int file_add_to_module(PyObject *module)
 {
     file_type = add_type(module, &file_spec);
-    if (!file_type || checksum_add_to_module(module) < 0 || plot_add_to_module(module) < 0)
+    if (!file_type)
         return -1;
     return PyModule_AddFunctions(module, functions);
 }

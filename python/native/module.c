@@ -4,10 +4,13 @@
 
 #include "adamw.h"
 #include "buffer.h"
+#include "checksum.h"
+#include "copy.h"
 #include "engine.h"
 #include "file.h"
 #include "gpu.h"
 #include "mailbox.h"
+#include "plot.h"
 #include "request.h"
 #include "store.h"
 #include "transfer.h"
@@ -46,12 +49,23 @@ PyMODINIT_FUNC PyInit__native(void)
     PyObject *module = PyModule_Create(&module_definition);
     if (!module)
         return NULL;
-    if (PyModule_AddStringConstant(module, "__version__", ferry_version()) < 0 ||
-        buffer_add_to_module(module) < 0 || engine_add_to_module(module) < 0 ||
-        file_add_to_module(module) < 0 || mailbox_add_to_module(module) < 0 ||
-        request_add_to_module(module) < 0 || store_add_to_module(module) < 0 ||
-        writer_add_to_module(module) < 0 || adamw_add_to_module(module) < 0 ||
-        gpu_add_to_module(module) < 0 || transfers_init() < 0 || register_exit_handler() < 0)
+    static int (*const parts[])(PyObject *) = {adamw_add_to_module,
+                                               buffer_add_to_module,
+                                               checksum_add_to_module,
+                                               copy_add_to_module,
+                                               engine_add_to_module,
+                                               file_add_to_module,
+                                               gpu_add_to_module,
+                                               mailbox_add_to_module,
+                                               plot_add_to_module,
+                                               request_add_to_module,
+                                               store_add_to_module,
+                                               writer_add_to_module,
+                                               NULL};
+    int rc = PyModule_AddStringConstant(module, "__version__", ferry_version());
+    for (size_t i = 0; rc >= 0 && parts[i]; i++)
+        rc = parts[i](module);
+    if (rc < 0 || transfers_init() < 0 || register_exit_handler() < 0)
         Py_CLEAR(module);
     return module;
 }

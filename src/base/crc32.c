@@ -1,5 +1,3 @@
-#include "base/crc32.h"
-
 #include <zlib.h>
 #ifdef FERRY_HAS_ISAL
 #include <isa-l/crc.h>
@@ -18,7 +16,8 @@ uint32_t ferry_crc32(uint32_t crc, const void *data, size_t size)
 #endif
 }
 
-uint32_t ferry_crc32_share(uint32_t piece_crc, uint64_t bytes_after)
+uint32_t ferry_crc32_combine(uint32_t first, uint32_t second, uint64_t second_size)
 {
-    return bytes_after ? (uint32_t)crc32_combine(piece_crc, 0, (z_off_t)bytes_after) : piece_crc;
+    return second_size ? (uint32_t)crc32_combine(first, second, (z_off_t)second_size)
+                       : first ^ second;
 }

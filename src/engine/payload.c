@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/arithmetic.h"
-#include "base/crc32.h"
 #include "base/error.h"
 #include "engine/gpu_steps.h"
 #include "memory/copy.h"
@@ -18,10 +17,11 @@ static char *staged(const ferry_job *job, uint64_t offset)
     return job->staging + (offset - job->block.offset);
 }
 
+/* A region's CRC is the XOR of its pieces', each shifted past the bytes after it, in any order. */
 static void add_checksum(const ferry_span *piece, uint32_t crc)
 {
     const ferry_region *region = piece->region;
-    __atomic_fetch_xor(region->checksum, ferry_crc32_share(crc, region->end - piece->end),
+    __atomic_fetch_xor(region->checksum, ferry_crc32_combine(crc, 0, region->end - piece->end),
                        __ATOMIC_RELAXED);
 }
 

@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "memory/copy.h"
 #include "os/process.h"
-#include "parts/copy.h"
 
 #define STEP FERRY_MIB
 #define WORTH_A_THREAD (8 * FERRY_MIB)

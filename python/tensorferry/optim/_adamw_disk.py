@@ -13,8 +13,8 @@ from ._adamw_bounce import Bounce, is_plain
 from ._swapping import local_shard
 
 if TYPE_CHECKING:
-    from .._native_adamw import AdamW as Pipeline
-    from .._native_adamw import _Range, _Settings, _Update
+    from .._native import AdamW as Pipeline
+    from .._native import _Range, _Settings, _Update
 else:
     from .._native import AdamW as Pipeline
 
