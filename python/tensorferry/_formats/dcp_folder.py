@@ -25,7 +25,7 @@ METADATA = ".metadata"
 CRC_ATTRIBUTE = "tensorferry_crc32"
 
 _METADATA_NAME = re.compile(r"(__\d+)?\.metadata")
-_DATA_NAME = r"__\d+_[0-9a-f]+\.distcp"  # Ours and torch's alike.
+_DATA_NAME = r"__\d+_\d+\.distcp"  # Ours and torch's alike.
 # It follows the pickle, where pickle.load never looks.
 _SEAL_MAGIC = b"\ntensorferry crc32 "
 _SEAL_SIZE = len(_SEAL_MAGIC) + 8
@@ -41,7 +41,7 @@ def metadata_names(folder: Path) -> list[str]:
 
 
 def new_data_name(rank: int) -> str:
-    return f"__{rank}_{os.urandom(8).hex()}.distcp"
+    return f"__{rank}_{int.from_bytes(os.urandom(8))}.distcp"
 
 
 def data_path(folder: Path, name: object) -> Path:
@@ -89,8 +89,12 @@ class Save:
         self._folder = folder
         self._fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         self._close = weakref.finalize(self, os.close, self._fd)
-        self._remove_leftovers()
-        self._lock(fcntl.LOCK_SH)
+        try:
+            self._remove_leftovers()
+            self._lock(fcntl.LOCK_SH)
+        except BaseException:
+            self.end()  # Or the error's traceback would keep every later save waiting.
+            raise
 
     def publish(self, name: str, pickled: bytes, durable: bool) -> None:
         """Replace a metadata file, then remove what only the old checkpoint needed."""

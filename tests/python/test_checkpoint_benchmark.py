@@ -1,0 +1,39 @@
+"""The checkpoint benchmark runs, and checks its results. Speeds are never asserted."""
+
+import dataclasses
+
+import pytest
+
+from benchmarks import checkpoints, checkpoints_libraries
+from benchmarks.jobs import WrongBytesError
+
+
+def run(tmp_path, *rows):
+    options = ["--size", "2M", "--count", "20", "--rounds", "1", "--peers", "--rows"]
+    checkpoints.main(["--dir", str(tmp_path), *options, *rows])
+
+
+def test_each_kind_of_row_is_printed(tmp_path, capsys):
+    run(tmp_path, "save-dcp", "small-load-torch", "warm-safetensors", "stall-torch", "memory-async")
+    lines = [line.split("|")[1:3] for line in capsys.readouterr().out.splitlines()]
+    found = {tuple(map(str.strip, line)) for line in lines}
+    assert found >= {
+        ("Save", "dcp"),
+        ("Cold load, 20 small", "torch"),
+        ("Warm load", "safetensors"),
+        ("0.0021 GB", "async"),
+    }
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("row", ["save-torch", "load-torch"])
+def test_wrong_bytes_stop_the_run(tmp_path, monkeypatch, row):
+    ours = checkpoints_libraries.OURS["torch"]
+
+    def save_wrongly(state, path):
+        ours.save({name: -tensor for name, tensor in state.items()}, path)
+
+    wrong = dataclasses.replace(ours, save=save_wrongly)
+    monkeypatch.setitem(checkpoints_libraries.OURS, "torch", wrong)
+    with pytest.raises(WrongBytesError):
+        run(tmp_path, row)
