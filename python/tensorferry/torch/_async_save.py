@@ -7,14 +7,14 @@ import mmap
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._formats.memory import PAGE
 from .._formats.zip_writer import LARGE
-from .._native import open_replacement
+from .._native import copy_many, open_replacement
 from .._torch_memory import locate
 from . import _async_save_queue as queue
 from ._safetensors import save_file
@@ -25,8 +25,23 @@ if TYPE_CHECKING:
     from .._native import _Path
 
 _ALIGNMENT = 64
+_COPIED_AT_ONCE = 1 << 30  # Ctrl-C is heard in between.
 # Memory from earlier snapshots. Fresh pages would cost several times the copy itself.
 _idle: list[mmap.mmap] = []
+
+
+class _Copy(NamedTuple):
+    """A tensor's place in a snapshot."""
+
+    offset: int
+    dtype: torch.dtype
+    shape: torch.Size
+
+    def tensor_in(self, memory: mmap.mmap) -> Tensor:
+        if not (count := self.shape.numel()):
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        flat = torch.frombuffer(memory, dtype=self.dtype, count=count, offset=self.offset)
+        return flat.view(self.shape)
 
 
 def async_save(
@@ -56,9 +71,8 @@ def async_save(
 
         def write_and_release() -> None:
             try:
-                write(copies)
+                write([copy.tensor_in(memory) for copy in copies])
             finally:
-                copies.clear()
                 _release(memory)
 
         return queue.start(target, write_and_release)
@@ -94,26 +108,26 @@ def _as_safetensors(obj: object, path: str, metadata: Mapping[str, str] | None) 
     return [tensor.detach() for tensor in obj.values()], write
 
 
-def _snapshot(sources: Sequence[Tensor]) -> tuple[mmap.mmap, list[Tensor]]:
+def _snapshot(sources: Sequence[Tensor]) -> tuple[mmap.mmap, list[_Copy]]:
     """Large copies start on a page, as their records will, so they need no staging."""
-    offsets, end = [], 0
+    copies, end = [], 0
     for source in sources:
-        end += -end % (PAGE if source.nbytes >= LARGE else _ALIGNMENT)
-        offsets.append(end)
-        end += source.nbytes
+        size = source.nbytes
+        end += -end % (PAGE if size >= LARGE else _ALIGNMENT)
+        copies.append(_Copy(end, source.dtype, source.shape))
+        end += size
     memory = _acquire(end)
-    copies = [
-        _tensor_in(memory, offset, source).copy_(source)
-        for source, offset in zip(sources, offsets, strict=True)
-    ]
+    view, pairs, copied = memoryview(memory), [], 0
+    for source, copy in zip(sources, copies, strict=True):
+        if source.is_cpu and source.is_contiguous() and not (source.is_conj() or source.is_neg()):
+            pairs.append((view[copy.offset : copy.offset + source.nbytes], source))
+        else:
+            copy.tensor_in(memory).copy_(source)
+        if copy.offset - copied >= _COPIED_AT_ONCE:
+            copy_many(pairs)
+            pairs, copied = [], copy.offset
+    copy_many(pairs)
     return memory, copies
-
-
-def _tensor_in(memory: mmap.mmap, offset: int, like: Tensor) -> Tensor:
-    if not (count := like.numel()):
-        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
-    flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=offset)
-    return flat if like.dim() == 1 else flat.view(like.shape)
 
 
 def _acquire(size: int) -> mmap.mmap:
