@@ -9,6 +9,8 @@ add_library(test_support OBJECT ${support_sources})
 target_include_directories(test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_support PUBLIC tensorferry_static ${cmocka_library})
 target_link_options(test_support PUBLIC ${wrapped})
+# Under a sanitizer the linker takes the fake driver's calls for references to the wrappers.
+set_target_properties(test_support PROPERTIES C_VISIBILITY_PRESET default)
 if(NOT FERRY_URING)
   target_compile_definitions(test_support PRIVATE BUILT_WITHOUT_URING)
 endif()
