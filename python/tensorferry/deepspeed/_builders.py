@@ -63,7 +63,7 @@ def _require(owner: object, *names: str) -> None:
         getattr(owner, name)
 
 
-def _descendants(parent: type) -> Iterator[type]:
+def _descendants(parent: type[object]) -> Iterator[type[object]]:
     for child in parent.__subclasses__():
         yield child
         yield from _descendants(child)
