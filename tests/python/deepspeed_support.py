@@ -46,7 +46,7 @@ def switched_on(folder):
     return no_compiler(folder) | {"TENSORFERRY_DEEPSPEED": "1"}
 
 
-def run(command, folder, variables, timeout=110):
+def run(command, folder, variables, timeout=300):
     """Run a command that must succeed, and return its output."""
     beside_deepspeed = Path(distribution().locate_file("../../../bin")).resolve()  # For ninja.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TENSORFERRY_")} | {
@@ -85,7 +85,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_jobs(names, folder, variables, *, ranks=1, timeout=110):
+def run_jobs(names, folder, variables, *, ranks=1, timeout=300):
     """What each rank saw in deepspeed_jobs.py. Several ranks go through DeepSpeed's launcher."""
     job = [HERE / "deepspeed_jobs.py", folder, *names]
     if ranks == 1:

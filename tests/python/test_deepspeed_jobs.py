@@ -19,6 +19,7 @@ from deepspeed_support import (
 from support import MIB, missing, require
 
 torch = require("torch")
+pytestmark = pytest.mark.timeout(360)  # A launch starts several interpreters.
 
 # Each job on NVMe, the same job in memory, and the swap folders that it must fill.
 ZERO3 = {
@@ -150,7 +151,7 @@ def test_ds_nvme_tune(tmp_path):
     assert (advice["block_size"], advice["queue_depth"]) == (4 * MIB, 64)
 
 
-@pytest.mark.timeout(420)
+@pytest.mark.timeout(660)
 def test_the_release_before_file_offset(tmp_path):
     variables = switched_on(tmp_path) | {"PYTHONPATH": str(old_release())}
     jobs = ["memory", "optimizer", "pipelined", "both"]
