@@ -48,7 +48,9 @@ def _look_up_code(dtype: np.dtype[Any]) -> str | None:
 @functools.cache
 def _look_up_dtype(code: str) -> np.dtype[Any]:
     if code in _FROM_ML_DTYPES:
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), _FROM_ML_DTYPES[code]))
+        package = importlib.import_module("ml_dtypes")
+        dtype: np.dtype[Any] = np.dtype(getattr(package, _FROM_ML_DTYPES[code]))
+        return dtype
     return np.dtype(_BUILT_IN[code])
 
 

@@ -62,8 +62,8 @@ def identify(head: bytes | bytearray) -> Kind:
     if head[257:262] == b"ustar":
         return Kind.TAR
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    for prefixes, kind in _TEXT:
-        if text.startswith(prefixes) and 0 not in head:
+    for openings, kind in _TEXT:
+        if text.startswith(openings) and 0 not in head:
             return kind
     return Kind.UNKNOWN
 

@@ -75,7 +75,7 @@ class SafetensorsReader:
 
 def _read_header(file: File, path: str) -> Header:
     size = file.size
-    head = read_bytes(file, 0, min(size, HEAD_BYTES))
+    head = bytes(read_bytes(file, 0, min(size, HEAD_BYTES)))
     length = int.from_bytes(head[:LENGTH_BYTES], "little")
     opens_like_json = head[LENGTH_BYTES:].lstrip()[:1] in (b"{", b"")
     if opens_like_json and length <= min(size - LENGTH_BYTES, MOST_HEADER_BYTES):
@@ -87,7 +87,7 @@ def _read_header(file: File, path: str) -> Header:
     if size < LENGTH_BYTES:
         problem = f"the file is truncated: {size} bytes are too few for a safetensors file"
     elif not opens_like_json:
-        problem = f"not a safetensors file, or a damaged one: it starts with {bytes(head[:16])!r}"
+        problem = f"not a safetensors file, or a damaged one: it starts with {head[:16]!r}"
     elif length > MOST_HEADER_BYTES:
         problem = f"the header length, {length:,}, is past the limit of {MOST_HEADER_BYTES:,} bytes"
     else:
