@@ -290,7 +290,7 @@ def test_memory_is_bounded_owned_and_given_back(path):
     allowance = staging + 32 * MIB
     assert peak_growth(lambda: save(state, path)) < allowance
     assert peak_growth(lambda: ferry.verify(path)) < allowance
-    del state
+    state.clear()
     kept = []
     assert peak_growth(lambda: kept.extend(load(path))) < 8 * staging + allowance
     save([torch.zeros(staging // 4)], path)
