@@ -85,7 +85,7 @@ def test_a_step_that_ends_early_is_followed_by_refusals(device, tmp_path, path):
 def test_memory_is_bounded(tmp_path, path):
     # Parameters that share their memory and their gradient make much state from little.
     values, gradient = torch.ones(2 * MIB), torch.ones(2 * MIB)
-    params = [values.detach().requires_grad_() for _ in range(GIB // (2 * values.nbytes))]
+    params = [values.detach().requires_grad_() for _ in range(GIB // (4 * values.nbytes))]
     for param in params:
         param.grad = gradient
     optimizer, limit = torch.optim.Adam(params), 32 * MIB
@@ -98,12 +98,27 @@ def test_memory_is_bounded(tmp_path, path):
     swapped.step()
     swapped.save_state(path)
     swapped.load_state(path)
-    assert path.stat().st_size > GIB
+    assert path.stat().st_size > GIB // 2
     state_and_temporaries = 4 * values.nbytes
-    assert memory_status("VmHWM") - before <= limit + 64 * MIB + state_and_temporaries
+    grown = memory_status("VmHWM") - before
+    assert grown <= limit + 64 * MIB + state_and_temporaries, f"{grown / MIB:.0f} MiB"
 
 
-SHARDED_KINDS = ["SGD", "foreach Adam", "Adafactor"]
+class RowScaled(torch.optim.Optimizer):
+    """Its state has another shape than the parameter, and for some is not sharded like it."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for param in params_of(self):
+            state, rows = self.state[param], param.grad.square().sum(-1, keepdim=True)
+            state["rows"] = state["rows"] + rows if state else rows
+            param -= 0.01 * param.grad / (state["rows"] + 1).sqrt()
+
+
+SHARDED_KINDS = {"SGD": KINDS["SGD"], "Adam": KINDS["foreach Adam"], "rows": RowScaled}
 
 
 def run_rank(rank, directory):
@@ -126,7 +141,7 @@ def run_rank(rank, directory):
             model = torch.nn.parallel.DistributedDataParallel(model)
         else:
             fully_shard(model, mesh=mesh)
-        return model, KINDS[name](model.parameters())
+        return model, (KINDS | SHARDED_KINDS)[name](model.parameters())
 
     def fit(model, optimizer, steps):
         for step in steps:

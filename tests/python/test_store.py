@@ -195,7 +195,7 @@ def test_read_only_directory(tmp_path):
         os.chmod(".", 0o755)
         if os.geteuid() == 0:
             os.setuid(65534)
-        with pytest.raises(PermissionError, match="swap file.*'locked'"):
+        with pytest.raises(PermissionError, match=r"swap file.*'locked'"):
             ferry.Store("locked")
 
     fork(as_an_ordinary_user)()

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from .._native import Request
+from ._offload_heap import HeapWatch
 from ._offload_shelf import Arrival, Shelf, Swapped
 
 _Subject = TypeVar("_Subject")
@@ -62,6 +63,7 @@ class Conveyor:
         waiting = deque(self._batches(items))
         reading: deque[Batch[_Subject]] = deque()
         writing: deque[Batch[_Subject]] = deque()
+        heap = HeapWatch()
         try:
             while waiting or reading:
                 self._read_ahead(waiting, reading, writing)
@@ -71,6 +73,8 @@ class Conveyor:
                 writing[-1].size = 0
                 work(writing[-1])
                 writing[-1].arrivals.clear()
+                arriving = sum(each.stored_bytes for batch in reading for each in batch.arrivals)
+                heap.tidy(arriving + sum(batch.size for batch in writing))
             for batch in writing:
                 batch.wait()
         except BaseException:

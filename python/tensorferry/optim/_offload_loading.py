@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import FormatError
+from .._native import empty
+from ..torch._tensors import tensor_over
 from ._offload_pieces import check_group, probe_state
 from ._offload_shelf import Route, Sharding, Swapped, can_swap, leaves, mapped
 from ._state_file import OnDisk, StateReader
@@ -168,7 +170,10 @@ def read_sources(batch: Iterable[Incoming], file: StateReader | None) -> dict[An
 
 
 def _empty(saved: OnDisk) -> Tensor:
-    return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
+    size = math.prod(saved.shape) * saved.dtype.itemsize
+    if not size:
+        return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
+    return tensor_over(memoryview(empty(size)), saved.dtype, saved.shape)
 
 
 def restore(incoming: Incoming, shards: Mapping[Any, Tensor]) -> Any:

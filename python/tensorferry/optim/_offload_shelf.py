@@ -86,6 +86,7 @@ class Swapped:
 
     key: int
     stored_bytes: int
+    lead: int  # Where in a page it started. Reading it back to the same place needs no copy.
     dtype: torch.dtype
     shape: tuple[int, ...]  # Of the local shard.
     stride: tuple[int, ...]
@@ -151,7 +152,7 @@ class Shelf:
     def fetch(self, wanted: Sequence[Swapped]) -> Iterator[Arrival]:
         """Start reading. Host tensors share a buffer of huge pages, which goes with the last."""
         on_host = [s for s in wanted if not _is_reached_directly(s.device, s.stored_bytes)]
-        rest = memoryview(empty(sum(_in_pages(each.stored_bytes) for each in on_host)))
+        rest = memoryview(empty(sum(_in_pages(s.lead + s.stored_bytes) for s in on_host)))
         for each in wanted:
             memory: _Memory
             if _is_reached_directly(each.device, each.stored_bytes):
@@ -160,7 +161,8 @@ class Shelf:
                 )
                 memory = _flat(shard)
             else:
-                memory, rest = rest[: each.stored_bytes], rest[_in_pages(each.stored_bytes) :]
+                end = each.lead + each.stored_bytes
+                memory, rest = rest[each.lead : end], rest[_in_pages(end) :]
                 shard = _over(memory, each.dtype, each.shape, each.stride)
             yield Arrival(each, memory, shard, self.store.get(each.key, memory))
 
@@ -183,6 +185,7 @@ class Shelf:
         swapped = Swapped(
             key,
             size,
+            shard.data_ptr() % _PAGE if shard.is_cpu and not _is_padded(size) else 0,
             shard.dtype,
             tuple(shard.shape),
             shard.stride(),
