@@ -58,6 +58,7 @@ def test_a_step_that_ends_early_is_followed_by_refusals(device, tmp_path, path):
         os.kill(os.getpid(), signal.SIGINT)
         threading.Timer(0.2, setattr, (device, "stalled", False)).start()
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     device.stalled = True
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
@@ -115,7 +116,7 @@ class RowScaled(torch.optim.Optimizer):
         for param in params_of(self):
             state, rows = self.state[param], param.grad.square().sum(-1, keepdim=True)
             state["rows"] = state["rows"] + rows if state else rows
-            param -= 0.01 * param.grad / (state["rows"] + 1).sqrt()
+            local_shard(param).sub_(local_shard(param.grad) / (local_shard(state["rows"]) + 99))
 
 
 SHARDED_KINDS = {"SGD": KINDS["SGD"], "Adam": KINDS["foreach Adam"], "rows": RowScaled}

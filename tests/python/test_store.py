@@ -234,6 +234,7 @@ def test_failures_and_interruptions(device, tmp_path):
     with pytest.raises(OSError, match="the value was lost"):
         value_of(store, "k")
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with device.stall():
         request = store.put("k", noise(MIB))
         with pytest.raises(TimeoutError):
