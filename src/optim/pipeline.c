@@ -154,18 +154,20 @@ static int finish_visit(progress *run, size_t slot)
 
 static int visit_all(progress *run)
 {
+    const size_t slot_count = run->slot_count;
+    assert(slot_count >= FEWEST_BUFFERS / FERRY_ADAMW_PARTS);
     /* Half of the slots read ahead, which leaves the other half to write behind. */
-    const size_t read_ahead = run->pass->writes_back ? run->slot_count / 2 : run->slot_count;
+    const size_t read_ahead = run->pass->writes_back ? slot_count / 2 : slot_count;
     const size_t piece_count = run->pass->pieces->count;
     size_t begun = 0, finished = 0;
     int rc = 0;
     while (rc == 0 && (run->next_piece < piece_count || finished < begun)) {
         if (run->next_piece < piece_count && begun - finished < read_ahead)
-            rc = begin_visit(run, begun++ % run->slot_count);
+            rc = begin_visit(run, begun++ % slot_count);
         else
-            rc = finish_visit(run, finished++ % run->slot_count);
+            rc = finish_visit(run, finished++ % slot_count);
     }
-    for (size_t slot = 0; rc == 0 && slot < run->slot_count; slot++)
+    for (size_t slot = 0; rc == 0 && slot < slot_count; slot++)
         rc = await_slot(run, slot);
     return rc;
 }
@@ -190,7 +192,6 @@ int ferry_pipeline_run(ferry_pipeline *pipeline, const ferry_pass *pass)
     progress run = {.pipeline = pipeline, .pass = pass};
     run.slot_size = ferry_max(1, __builtin_popcount(all_parts));
     run.slot_count = pipeline->buffer_count / run.slot_size;
-    assert(run.slot_count >= FEWEST_BUFFERS / FERRY_ADAMW_PARTS);
 
     int rc = 0;
     for (size_t i = 0; rc == 0 && i < pipeline->buffer_count; i++)
