@@ -64,9 +64,9 @@ def read_metadata(path: Path) -> memoryview:
     """The pickle in a metadata file, checked if it was we who wrote it."""
     data = memoryview(_contents(path))
     pickled = data[:-_SEAL_SIZE]
-    if data[-_SEAL_SIZE:-8] != _SEAL_MAGIC:
+    if bytes(data[-_SEAL_SIZE:-8]) != _SEAL_MAGIC:
         return data
-    if data[-_SEAL_SIZE:] != _seal(pickled):
+    if bytes(data[-_SEAL_SIZE:]) != _seal(pickled):
         raise ChecksumError(f"{path}: the metadata does not match its checksum")
     return pickled
 

@@ -50,7 +50,7 @@ def read_bytes_item(extent: Extent, crc: object) -> memoryview:
     if crc is not None:
         if crc != crc32(data):
             raise ChecksumError(f"{extent.label} does not match its checksum")
-    elif data[:4] == LOCAL_MAGIC:
+    elif bytes(data[:4]) == LOCAL_MAGIC:
         archive = Archive(Extent(extent.file, extent.label, 0, len(data), [(0, data)]))
         for name in () if archive.is_compressed else archive.records:
             archive.read(name)

@@ -83,7 +83,7 @@ def _check_file(file: File, path: Path, entries: list[_Entry]) -> int:
                     raise ChecksumError(f"{extent.label} does not match its checksum")
                 checksummed += 1
             elif not fields.get("transform_descriptors") and (
-                is_tensor or extent.read(extent.start, min(size, 4)) == LOCAL_MAGIC
+                is_tensor or bytes(extent.read(extent.start, min(size, 4))) == LOCAL_MAGIC
             ):
                 archives.append(Archive(extent))
         check_records(*archives)

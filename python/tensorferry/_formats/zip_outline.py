@@ -57,7 +57,7 @@ class _Outliner(pickle._Unpickler):
         return self._makers[maker]
 
     def persistent_load(self, pid: Any) -> Storage:
-        return Storage(*pid[:5])  # type: ignore[return-value]
+        return Storage(*pid[:5])
 
     def get_extension(self, code: int) -> None:
         self.stack.append(Inert)

@@ -134,7 +134,7 @@ class Archive:
         offset: int = record.header_offset + record.header_size + extra_size
         if (
             (magic, method, name_size) != (layout.LOCAL_MAGIC, record.method, len(record.full_name))
-            or header[layout.LOCAL.size :] != record.full_name
+            or bytes(header[layout.LOCAL.size :]) != record.full_name
             or offset + record.stored_size > record.limit
         ):
             raise self.extent.damaged(f"the header of {record.name!r} contradicts the directory")

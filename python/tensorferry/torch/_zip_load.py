@@ -53,7 +53,7 @@ def is_plain(archive: Archive) -> bool:
     if archive.is_compressed:
         return False
     if "byteorder" in archive.records:
-        return archive.read("byteorder") == sys.byteorder.encode()
+        return archive.read("byteorder") == memoryview(sys.byteorder.encode())
     assumed = torch.serialization.get_default_load_endianness()
     return sys.byteorder == "little" and assumed is not torch.serialization.LoadEndianness.BIG
 
