@@ -11,6 +11,7 @@
 #include "engine/fork.h"
 #include "engine/options.h"
 #include "engine/schedule.h"
+#include "engine/settings.h"
 #include "gpu/gds.h"
 #include "os/wait.h"
 
@@ -90,7 +91,7 @@ int ferry_engine_resolve(ferry_engine **engine)
         return 0;
     ferry_engine_options options;
     ferry_engine *made = NULL;
-    int rc = ferry_options_from_environment(&options);
+    int rc = ferry_settings_of_default_engine(&options);
     if (rc == 0)
         rc = ferry_engine_create(&options, &made);
     if (rc < 0)

@@ -101,7 +101,12 @@ static uint64_t parse(const knob *which, const char *text)
 
 static int reject_text(const char *label, const knob *which, const char *text)
 {
-    return ferry_reject(-EINVAL, NULL, "%s must be %s, not '%.80s'", label, which->range, text);
+    char shown[81];
+    size_t length = strnlen(text, sizeof shown - 1);
+    for (size_t i = 0; i < length; i++) /* The message stays one line. */
+        shown[i] = (char)((unsigned char)text[i] < ' ' ? '?' : text[i]);
+    shown[length] = '\0';
+    return ferry_reject(-EINVAL, NULL, "%s must be %s, not '%s'", label, which->range, shown);
 }
 
 /* label is what the user called it. */
@@ -147,7 +152,6 @@ int ferry_engine_options_set(ferry_engine_options *options, const char *name, co
 
 int ferry_options_from_environment(ferry_engine_options *options)
 {
-    *options = (ferry_engine_options){.struct_size = sizeof *options};
     int rc = 0;
     for (const knob *which = knobs; rc == 0 && which < knobs_end; which++) {
         const char *text = secure_getenv(which->variable);

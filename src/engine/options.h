@@ -7,6 +7,7 @@
 /* Check the caller's options (NULL for none) and fill in the defaults that are fixed. */
 int ferry_options_resolve(const ferry_engine_options *given, ferry_engine_options *options);
 
+/* Set the fields for which there is a TENSORFERRY_ variable. */
 int ferry_options_from_environment(ferry_engine_options *options);
 
 int ferry_check_switch(const char *name, ferry_switch value);
