@@ -5,7 +5,7 @@ add_executable(tensorferry_cli ${sources})
 set_target_properties(tensorferry_cli PROPERTIES
   OUTPUT_NAME tensorferry
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-target_link_libraries(tensorferry_cli PRIVATE tensorferry_static Threads::Threads)
+target_link_libraries(tensorferry_cli PRIVATE tensorferry_static Threads::Threads m)
 
 if(SKBUILD)
   install(TARGETS tensorferry_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})

@@ -2,7 +2,6 @@
 
 #include <stdio.h>
 
-#include "json.h"
 #include "text.h"
 
 /* The path that most bytes took. */
@@ -91,7 +90,7 @@ static void write_figures(json_writer *json, const workload *work, operation whi
     json_end_object(json);
 }
 
-static void write_workload(json_writer *json, const workload *work)
+void bench_write_workload(json_writer *json, const workload *work)
 {
     json_begin_object(json, "workload");
     json_begin_array(json, "directories");
@@ -134,7 +133,7 @@ void bench_report_json(const workload *work, const measurement *result)
     for (operation which = 0; which < OPERATION_COUNT; which++)
         write_figures(&json, work, which, &result->operations[which]);
     json_end_array(&json);
-    write_workload(&json, work);
+    bench_write_workload(&json, work);
     write_engine(&json, &result->engine);
     json_string(&json, "fallback_reason", result->fallback_reason);
     json_string(&json, "version", ferry_version());

@@ -3,5 +3,7 @@
 #define CLI_COMMANDS_H
 
 int bench_main(int argc, char **argv);
+int doctor_main(int argc, char **argv);
+int tune_main(int argc, char **argv);
 
 #endif

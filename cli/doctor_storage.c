@@ -161,8 +161,8 @@ void check_free_space(findings *all, const scratch_file *file)
     const char *remedy = "Remove some files, or choose another directory. Replacing a checkpoint "
                          "needs room for the old one and the new.";
     if (free_bytes < UINT64_C(2) * ROUND_TRIP_BYTES)
-        finding_say(finding_judge(found, VERDICT_FAILED, remedy),
-                    "not enough space in '%s': only ", all->directory);
+        finding_say(finding_judge(found, VERDICT_FAILED, remedy), "not enough space in '%s': only ",
+                    all->directory);
     else if (free_bytes < LITTLE_SPACE)
         finding_say(finding_judge(found, VERDICT_WARNING, remedy), "only ");
     finding_say(found, "%s of %s is free", text_of_size(free_bytes).text,

@@ -38,7 +38,8 @@ static const char *explain_uring(finding *found, int error)
         return "The next backend is used. For io_uring, run Linux 5.11 or later, built with it.";
     if (!has_seccomp_filter())
         return "The next backend is used. SELinux or AppArmor may deny it: see the audit log.";
-    finding_say(found, "; %sa seccomp filter %s it", error == ENOSYS ? "the kernel lacks it or " : "",
+    finding_say(found, "; %sa seccomp filter %s it",
+                error == ENOSYS ? "the kernel lacks it or " : "",
                 error == ENOSYS ? "hides" : "probably denies");
     return "The next backend is used. Docker's default seccomp profile blocks io_uring: use one "
            "that allows io_uring_setup, io_uring_enter and io_uring_register.";

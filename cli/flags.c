@@ -60,6 +60,13 @@ const char *flag_set_size(const flag *self, void *field, const char *text)
     return NULL;
 }
 
+const char *flag_set_text(const flag *self, void *field, const char *text)
+{
+    (void)self;
+    *(const char **)field = text;
+    return *text ? NULL : "it is empty";
+}
+
 static void print_help(const command_syntax *syntax)
 {
     printf("Usage: tensorferry %s %s [FLAG...]\n\n%s", syntax->name, syntax->operands,
@@ -68,6 +75,10 @@ static void print_help(const command_syntax *syntax)
         printf("\n%s:\n", group->title);
         for (const flag *row = group->flags; row->name; row++) {
             int width = printf("  --%s %s", row->name, row->placeholder ? row->placeholder : "");
+            if (width >= HELP_COLUMN) {
+                putchar('\n');
+                width = 0;
+            }
             printf("%*s%s\n", HELP_COLUMN - width, "", row->help);
         }
     }
@@ -149,6 +160,11 @@ static bool takes_as_value(const typed_flag *typed, const char *next)
     return !typed->negated && is_one_of(next, words);
 }
 
+static bool continues_list(const flag *row, const char *next)
+{
+    return row->placeholder && strstr(row->placeholder, "...") && next[0] != '-';
+}
+
 static int apply(const typed_flag *typed, const char *value)
 {
     const flag *row = typed->row;
@@ -192,6 +208,8 @@ int flags_parse(const command_syntax *syntax, int argc, char **argv, command_lin
             else if (i + 1 < argc && takes_as_value(&typed, argv[i + 1]))
                 value = argv[++i];
             int status = apply(&typed, value);
+            while (status == STATUS_OK && i + 1 < argc && continues_list(typed.row, argv[i + 1]))
+                status = apply(&typed, argv[++i]);
             if (status != STATUS_OK)
                 return status;
         }

@@ -12,8 +12,9 @@ typedef struct flag flag;
 typedef const char *flag_setter(const flag *self, void *field, const char *text);
 
 struct flag {
-    const char *name;        /**< With dashes between words. Underscores match them too. */
-    const char *placeholder; /**< The value's name in the help. NULL makes it a switch. */
+    const char *name; /**< With dashes between words. Underscores match them too. */
+    /** The value's name in the help. NULL makes it a switch, and "..." at its end a list. */
+    const char *placeholder;
     const char *help;
     flag_setter *set; /**< A bare switch passes "on", and its --no- form "off". */
     size_t offset;    /**< Of the field in its group's target. */
@@ -22,6 +23,7 @@ struct flag {
 
 flag_setter flag_set_bool;  /**< The field is a bool. */
 flag_setter flag_set_count; /**< The field is an unsigned. */
+flag_setter flag_set_text;  /**< The field is a const char *. */
 flag_setter flag_set_size;  /**< The field is a uint64_t. */
 
 typedef struct flag_group {

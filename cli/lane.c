@@ -12,7 +12,7 @@
 
 enum { READ_BACK_BYTES = 1 << 20 };
 
-typedef struct lane {
+struct lane {
     scoreboard *board;
     size_t index;
     const char *directory;
@@ -22,18 +22,11 @@ typedef struct lane {
     scratch_file scratch;
     unsigned char *data;
     unsigned char *on_gpu; /* If not NULL, this is moved, and data only fills and checks it. */
-} lane;
-
-size_t scoreboard_bytes(const workload *work)
-{
-    size_t transfers = ((size_t)work->loops + 1) * OPERATION_COUNT;
-    return sizeof(scoreboard) + transfers * workload_lanes(work) * sizeof(sample);
-}
-
-sample *scoreboard_samples(scoreboard *board, unsigned loop, operation which)
-{
-    return &board->samples[((size_t)loop * OPERATION_COUNT + which) * workload_lanes(board->work)];
-}
+    pattern bytes;
+    uint64_t refills;
+    lane_routine *routine;
+    void *context;
+};
 
 static uint64_t now_ns(clockid_t clock)
 {
@@ -160,26 +153,46 @@ static void download(const lane *self)
         require_gpu(ferry_gpu_copy(self->data, self->on_gpu, self->size));
 }
 
-static void run_loop(const lane *self, unsigned loop)
+void lane_refill(lane *self)
+{
+    self->bytes =
+        pattern_derive(pattern_derive(self->board->run_pattern, self->index), self->refills++);
+    pattern_fill(self->bytes, self->data, self->size);
+    upload(self);
+}
+
+void lane_write(lane *self, unsigned loop)
 {
     const workload *work = self->board->work;
-    pattern bytes = pattern_derive(pattern_derive(self->board->run_pattern, self->index), loop);
-
-    pattern_fill(bytes, self->data, self->size);
-    upload(self);
     if (work->new_files && (ftruncate(self->scratch.fd, 0) < 0 || fsync(self->scratch.fd) < 0))
         crew_fail("cannot empty a file in '%s': %s", self->directory, strerror(errno));
     time_transfer(self, loop, OPERATION_WRITE);
-    if (work->validate) {
-        validate_file(self, bytes);
+    if (work->validate)
+        validate_file(self, self->bytes);
+}
+
+void lane_read(lane *self, unsigned loop)
+{
+    const bool validates = self->board->work->validate;
+    if (validates) {
         invert(self->data, self->size);
         upload(self);
     }
     time_transfer(self, loop, OPERATION_READ);
-    if (work->validate) {
+    if (validates) {
         download(self);
-        require_match(self, OPERATION_READ, bytes, 0, self->data, self->size);
+        require_match(self, OPERATION_READ, self->bytes, 0, self->data, self->size);
     }
+}
+
+bool lane_restart_engine(lane *self, const ferry_engine_options *options)
+{
+    const workload *work = self->board->work;
+    ferry_engine_options all = *options;
+    if (work->gpu)
+        all.gds = work->gds ? FERRY_ON : FERRY_OFF;
+    ferry_engine_free(self->engine);
+    return ferry_engine_create(&all, &self->engine) == 0;
 }
 
 /* Only the workers touch CUDA, because it does not survive a fork. */
@@ -188,10 +201,15 @@ static void *allocate_on_gpu(const lane *self, size_t size)
     const workload *work = self->board->work;
     int count = 0;
     require_gpu(ferry_gpu_count(&count));
-    if (work->processes > (unsigned)count)
+    unsigned gpu = work->gpu_of_directory
+                       ? work->gpu_of_directory[self->index % work->directory_count]
+                       : (unsigned)(self->index / work->directory_count);
+    if (work->gpu_of_directory && gpu >= (unsigned)count)
+        crew_fail("'%s' goes with GPU %u, and CUDA has %d", self->directory, gpu, count);
+    if (!work->gpu_of_directory && work->processes > (unsigned)count)
         crew_fail("%u processes need a GPU each, and CUDA has %d", work->processes, count);
     void *memory = NULL;
-    require_gpu(ferry_gpu_alloc((int)(self->index / work->directory_count), size, &memory));
+    require_gpu(ferry_gpu_alloc((int)gpu, size, &memory));
     if (work->gds && size)
         require_gpu(ferry_gpu_register(memory, size));
     return memory;
@@ -207,18 +225,15 @@ static void *run_lane(void *argument)
     if (ferry_buffer_alloc(self->size + misalignment, &buffer) < 0)
         crew_fail("not enough memory: cannot allocate %zu bytes", self->size + misalignment);
     self->data = (unsigned char *)buffer + misalignment;
-    ferry_engine_options options = work->engine;
     unsigned char *gpu_buffer = NULL;
     if (work->gpu) {
         gpu_buffer = allocate_on_gpu(self, self->size + misalignment);
         self->on_gpu = gpu_buffer + misalignment;
-        options.gds = work->gds ? FERRY_ON : FERRY_OFF;
     }
-    if (ferry_engine_create(&options, &self->engine) < 0)
+    if (!lane_restart_engine(self, &work->engine))
         crew_fail("cannot start an engine: %s", ferry_last_error()->message);
 
-    for (unsigned loop = WARM_UP_LOOP; loop <= work->loops; loop++)
-        run_loop(self, loop);
+    self->routine(self, self->index, self->context);
 
     ferry_engine_free(self->engine);
     if (work->gds && self->size + misalignment)
@@ -228,7 +243,7 @@ static void *run_lane(void *argument)
     return NULL;
 }
 
-void lanes_run(scoreboard *board, unsigned process)
+void lanes_run(scoreboard *board, unsigned process, lane_routine *routine, void *context)
 {
     const workload *work = board->work;
     size_t count = work->directory_count;
@@ -240,7 +255,9 @@ void lanes_run(scoreboard *board, unsigned process)
         lanes[i] = (lane){.board = board,
                           .index = process * count + i,
                           .directory = work->directories[i],
-                          .size = workload_share(work, i)};
+                          .size = workload_share(work, i),
+                          .routine = routine,
+                          .context = context};
         int rc = scratch_create(lanes[i].directory, &lanes[i].scratch);
         if (rc < 0)
             crew_fail("cannot make a file in '%s': %s", lanes[i].directory, strerror(-rc));

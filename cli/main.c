@@ -18,7 +18,9 @@ typedef struct command {
 } command;
 
 static const command commands[] = {
+    {"doctor", "check that tensorferry works in a directory, and what holds it back", doctor_main},
     {"bench", "measure read and write speed in one or more directories", bench_main},
+    {"tune", "search for the settings that suit the drives best", tune_main},
     {"verify", "check the structure and checksums of checkpoints", verify_main},
     {0},
 };

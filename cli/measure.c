@@ -4,9 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "complain.h"
 #include "crew.h"
@@ -18,7 +15,7 @@
 #define BYTES_PER_GIB 1073741824.0
 
 /* Starting an engine once here settles the defaults, and finds options that can't work. */
-static int resolve_engine(const workload *work, measurement *result)
+int measure_resolve_engine(const workload *work, measurement *result)
 {
     ferry_engine *engine = NULL;
     result->engine.struct_size = sizeof result->engine;
@@ -38,39 +35,21 @@ static int resolve_engine(const workload *work, measurement *result)
     return status;
 }
 
-static int init_shared_barrier(pthread_barrier_t *barrier, size_t parties)
+static void run_loops(lane *self, size_t index, void *context)
 {
-    pthread_barrierattr_t shared;
-    pthread_barrierattr_init(&shared);
-    pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
-    int error = pthread_barrier_init(barrier, &shared, (unsigned)parties);
-    pthread_barrierattr_destroy(&shared);
-    return -error;
-}
-
-/* Unmapping is all the clean-up: destroying a barrier would wait for killed workers. */
-static int scoreboard_create(const workload *work, scoreboard **out)
-{
-    scoreboard *board = mmap(NULL, scoreboard_bytes(work), PROT_READ | PROT_WRITE,
-                             MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (board == MAP_FAILED)
-        return -ENOMEM;
-    board->work = work;
-    board->run_pattern = pattern_derive((pattern)time(NULL), (uint64_t)getpid());
-
-    int rc = init_shared_barrier(&board->files_made, work->processes);
-    if (rc == 0)
-        rc = init_shared_barrier(&board->barrier, workload_lanes(work));
-    if (rc < 0)
-        munmap(board, scoreboard_bytes(work));
-    else
-        *out = board;
-    return rc;
+    (void)index;
+    const workload *work = ((const scoreboard *)context)->work;
+    for (unsigned done = 0; done < work->warm_up_loops + work->loops; done++) {
+        unsigned loop = done < work->warm_up_loops ? WARM_UP_LOOP : done - work->warm_up_loops + 1;
+        lane_refill(self);
+        lane_write(self, loop);
+        lane_read(self, loop);
+    }
 }
 
 static void run_process(void *board, unsigned process)
 {
-    lanes_run(board, process);
+    lanes_run(board, process, run_loops, board);
 }
 
 static void show_progress(void *context)
@@ -78,7 +57,9 @@ static void show_progress(void *context)
     scoreboard *board = context;
     unsigned loops = board->work->loops;
     unsigned done = atomic_load(&board->transfers_done);
-    unsigned loop = done / OPERATION_COUNT;
+    unsigned warm_ups = board->work->warm_up_loops;
+    unsigned loops_done = done / OPERATION_COUNT;
+    unsigned loop = loops_done < warm_ups ? WARM_UP_LOOP : loops_done - warm_ups + 1;
 
     char activity[48];
     if (loop == WARM_UP_LOOP)
@@ -88,40 +69,7 @@ static void show_progress(void *context)
     else
         snprintf(activity, sizeof activity, "loop %u of %u: %s", loop, loops,
                  done % OPERATION_COUNT ? "reading" : "writing");
-    progress_show((double)done / ((loops + 1) * OPERATION_COUNT), activity);
-}
-
-static int compare_doubles(const void *left, const void *right)
-{
-    double a = *(const double *)left;
-    double b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
-/* Sorts values. */
-static spread spread_of(double *values, size_t count)
-{
-    qsort(values, count, sizeof *values, compare_doubles);
-    return (spread){.min = values[0],
-                    .median = (values[(count - 1) / 2] + values[count / 2]) / 2,
-                    .max = values[count - 1]};
-}
-
-/* From the first start to the last end, on both clocks. */
-static sample span_of(const sample *samples, size_t count)
-{
-    sample span = samples[0];
-    for (const sample *each = samples + 1; each < samples + count; each++) {
-        if (each->start_ns < span.start_ns)
-            span.start_ns = each->start_ns;
-        if (each->end_ns > span.end_ns)
-            span.end_ns = each->end_ns;
-        if (each->cpu_start_ns < span.cpu_start_ns)
-            span.cpu_start_ns = each->cpu_start_ns;
-        if (each->cpu_end_ns > span.cpu_end_ns)
-            span.cpu_end_ns = each->cpu_end_ns;
-    }
-    return span;
+    progress_show((double)done / ((warm_ups + loops) * OPERATION_COUNT), activity);
 }
 
 static double cpu_seconds_of(const workload *work, const sample *samples)
@@ -153,9 +101,9 @@ static int summarize(scoreboard *board, operation which, figures *out)
         sample span = span_of(samples, lanes);
         out->loop_gb_per_s[i] = loop_bytes / (double)(span.end_ns - span.start_ns);
         cpu_seconds += cpu_seconds_of(work, samples);
-        for (size_t lane = 0; lane < lanes; lane++) {
-            const sample *each = &samples[lane];
-            values[i * lanes + lane] = (double)(each->end_ns - each->start_ns) / NS_PER_SECOND;
+        for (size_t index = 0; index < lanes; index++) {
+            const sample *each = &samples[index];
+            values[i * lanes + index] = (double)(each->end_ns - each->start_ns) / NS_PER_SECOND;
             out->zero_copy_bytes += each->zero_copy_bytes;
             out->staged_bytes += each->staged_bytes;
             out->cached_bytes += each->cached_bytes;
@@ -174,25 +122,23 @@ static int summarize(scoreboard *board, operation which, figures *out)
 int measure(const workload *work, measurement *result)
 {
     *result = (measurement){0};
-    int status = resolve_engine(work, result);
+    int status = measure_resolve_engine(work, result);
     if (status == STATUS_OK)
         status = room_check(work, result->engine.staging_bytes);
     if (status != STATUS_OK)
         return status;
 
     scoreboard *board = NULL;
-    int rc = scoreboard_create(work, &board);
-    if (rc != 0)
-        return complain(STATUS_FAILED, "cannot share %zu bytes with the workers: %s",
-                        scoreboard_bytes(work), strerror(-rc));
-
+    status = scoreboard_create(work, &board);
+    if (status != STATUS_OK)
+        return status;
     status = crew_run(&(crew_job){.processes = work->processes,
                                   .work = run_process,
                                   .show_progress = show_progress,
                                   .context = board});
     for (operation which = 0; which < OPERATION_COUNT && status == STATUS_OK; which++)
         status = summarize(board, which, &result->operations[which]);
-    munmap(board, scoreboard_bytes(work));
+    scoreboard_free(board);
     return status;
 }
 

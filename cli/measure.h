@@ -2,11 +2,8 @@
 #ifndef CLI_MEASURE_H
 #define CLI_MEASURE_H
 
+#include "statistics.h"
 #include "workload.h"
-
-typedef struct spread {
-    double min, median, max;
-} spread;
 
 /** One operation, over every loop but the warm-up. */
 typedef struct figures {
@@ -27,6 +24,9 @@ typedef struct measurement {
     char backend[16];
     char fallback_reason[512];
 } measurement;
+
+/** Fill in only the engine's part of result. Returns an exit status, having complained. */
+int measure_resolve_engine(const workload *work, measurement *result);
 
 /** Returns an exit status, having complained. Either way, call measurement_free(). */
 int measure(const workload *work, measurement *result);

@@ -6,17 +6,23 @@
 
 typedef enum operation { OPERATION_READ, OPERATION_WRITE, OPERATION_COUNT } operation;
 
+/* Together these keep every total of bytes within 64 bits. */
+#define WORKLOAD_MOST_BYTES (UINT64_C(1000) << 40)
+enum { WORKLOAD_MOST_PROCESSES = 1024, WORKLOAD_MOST_LOOPS = 1000000 };
+
 typedef struct workload {
     char *const *directories;
     size_t directory_count;
     uint64_t size_bytes; /**< What each process moves in a loop, over all directories. */
     unsigned processes;
     unsigned loops;
+    unsigned warm_up_loops;
     bool validate;
     bool unaligned;
     bool new_files;
     bool gpu; /**< The memory is on the GPU that has the process's number. */
     bool gds; /**< With gpu: insist on GPUDirect, rather than stage. */
+    const unsigned *gpu_of_directory; /**< If not NULL, this picks the GPU instead. */
     ferry_engine_options engine;
 } workload;
 

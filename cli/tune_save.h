@@ -1,0 +1,14 @@
+/* tune --save: the settings file for the default engine. */
+#ifndef CLI_TUNE_SAVE_H
+#define CLI_TUNE_SAVE_H
+
+#include <stdio.h>
+
+#include "tune_record.h"
+
+#define TUNE_SETTINGS_MARK "# Written by tensorferry tune"
+
+/** A knob that has the value that an engine would take anyway is left to "auto". */
+void tune_write_settings(FILE *out, const tune_record *record, const ferry_engine_options *earlier);
+
+#endif
