@@ -2,7 +2,9 @@
 
 #include <math.h>
 
-enum { FITTING_PASSES = 20, FEWEST_TRIALS_TO_JUDGE = 2, FEWEST_SPARE_TRIALS = 4 };
+#include "statistics.h"
+
+enum { FITTING_PASSES = 20, FEWEST_TRIALS_TO_JUDGE = 3, FEWEST_SPARE_TRIALS = 4 };
 #define STANDARD_ERRORS_TO_LOSE 2.0
 #define SMALLEST_LOSS 0.05
 
@@ -39,6 +41,16 @@ static void fit_knob(effects *model, knob which, const trial *trials, size_t cou
     }
 }
 
+static double median_of(knob which, uint32_t value, const trial *trials, size_t count)
+{
+    static double logarithms[MOST_TRIALS];
+    size_t found = 0;
+    for (const trial *each = trials; each < trials + count; each++)
+        if (each->tried.value[which] == value)
+            logarithms[found++] = log(each->speed.overall);
+    return found ? spread_of(logarithms, found).median : 0;
+}
+
 effects effects_fit(const grid *space, const trial *trials, size_t count)
 {
     effects model = {.space = space, .noise = INFINITY};
@@ -49,8 +61,12 @@ effects effects_fit(const grid *space, const trial *trials, size_t count)
             fit_knob(&model, which, trials, count);
 
     size_t unknowns = 1;
-    for (knob which = 0; which < KNOB_COUNT; which++)
-        unknowns += space->axes[which].count - 1;
+    for (knob which = 0; which < KNOB_COUNT; which++) {
+        const axis *along = &space->axes[which];
+        unknowns += along->count - 1;
+        for (size_t place = 0; place < along->count; place++)
+            model.median[which][place] = median_of(which, along->values[place], trials, count);
+    }
     double squares = 0;
     for (size_t i = 0; i < count; i++)
         squares += pow(residual(&model, &trials[i]), 2);
@@ -63,6 +79,9 @@ static bool clearly_loses(const effects *model, knob which, size_t place, size_t
 {
     const size_t *trials = model->trials[which];
     if (trials[place] < FEWEST_TRIALS_TO_JUDGE || trials[rival] < FEWEST_TRIALS_TO_JUDGE)
+        return false;
+    /* One stall of the drive moves a term, but not a median. */
+    if (model->median[which][rival] - model->median[which][place] < SMALLEST_LOSS)
         return false;
     double error = model->noise * sqrt(1 / (double)trials[place] + 1 / (double)trials[rival]);
     return model->term[which][rival] - model->term[which][place] >

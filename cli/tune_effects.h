@@ -14,6 +14,7 @@ typedef struct effects {
     double mean;
     double term[KNOB_COUNT][MOST_VALUES];
     size_t trials[KNOB_COUNT][MOST_VALUES];
+    double median[KNOB_COUNT][MOST_VALUES]; /**< Of the logarithms of those trials' speeds. */
     double noise; /**< The standard deviation of what is left. Infinite without enough trials. */
 } effects;
 

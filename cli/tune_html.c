@@ -119,7 +119,7 @@ static void draw_final(FILE *out, const tune_record *record, double fastest)
         first++;
     const size_t rounds = record->final.rounds;
     fprintf(out,
-            "<h2>The final, round by round</h2>\n<p>The two took turns, and only these trials "
+            "<h2>The final, round by round</h2>\n<p>Reads and writes together. Only these trials "
             "decide. &nbsp; %s</p>\n<div class=\"wide\">",
             legend);
     plot on = {out, PAGE_WIDTH, HEIGHT, (double)rounds, fastest};
@@ -187,7 +187,8 @@ static void draw_survey(FILE *out, const tune_record *record, double fastest)
 static void draw_timeline(FILE *out, const tune_record *record, double fastest)
 {
     fprintf(out,
-            "<h2>Every trial</h2>\n<p>Dashes part the survey, the heats and the final. &nbsp; %s "
+            "<h2>Every trial</h2>\n<p>Dashed lines divide the survey, the heats and the final. "
+            "&nbsp; %s "
             "&nbsp; <span class=\"other\">&#9679;&nbsp;others</span></p>\n<div class=\"wide\">",
             legend);
     plot on = {out, PAGE_WIDTH, HEIGHT, record->seconds, fastest};

@@ -5,15 +5,13 @@ import os
 import re
 import resource
 import select
-import shutil
 import signal
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
-from cli_support import SMALL, assert_refused, bench, command, run
-from support import missing
+from cli_support import SMALL, assert_refused, bench, command, run, with_tmpfs
 
 PATIENCE_SECONDS = 60
 
@@ -125,16 +123,6 @@ def test_a_bad_directory_is_named(tmp_path, name, phrase):
     (tmp_path / "file").write_text("keep")
     assert_refused(run("bench", ".", name, *SMALL, "--json", cwd=tmp_path), 1, phrase)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "keep")]
-
-
-def with_tmpfs(directory, options):
-    """A command prefix. The mount is in a namespace of its own, and goes when that does."""
-    mount = f'mount -t tmpfs -o {options} none "$0" && exec "$@"'
-    user = [] if os.geteuid() == 0 else ["--map-root-user"]
-    prefix = ["unshare", *user, "--mount", "sh", "-c", mount, directory]
-    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode != 0:
-        missing("mount namespaces")
-    return prefix
 
 
 def test_a_read_only_directory(tmp_path):

@@ -28,15 +28,17 @@ def test_no_arguments_is_a_usage_error():
     assert result.stderr.startswith("Usage:")
 
 
-def test_help_and_manual_cover_every_engine_knob():
+@pytest.mark.parametrize("command", ["bench", "tune"])
+def test_help_and_manual_cover_every_engine_knob(command):
     header = (REPOSITORY / "include/tensorferry.h").read_text()
     options = re.search(r"struct ferry_engine_options \{(.*?)\}", header, re.S)[1]
     knobs = set(re.findall(r"^    \w.*?(\w+);", options, re.M)) - {"struct_size", "reserved"}
-    result = run("bench", "--help")
+    result = run(command, "--help")
     assert result.returncode == 0
     flags = set(re.findall(r"^  --([\w-]+)", result.stdout, re.M))
     assert {knob.replace("_", "-") for knob in knobs} < flags
-    manual = (REPOSITORY / "docs/cli.md").read_text()
+    pages = [REPOSITORY / f"docs/{name}.md" for name in ("cli", "tune")]
+    manual = "".join(page.read_text() for page in pages).replace("_", "-")
     assert [flag for flag in flags if f"`--{flag}" not in manual] == []
 
 
