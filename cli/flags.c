@@ -123,7 +123,8 @@ static typed_flag look_up(const command_syntax *syntax, const char *argument)
 
     for (const flag_group *group = syntax->groups; group->title; group++) {
         for (const flag *row = group->flags; row->name; row++) {
-            typed.negated = !row->placeholder && starts_with_no(&typed);
+            typed.negated = !row->placeholder && starts_with_no(&typed) &&
+                            !spells(typed.name, typed.name_length, row->name);
             size_t skip = typed.negated ? NEGATION_LENGTH : 0;
             if (spells(typed.name + skip, typed.name_length - skip, row->name)) {
                 typed.row = row;

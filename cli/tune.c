@@ -17,7 +17,6 @@
 #include "tune_sweep_config.h"
 #include "workload_flags.h"
 
-#define BYTES_WRITTEN_A_SECOND 2147483648.0
 enum { DEFAULT_SECONDS = 15, MOST_SECONDS = 3600 };
 
 static const char description[] =
@@ -182,8 +181,6 @@ static int run_command(tune_record *record, int argc, char **argv)
     status = ds_habits_apply(&habits, "tune", &line);
     for (operation which = 0; which < OPERATION_COUNT; which++)
         record->measures[which] = !habits.skips[which];
-    if (!record->write_limit_bytes)
-        record->write_limit_bytes = (uint64_t)(BYTES_WRITTEN_A_SECOND * record->time_limit_seconds);
 
     outputs to = {0};
     if (status == STATUS_OK && asked.sweep_config)

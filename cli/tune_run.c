@@ -15,6 +15,7 @@
 #define LARGEST_SIZE (1024 * MIB)
 /* Long enough to fill any queue, and short enough for a hundred in the usual time. */
 #define TRIAL_SECONDS 0.15
+#define BYTES_WRITTEN_A_SECOND 2147483648.0
 enum { USUAL_TRIALS = 100, FEWEST_TRIALS = 16, PROBE_GROWTH = 8 };
 
 typedef struct session {
@@ -88,18 +89,23 @@ static int choose_size(tune_record *record)
     return STATUS_OK;
 }
 
-static int check_write_limit(const tune_record *record)
+static uint64_t least_search_bytes(const tune_record *record)
 {
     const double files = (double)file_bytes(&record->work);
     const double trials = record->measures[OPERATION_WRITE] ? FEWEST_TRIALS : 0;
     const double needed = (double)record->written_bytes + files * (1 + trials * record->work.loops);
-    if (needed <= (double)record->write_limit_bytes)
+    return (uint64_t)fmin(needed, 0x1p63);
+}
+
+static int check_write_limit(const tune_record *record)
+{
+    const uint64_t needed = least_search_bytes(record);
+    if (needed <= record->write_limit_bytes)
         return STATUS_OK;
     return complain(STATUS_USAGE,
                     "a search at this size writes at least %s, but --max-written is %s: raise "
                     "that, or lower --size",
-                    text_of_size((uint64_t)fmin(needed, 0x1p63)).text,
-                    text_of_size(record->write_limit_bytes).text);
+                    text_of_size(needed).text, text_of_size(record->write_limit_bytes).text);
 }
 
 static double spent(void *context)
@@ -158,6 +164,10 @@ static void show_progress(void *context)
 int tune_run(tune_record *record)
 {
     session self = {.record = record, .start_seconds = now_seconds()};
+    if (!record->write_limit_bytes)
+        record->write_limit_bytes =
+            (uint64_t)fmax(BYTES_WRITTEN_A_SECOND * record->time_limit_seconds,
+                           (double)least_search_bytes(record));
     measurement defaults = {0};
     int status = measure_resolve_engine(&record->work, &defaults);
     if (status == STATUS_OK && !record->work.size_bytes)

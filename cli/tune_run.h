@@ -6,7 +6,7 @@
 
 /**
  * Fill in the rest of a record that holds the workload, the limits and any axes of the grid.
- * A size of 0 is chosen to suit the drive. Returns an exit status, having complained.
+ * A size or a write limit of 0 is chosen here. Returns an exit status, having complained.
  *
  * The record must be in memory that is shared with child processes.
  */

@@ -76,6 +76,7 @@ def test_a_directory_in_memory_works_with_warnings(tmp_path):
 )
 def test_the_round_trip_finds_a_bad_drive(tmp_path, fault, phrase):
     variables = preloading("cli_shim", tmp_path, SHIM=fault, TENSORFERRY_BACKEND="threads")
+    variables["TENSORFERRY_DIRECT"] = "off"  # The shim damages one byte at a time.
     assert doctor(tmp_path, fails_with=phrase, env=variables)["round_trip"]["status"] == "failed"
     assert not list(tmp_path.iterdir())
 
