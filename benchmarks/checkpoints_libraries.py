@@ -14,6 +14,7 @@ from unittest import mock
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
 import tensorferry.dcp
 import tensorferry.torch
@@ -84,8 +85,8 @@ STOCK = {
     "torch": Library("torch", _synced(torch.save), lambda path, _: torch.load(path)),
     "dcp": Library(
         "DCP",
-        _synced(functools.partial(_dcp_save, dcp.FileSystemWriter)),
-        functools.partial(_dcp_load, dcp.FileSystemReader),
+        _synced(functools.partial(_dcp_save, FileSystemWriter)),
+        functools.partial(_dcp_load, FileSystemReader),
     ),
 }
 

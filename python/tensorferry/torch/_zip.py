@@ -39,7 +39,7 @@ def save(
     _async_save_queue.wait_for(f)
     if not _use_new_zipfile_serialization:
         with Writer(f, durable=durable) as out:
-            torch.save(obj, out, *options)
+            torch.save(obj, out, *options)  # type: ignore[arg-type]
     elif torch.serialization._serialization_tls.skip_data:
         torch.save(obj, os.fsdecode(f), *options)
     else:

@@ -116,7 +116,7 @@ class _Batch:
         ranges = [(at, record.size) for at, record in zip(offsets, self.records, strict=True)]
         self.tensors = empty_bytes(ranges, device_of(self.records[0]))
         self.headers = [bytearray(record.header_size) for record in self.records]
-        pairs = [
+        pairs: list[tuple[Any, int]] = [
             *zip(self.tensors, offsets, strict=True),
             *zip(self.headers, (record.header_offset for record in self.records), strict=True),
         ]

@@ -38,7 +38,8 @@ class _StorageTable:
     def persistent_id(self, obj: TypedStorage | UntypedStorage) -> tuple[object, ...]:
         if isinstance(obj, TypedStorage):
             storage, dtype = obj._untyped_storage, obj.dtype
-            kind, length = getattr(torch, obj._pickle_storage_type() or ""), obj._size()
+            kind = getattr(torch, obj._pickle_storage_type())  # type: ignore[no-untyped-call]
+            length = storage.nbytes() // dtype.itemsize
         else:
             storage, dtype, kind, length = obj, torch.uint8, UntypedStorage, obj.nbytes()
         key, first_dtype = self._known.setdefault(storage._cdata, (str(len(self._known)), dtype))
