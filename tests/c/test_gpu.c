@@ -3,7 +3,7 @@
 
 #include "support/gpu.h"
 
-enum { SIZE = (2 << 20) + 777 };
+enum { SIZE = (1 << 20) + 777 };
 static const ferry_switch both_paths[] = {FERRY_OFF, FERRY_ON};
 
 static ferry_engine *engine_with(ferry_switch gds)
@@ -27,7 +27,7 @@ static void each_byte_counts_under_the_path_that_it_took(void **state)
         assert_true(gpu_holds(target, fake_gpu_peek(source), SIZE));
 
         const ferry_stats stats = stats_of(engine);
-        assert_int_equal(stats.gds_bytes, path ? 4 * MIB : 0);
+        assert_int_equal(stats.gds_bytes, path ? 2 * MIB : 0);
         assert_int_equal(stats.gds_bytes, fake_gpu_count("cufile_bytes"));
         assert_int_equal(stats.staged_bytes + stats.cached_bytes, fake_gpu_count("copied_bytes"));
         assert_int_equal(stats.gds_bytes + stats.staged_bytes + stats.cached_bytes, 2 * SIZE);
@@ -198,7 +198,7 @@ static void checksums_are_kept_on_either_path(void **state)
 /* The same layout over host memory is the reference. */
 static void compare_layout(ferry_file *file, uint64_t seed)
 {
-    enum { ROOM = 1 << 20 };
+    enum { ROOM = 256 << 10 };
     const size_t item = (size_t)1 << random_below(&seed, 4),
                  dimensions = 1 + random_below(&seed, 3);
     const size_t turn = random_below(&seed, dimensions);
@@ -206,7 +206,7 @@ static void compare_layout(ferry_file *file, uint64_t seed)
     size_t size = item;
     for (size_t i = 0; i < dimensions; i++) {
         const size_t axis = (dimensions - 1 - i + turn) % dimensions;
-        shape[axis] = 1 + (int64_t)random_below(&seed, 24);
+        shape[axis] = 1 + (int64_t)random_below(&seed, 16);
         step *= 1 + (int64_t)random_below(&seed, 2);
         strides[axis] = random_below(&seed, 5) ? step : -step;
         start += strides[axis] < 0 ? (shape[axis] - 1) * step : 0;
@@ -245,7 +245,7 @@ static void strided_memory_moves_as_it_does_on_the_host(void **state)
     (void)state;
     ferry_engine *engine = make_engine(OPTIONS(.block_size = 8 * KIB, .gds = FERRY_ON));
     ferry_file *file = open_file(engine, "file", CREATE);
-    for (uint64_t seed = 0; seed < 40; seed++)
+    for (uint64_t seed = 0; seed < (IS_SAMPLING ? 12 : 60); seed++)
         compare_layout(file, seed);
     assert_true(fake_gpu_count("cuMemcpy2DAsync_v2") > 0);
     close_file(file);

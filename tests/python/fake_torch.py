@@ -124,6 +124,10 @@ def _kernel(operation):
     return run
 
 
+def _without_pinning(factory):
+    return lambda *arguments, pin_memory=False, **options: factory(*arguments, **options)
+
+
 def install(gpu):
     global _gpu, _library
     _gpu, _library = gpu, torch.library.Library("aten", "IMPL")
@@ -141,12 +145,15 @@ def install(gpu):
             _library.impl(name, kernel, "CUDA")
 
     torch._C._ensureCUDADeviceGuardSet()  # One that does not call the CUDA runtime.
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.empty = _without_pinning(torch.empty)
     vars(torch.cuda).update(
         _exchange_device=_exchange_device,
         _maybe_exchange_device=_exchange_device,
         _lazy_init=lambda: None,
         is_available=lambda: True,
         device_count=lambda: 2,
+        get_device_name=lambda device=None: "simulated",
         current_device=_index,
         current_stream=current_stream,
         is_current_stream_capturing=lambda: False,
