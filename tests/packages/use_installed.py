@@ -36,7 +36,9 @@ assert [each["operation"] for each in results] == ["read", "write"]
 
 header = b'{"t":{"dtype":"U8","shape":[3],"data_offsets":[0,3]}}'
 ferry.write("model.safetensors", len(header).to_bytes(8, "little") + header + b"abc")
-assert b"model.safetensors" in subprocess.check_output(["tensorferry", "verify", "model.safetensors"])
+assert b"model.safetensors" in subprocess.check_output(
+    ["tensorferry", "verify", "model.safetensors"]
+)
 
 if arguments.bundled:
     mapped = Path("/proc/self/maps").read_text().splitlines()
@@ -47,7 +49,9 @@ if arguments.bundled:
         assert any(name.endswith(f"licenses/{library}2.txt") for name in installed), library
 
 if arguments.frameworks:
-    modules = ", ".join(f"tensorferry.{name}" for name in "torch numpy dcp optim deepspeed".split())
+    modules = ", ".join(
+        f"tensorferry.{name}" for name in ["torch", "numpy", "dcp", "optim", "deepspeed"]
+    )
     code = f"import sys; sys.path.append({arguments.frameworks!r}); import {modules}"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (imported.returncode, imported.stdout, imported.stderr) == (0, "", ""), imported
