@@ -28,7 +28,7 @@ class Drive:
     def __init__(self, directory: Path, size: int) -> None:
         self._path = directory / "data"
         self._memory = ferry.empty(size)
-        payload.fill(np.frombuffer(self._memory, np.uint8))
+        payload.fill(np.frombuffer(memoryview(self._memory), np.uint8))
         ferry.write(self._path, self._memory)
 
     def _turn(self, setting: Setting) -> Sample:
