@@ -17,17 +17,24 @@ from benchmarks import disk, harness, payload, report
 from benchmarks.jobs import Work, Workspace
 
 SIZE = payload.GIB
-ROUNDS = 3
+ROUNDS = 5
+CASES = {
+    "read": (Work.READ, False),
+    "overwrite": (Work.OVERWRITE, False),
+    "overwrite and fsync": (Work.OVERWRITE, True),
+}
 
 
-def measure(gpu, workspace, work, host, array):
+def measure(gpu, workspace, case, host, array):
+    work, syncs = CASES[case]
     job, engine = workspace.job(work), ferry.Engine(gds=False)
 
     def contender(memory, contents):
         def run():
             with ferry.File(job.path, "r+", engine=engine) as file:
                 (file.write if work.writes else file.read)(memory).wait()
-                file.sync()
+                if syncs:
+                    file.sync()
 
         return workspace.contender(job, run, contents)
 
@@ -45,7 +52,7 @@ def measure(gpu, workspace, work, host, array):
     ]
     speeds = [f"{harness.gb_per_s(each, SIZE):.2f}" for each in samples.values()]
     link = f"{SIZE / link_seconds / 1e9:.2f}"
-    return [work.value, link, *speeds, f"{harness.Spread.of(ratios):.2f}"]
+    return [case, link, *speeds, f"{harness.Spread.of(ratios):.2f}"]
 
 
 def main():
@@ -54,7 +61,7 @@ def main():
     with disk.scratch_directory(Path(sys.argv[1]) if sys.argv[1:] else None) as directory:
         workspace = Workspace(directory, SIZE)
         memory = payload.huge_buffer(SIZE), gpu.array(SIZE)
-        rows = [measure(gpu, workspace, work, *memory) for work in (Work.READ, Work.OVERWRITE)]
+        rows = [measure(gpu, workspace, case, *memory) for case in CASES]
     header = ["1 GiB", "Link, GB/s", "Drive alone, GB/s", "Both, GB/s", "Time, x the slower"]
     print(report.table(header, rows))
 
