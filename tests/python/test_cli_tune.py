@@ -11,7 +11,8 @@ from cli_support import assert_refused, bench, preloading, run, with_tmpfs
 from support import KIB, MIB
 
 QUICK = ("--time=0.3", "--size=256K")
-SIMULATED = ("--backend=threads", "--direct", "--size=16M", "--time=4")
+# With threads fixed, the grid and so the whole search are the same on any machine.
+SIMULATED = ("--backend=threads", "--threads=2", "--direct", "--size=16M", "--time=4")
 
 
 def tune(*arguments, **options):
