@@ -4,6 +4,8 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "engine/engine.h"
+#include "engine/file.h"
 #include "memory/copy.h"
 
 static size_t memory_size(const ferry_ring *ring)
@@ -88,7 +90,20 @@ int ferry_ring_bypass(ferry_ring *ring, ferry_segment segment, ferry_request **r
         return rc;
     ring->sent += segment.size;
     ring->end = ring->sent;
+    ring->was_bypassed = true;
     return 0;
+}
+
+/* Those requests are the caller's, but a replacement remembers its first failed write. */
+int ferry_ring_check_bypassed(const ferry_ring *ring)
+{
+    if (!ring->was_bypassed)
+        return 0;
+    const ferry_file *file = ring->file;
+    pthread_mutex_lock(&file->engine->lock);
+    int rc = file->ruin ? ferry_error_restore(file->ruin_error, file->ruin) : 0;
+    pthread_mutex_unlock(&file->engine->lock);
+    return rc;
 }
 
 int ferry_ring_drain(ferry_ring *ring, int64_t timeout_ns)
@@ -97,7 +112,7 @@ int ferry_ring_drain(ferry_ring *ring, int64_t timeout_ns)
     /* The oldest first, so that the first failure is the one reported. */
     for (uint32_t i = 0; rc == 0 && i < ring->buffer_count; i++)
         rc = reclaim(ring, (ring->current + i) % ring->buffer_count, FERRY_FOREVER);
-    return rc;
+    return rc < 0 ? rc : ferry_ring_check_bypassed(ring);
 }
 
 void ferry_ring_close(ferry_ring *ring)

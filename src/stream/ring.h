@@ -11,6 +11,7 @@ typedef struct ferry_ring {
     uint64_t buffer_size;
     uint32_t buffer_count;
     uint32_t current;
+    bool was_bypassed;
     /* The current buffer holds the file's bytes [sent, end), each congruent with its offset. */
     uint64_t sent;
     _Atomic uint64_t end;
@@ -29,6 +30,9 @@ int ferry_ring_send(ferry_ring *ring);
 
 /* Start appending a segment that does not pass through a buffer. Everything must be sent. */
 int ferry_ring_bypass(ferry_ring *ring, ferry_segment segment, ferry_request **request);
+
+/* Once a segment has bypassed the buffers, report any write that has failed so far. */
+int ferry_ring_check_bypassed(const ferry_ring *ring);
 
 /* Wait for all that has been sent, and report the buffers' outcomes. */
 int ferry_ring_drain(ferry_ring *ring, int64_t timeout_ns);

@@ -91,15 +91,6 @@ static int lock(ferry_writer *writer)
     return 0;
 }
 
-static int check_can_append(const ferry_writer *writer)
-{
-    if (writer->is_aborted)
-        return ferry_refuse(-ECANCELED, writer->path, "the writer was stopped before its end");
-    if (writer->failure)
-        return ferry_error_restore(writer->failure_details, writer->failure);
-    return writer->is_published ? ferry_reject(-EBADF, writer->path, "the writer is closed") : 0;
-}
-
 /* Pass on a step's result, and keep any failure for later calls. */
 static int remember(ferry_writer *writer, int rc)
 {
@@ -113,6 +104,17 @@ static int remember(ferry_writer *writer, int rc)
 static int remember_unless_timed_out(ferry_writer *writer, int rc)
 {
     return rc == -ETIMEDOUT ? rc : remember(writer, rc);
+}
+
+static int check_can_append(ferry_writer *writer)
+{
+    if (writer->is_aborted)
+        return ferry_refuse(-ECANCELED, writer->path, "the writer was stopped before its end");
+    if (writer->failure)
+        return ferry_error_restore(writer->failure_details, writer->failure);
+    if (writer->is_published)
+        return ferry_reject(-EBADF, writer->path, "the writer is closed");
+    return remember(writer, ferry_ring_check_bypassed(&writer->ring));
 }
 
 static int64_t now_ns(void)

@@ -121,6 +121,28 @@ static void a_failed_write_is_reported_by_every_later_call(void **state)
     ferry_writer_free(writer);
 }
 
+static void a_failed_submission_is_reported_by_every_later_call(void **state)
+{
+    (void)state;
+    const ferry_segment segment = {.data = data, .size = 5};
+    for (int drain_first = 0; drain_first < 2; drain_first++) {
+        ferry_writer *writer = open_writer(NULL);
+        ferry_request *request;
+        device.write_error = -ENOSPC;
+        assert_ok(ferry_writer_submit(writer, &segment, &request));
+        if (drain_first)
+            assert_fails(ferry_writer_drain(writer, FERRY_FOREVER), ENOSPC, "file");
+        assert_fails(ferry_request_wait(request, FERRY_FOREVER), ENOSPC, "file");
+        ferry_request_free(request);
+        device.write_error = 0;
+        assert_fails(ferry_writer_write(writer, data, 0), ENOSPC, "file");
+        assert_fails(ferry_writer_submit(writer, &segment, NULL), ENOSPC, "file");
+        assert_fails(ferry_writer_close(writer), ENOSPC, "file");
+        ferry_writer_free(writer);
+        assert_untouched();
+    }
+}
+
 static void a_failure_that_nobody_waited_for_is_reported_by_close(void **state)
 {
     (void)state;
@@ -249,6 +271,7 @@ int main(void)
         TEST(whole_buffers_reach_the_device_without_another_copy),
         TEST(writes_wait_only_once_the_ring_is_full),
         TEST(a_failed_write_is_reported_by_every_later_call),
+        TEST(a_failed_submission_is_reported_by_every_later_call),
         TEST(a_failure_that_nobody_waited_for_is_reported_by_close),
         TEST(whichever_call_fails_the_file_is_old_or_new),
         TEST(an_aborted_or_freed_writer_publishes_nothing),
