@@ -134,3 +134,14 @@ def test_outlining_a_pickle_allocates_nothing_that_it_only_claims():
                 zip_outline.outline(pickled, "")
 
     assert peak_growth(outline_all) < 32 * MIB
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_verify_misses_no_storage_that_the_pickle_names(path, tmp_path, method):
+    save({"a": torch.ones(3), torch.ones(4): "a key"}, tmp_path / "whole.pt")
+    with zipfile.ZipFile(tmp_path / "whole.pt") as old, zipfile.ZipFile(path, "w", method) as new:
+        for name in old.namelist():
+            if name != "archive/data/1":
+                new.writestr(name, old.read(name))
+    with pytest.raises(ferry.FormatError, match="no record 'data/1'"):
+        ferry.verify(path)

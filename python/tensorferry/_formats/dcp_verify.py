@@ -15,7 +15,7 @@ from .scan import checksum_ranges
 from .zip_layout import LOCAL_MAGIC
 from .zip_outline import Inert, outline
 from .zip_reader import Archive
-from .zip_verify import check_records, has_checksum
+from .zip_verify import check_records, check_storages, has_checksum
 
 _ITEMS_AT_ONCE = 64
 
@@ -87,5 +87,8 @@ def _check_file(file: File, path: Path, entries: list[_Entry]) -> int:
             ):
                 archives.append(Archive(extent))
         check_records(*archives)
+        for archive in archives:
+            if "data.pkl" in archive.records:  # A planner may store any zip.
+                check_storages(archive)
         checksummed += sum(all(map(has_checksum, each.records.values())) for each in archives)
     return checksummed

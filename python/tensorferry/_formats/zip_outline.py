@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 from .._errors import FormatError
@@ -41,6 +41,26 @@ class Storage(Inert):
     """A persistent id. torch's arguments are "storage", a type, a key, a device and a length."""
 
 
+class _Tuple(tuple[Any, ...]):
+    """Hashed by identity: by value, deep nesting overflows the stack and sharing takes forever."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+
+def _ending_in_tuple(opcode: bytes) -> Callable[[Any], None]:
+    load = pickle._Unpickler.dispatch[opcode[0]]
+
+    def load_and_convert(outliner: Any) -> None:
+        load(outliner)
+        outliner.stack[-1] = _Tuple(outliner.stack[-1])
+
+    return load_and_convert
+
+
+_HASHED_BY_CONTENTS = (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3, pickle.FROZENSET)
+
+
 # The unpickler written in C allocates whatever a memo index or a length asks for.
 class _Outliner(pickle._Unpickler):
     stack: list[Any]
@@ -49,6 +69,7 @@ class _Outliner(pickle._Unpickler):
     def __init__(self, data: bytes | memoryview) -> None:
         super().__init__(io.BytesIO(data), encoding="latin-1")
         self._makers: dict[str, type[Inert]] = {}
+        self.storage_keys: list[str] = []
 
     def find_class(self, module: str, name: str) -> type[Inert]:
         maker = f"{module}.{name}"
@@ -57,6 +78,9 @@ class _Outliner(pickle._Unpickler):
         return self._makers[maker]
 
     def persistent_load(self, pid: Any) -> Storage:
+        match pid:
+            case ("storage", _, str(key), _, _):
+                self.storage_keys.append(key)
         return Storage(*pid[:5])
 
     def get_extension(self, code: int) -> None:
@@ -72,6 +96,7 @@ class _Outliner(pickle._Unpickler):
 
     dispatch = {  # noqa: RUF012
         **pickle._Unpickler.dispatch,
+        **{opcode[0]: _ending_in_tuple(opcode) for opcode in _HASHED_BY_CONTENTS},
         pickle.BUILD[0]: _build,  # type: ignore[dict-item]
         pickle.BYTEARRAY8[0]: _bytearray,  # type: ignore[dict-item]
     }
@@ -83,6 +108,16 @@ def outline(data: bytes | memoryview, label: str) -> Any:
         return _Outliner(data).load()
     except Exception as error:  # A broken pickle can raise nearly anything.
         raise FormatError(f"{label}: damaged pickle: {error!r}") from None
+
+
+def storage_keys(data: bytes | memoryview) -> list[str]:
+    """The key of every storage that a torch pickle asks for, or none if it can't be outlined."""
+    outliner = _Outliner(data)
+    try:
+        outliner.load()
+    except Exception:  # Another pickle_module may still make sense of it.
+        return []
+    return outliner.storage_keys
 
 
 def storages(root: Any) -> Iterator[tuple[str, str, str]]:

@@ -23,6 +23,7 @@ def verify_zip(path: str) -> Report:
         archive = Archive(Extent(file, path, 0, file.size))
         archive.record("data.pkl")
         check_records(archive)
+        check_storages(archive)
         data = [each for each in archive.records.values() if each.name.startswith("data/")]
         checksummed = sum(has_checksum(record) for record in data)
         return Report("torch", 1, len(data), file.size, checksummed)
@@ -37,6 +38,19 @@ def check_records(*archives: Archive) -> None:
     every = [(archive, record) for archive in archives for record in archive.records.values()]
     for start in range(0, len(every), _RECORDS_AT_ONCE):
         _check(every[start : start + _RECORDS_AT_ONCE])
+
+
+def check_storages(archive: Archive) -> None:
+    """Check that each storage in the pickle has its record. `check_records` comes first."""
+    pickled = archive.record("data.pkl")
+    is_torchscript = "constants.pkl" in archive.records
+    if is_torchscript or max(pickled.size, pickled.stored_size) > _LARGEST_OUTLINED:
+        return
+    data = archive.extent.read(archive.data_offset(pickled), pickled.stored_size)
+    if pickled.method != zip_layout.STORED:
+        data = memoryview(zlib.decompress(data, -zlib.MAX_WBITS))
+    for key in dict.fromkeys(zip_outline.storage_keys(data)):
+        archive.record(f"data/{key}")
 
 
 def _check(group: Sequence[tuple[Archive, Record]]) -> None:
