@@ -62,7 +62,7 @@ def test_a_tensor_is_left_out_only_if_another_holds_all_of_it(path):
     save_model(source, path, metadata)
     assert metadata == {"note": "x"}
     assert sorted(load_file(path)) == ["even", "left", "odd", "right", "turned"]
-    assert load_model(target, path) == ([], [])
+    assert load_model(target, path) == (set(), [])
     assert_same(target.state_dict(), source.state_dict())
 
 
@@ -73,16 +73,36 @@ def test_no_key_vanishes_silently(path):
     with pytest.raises(RuntimeError, match=r'(?s)Missing.*"head.weight".*Unexpected.*"norm.bias"'):
         load_model(untied, path)
     missing, unexpected = load_model(untied, path, strict=False)
-    assert (missing, len(unexpected)) == (["head.weight"], 5)
+    assert (missing, len(unexpected)) == ({"head.weight"}, 5)
 
 
 def test_a_file_with_both_names_of_a_tied_weight_loads_as_torch_would(path):
     state = make_model(0, tied=False).state_dict()
     save_file(state, path)
     target, expected = make_model(1), make_model(2)
-    load_model(target, path)
+    with pytest.raises(RuntimeError, match=r'Unexpected.*"head.weight"'):
+        load_model(target, path)
+    assert load_model(target, path, strict=False) == (set(), ["head.weight"])
     expected.load_state_dict(state)
     assert_same(target.state_dict(), expected.state_dict())
+
+
+def test_tied_names_may_repeat_the_same_values(path):
+    def build(whole):
+        return with_buffers(whole=whole, again=whole, turned=whole.T, item=whole[1, 2])
+
+    values = torch.tensor([[float("nan"), 1, 2], [3, 4, 5]])
+    state, target = build(values).state_dict(), build(torch.zeros(2, 3).half())
+    save_file(state, path)
+    assert load_model(target, path) == (set(), [])
+    save_file(state | {"item": torch.tensor(9.0)}, path)
+    assert load_model(target, path, strict=False)[1] == ["whole", "again", "turned"]
+
+
+def test_no_device_means_the_cpu(path):
+    save_model(make_model(0), path)
+    assert load_file(path, device=None)["head.bias"].is_cpu
+    assert load_model(make_model(1), path, device=None) == (set(), [])
 
 
 def test_dtypes_are_cast_and_shapes_are_checked(path):

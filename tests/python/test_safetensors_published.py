@@ -95,5 +95,5 @@ def test_shards_from_transformers_load(tmp_path):
     source, target = (transformers.GPT2LMHeadModel(config) for _ in range(2))
     source.save_pretrained(tmp_path, max_shard_size="30KB")
     assert ferry.verify(tmp_path).files > 2
-    assert load_model(target, tmp_path) == ([], [])
+    assert load_model(target, tmp_path) == (set(), [])
     assert_same(target.state_dict(), source.state_dict())

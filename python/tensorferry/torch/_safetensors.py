@@ -77,13 +77,13 @@ class safe_open(OpenFile[Any]):
         self,
         filename: _Path,
         framework: str = "pt",
-        device: Device | None = "cpu",
+        device: Device = "cpu",
         *,
         backend: str = "mmap",
     ) -> None:
         check_backend(backend)
         wait_for(filename)
-        super().__init__(filename, _choose(framework, "cpu" if device is None else device))
+        super().__init__(filename, _choose(framework, device))
 
 
 def _choose(framework: str, device: Device) -> Framework[Any]:
@@ -91,7 +91,7 @@ def _choose(framework: str, device: Device) -> Framework[Any]:
         return Torch(device)
     if framework not in ("np", "numpy"):
         raise ValueError(f"framework must be 'pt' or 'numpy', not {framework!r}")
-    if str(device) != "cpu":
+    if device is not None and str(device) != "cpu":
         raise ValueError(f"NumPy arrays can't be on the device {device!r}")
     from .._numpy_arrays import NumPy  # torch does not require NumPy.
 

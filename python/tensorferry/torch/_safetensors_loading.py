@@ -13,7 +13,7 @@ from .._formats.safetensors_reader import SafetensorsReader
 from ._safetensors_dtypes import DTYPES, describe
 from ._tensors import CPU, empty_tensors, engine_reaches, tensor_over
 
-Device = str | int | torch.device
+Device = str | int | torch.device | None
 
 _MOST_RELAYED_BYTES = 32 << 20
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -23,7 +23,7 @@ class Torch:
     """The Framework that loads tensors on to one device."""
 
     def __init__(self, device: Device) -> None:
-        self._device = torch.device(device)
+        self._device = CPU if device is None else torch.device(device)
 
     def measure(self, entry: Entry, path: str) -> tuple[int, Sequence[int]]:
         dtype, shape = describe(entry, path)

@@ -15,7 +15,7 @@ from ._async_save_queue import wait_for
 from ._safetensors import save_file
 from ._safetensors_dtypes import describe
 from ._safetensors_loading import Device, Torch
-from ._safetensors_sharing import Extent, overlapping
+from ._safetensors_sharing import Extent, overlapping, overwritten
 from ._tensors import engine_reaches
 
 if TYPE_CHECKING:
@@ -54,11 +54,12 @@ def load_model(
     device: Device = "cpu",
     *,
     backend: str = "mmap",
-) -> tuple[list[str], list[str]]:
+) -> tuple[set[str], list[str]]:
     """Load a file, index or folder into a module, and give the missing and unexpected names.
 
     Checksums are compared before the module is touched. With `strict`, a missing or an
-    unexpected name raises RuntimeError.
+    unexpected name raises RuntimeError. A name is unexpected, too, if its values are lost
+    because the module ties it to one that has other values in the file.
     """
     check_backend(backend)
     framework = Torch(device)
@@ -91,8 +92,10 @@ def load_model(
             reader.read(fitting, [targets[entry.name] for entry in fitting])
 
     # Copying a tensor on to itself costs nothing.
-    missing, unexpected = model.load_state_dict(loaded, strict=False)
-    missing = [name for name in missing if name not in covered]
+    absent, unexpected = model.load_state_dict(loaded, strict=False)
+    missing = set(absent) - covered
+    for group in groups:
+        unexpected.extend(overwritten(group, state, loaded))
     if strict and (missing or unexpected):
         raise RuntimeError(_mismatch(model, missing, unexpected))
     return missing, unexpected
@@ -133,7 +136,7 @@ def _fillable_in_place(
     return targets
 
 
-def _mismatch(model: Module, missing: list[str], unexpected: list[str]) -> str:
+def _mismatch(model: Module, missing: set[str], unexpected: list[str]) -> str:
     lines = [f"Error(s) in loading state_dict for {type(model).__name__}:"]
     for kind, names in (("Missing", missing), ("Unexpected", unexpected)):
         if names:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +40,32 @@ def overlapping(state: Mapping[str, object]) -> Iterator[list[Extent]]:
         end = max(end, extent.end)
     if group:
         yield group
+
+
+def overwritten(
+    group: list[Extent], state: Mapping[str, Any], values: Mapping[str, Tensor]
+) -> list[str]:
+    """The names in a group whose values don't survive being copied in, in the state's order."""
+    begins = {
+        extent.name: extent.begin - group[0].begin
+        for extent in group
+        if (value := values.get(extent.name)) is not None
+        and value.shape == state[extent.name].shape
+        and not value.is_meta
+    }
+    if len(begins) < 2:
+        return []
+    # A rehearsal, since hooks may have changed the real thing. In bytes, so that NaN equals NaN.
+    size = max(extent.end for extent in group) - group[0].begin
+    memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+    copies = {}
+    for name in filter(begins.__contains__, state):
+        target = state[name]
+        shape = (*target.shape, target.itemsize)
+        strides = (*(stride * target.itemsize for stride in target.stride()), 1)
+        data = values[name].to("cpu", target.dtype).reshape(-1).view(torch.uint8).view(shape)
+        copies[name] = memory.as_strided(shape, strides, begins[name]).copy_(data), data
+    return [name for name, (held, data) in copies.items() if not torch.equal(held, data)]
 
 
 def _has_plain_memory(tensor: Tensor) -> bool:
