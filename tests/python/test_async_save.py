@@ -1,11 +1,10 @@
 """async_save, and saves on a device that stalls or fills up."""
 
 import errno
-import gc
+import logging
 import os
 import random
 import signal
-import sys
 import threading
 import time
 import warnings
@@ -21,7 +20,7 @@ from zip_support import assert_equal, peak_growth, randn, sample_state
 import tensorferry as ferry
 import tensorferry.dcp
 from tensorferry._native import copy_many
-from tensorferry.torch import async_save, load, load_file, save
+from tensorferry.torch import _async_save, async_save, load, load_file, save
 
 
 def test_a_snapshot_is_what_save_would_write(tmp_path):
@@ -86,29 +85,50 @@ def test_a_callback_may_save_and_load(path):
     eventually(lambda: seen == [2])
 
 
-def test_a_failure_is_reported_unless_somebody_asked(tmp_path, monkeypatch):
-    reports = []
-    monkeypatch.setattr(sys, "unraisablehook", lambda report: reports.append(report.exc_value))
-    with pytest.raises(FileNotFoundError):
-        async_save({}, tmp_path / "absent" / "asked.pt").result()
-    async_save({}, tmp_path / "absent" / "dropped.pt")
-    eventually(lambda: gc.collect() is not None and reports)
-    assert len(reports) == 1
-    assert "dropped.pt" in str(reports[0]) and "FileNotFoundError" in str(reports[0])
+def test_a_failure_is_logged_at_once_and_raised_by_the_future(tmp_path, caplog):
+    future = async_save({}, tmp_path / "absent" / "lost.pt")
+    eventually(future.done)
+    (record,) = caplog.records
+    assert (record.name, record.levelname) == ("tensorferry", "ERROR")
+    assert "lost.pt" in record.getMessage()
+    with pytest.raises(FileNotFoundError) as caught:
+        future.result()
+    assert record.exc_info[1] is caught.value
+
+
+@pytest.mark.parametrize("name", ["model", "model/a.safetensors.index.json", "link"])
+def test_a_load_waits_for_the_saves_that_it_would_read(tmp_path, monkeypatch, name):
+    shard, write = tmp_path / "model" / "shard.safetensors", _async_save.save_file
+    shard.parent.mkdir()
+    write({"a": torch.tensor(0)}, shard)
+    index = shard.with_name("a.safetensors.index.json")
+    index.write_text('{"weight_map": {"a": "shard.safetensors"}}')
+    (tmp_path / "link").symlink_to(shard)
+    monkeypatch.setattr(_async_save, "save_file", lambda *a: (time.sleep(0.1), write(*a)))
+    async_save({"a": torch.tensor(1)}, shard)
+    assert load_file(tmp_path / name) == {"a": 1}
 
 
 def test_the_interpreter_waits_and_reports_at_exit(tmp_path):
     code = """
-        import atexit, os, sys, torch
+        import atexit, multiprocessing, os, sys, torch
         from tensorferry.torch import async_save
         os.chdir(sys.argv[1])
+        child = multiprocessing.get_context("fork").Process(
+            target=async_save, args=({}, "absent/forked.pt")
+        )
+        child.start()
+        child.join()
+        atexit.register(async_save, 2, os.path.abspath("absent/late.pt"))
         kept = async_save({}, "absent/lost.pt")
         atexit.register(async_save, 2, os.path.abspath("handler.pt"))
         async_save(torch.ones(1 << 24), "last.pt")
         os.chdir("/")
         """
     child = run_python(code, tmp_path)
-    assert "lost.pt failed" in child.stderr
+    for name in ("lost", "forked", "late"):
+        assert child.stderr.count(f"{name}.pt failed") == 1
+    assert child.stderr.count("FileNotFoundError") == 3
     assert load(tmp_path / "last.pt").sum() == 1 << 24
     assert load(tmp_path / "handler.pt") == 2
 
@@ -203,6 +223,7 @@ def check_sigkill(path):
 def test_on_a_faulty_device(path, device):
     """One process for all, because importing torch takes longer than they do."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    logging.getLogger("tensorferry").addHandler(logging.NullHandler())
     check_sigkill(path)
     check_a_stalled_save_keeps_its_values(path, device)
     check_order_and_bound(path, device)

@@ -55,7 +55,7 @@ def async_save(
     """Copy `obj`, and save the copy in the background, as safetensors if `path` ends that way.
 
     Saves to one path land in order. With two saves under way, this waits for one to end.
-    A failure is raised by the future or, if nobody asks it, reported on standard error.
+    A failure is logged at once to the logger "tensorferry", and raised by the future.
     """
     target = queue.canonical(path)
     is_safetensors = target.endswith(".safetensors")

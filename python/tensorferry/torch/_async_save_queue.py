@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
+
+from .._formats.shards import is_index
 
 if TYPE_CHECKING:
     from .._native import _Path
@@ -17,42 +19,11 @@ if TYPE_CHECKING:
 MOST_IN_FLIGHT = 2
 
 
-class _Outcome(Future[None]):
-    """Reports a failure that nobody asked about, when it is collected or at exit."""
-
-    def __init__(self, path: str) -> None:
-        super().__init__()
-        self._unseen: list[BaseException] = []
-        weakref.finalize(self, _report, path, self._unseen)
-        self.set_running_or_notify_cancel()
-
-    def fail(self, error: BaseException) -> None:
-        # Its frames would keep the snapshot alive.
-        traceback.clear_frames(error.__traceback__)
-        # A copy, since the error may come to refer to this future, which could then never die.
-        self._unseen.append(RuntimeError("".join(traceback.format_exception(error))))
-        self.set_exception(error)
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        self._unseen.clear()
-        return error
-
-    def result(self, timeout: float | None = None) -> None:
-        self.exception(timeout)
-        super().result()
-
-
-def _report(path: str, unseen: list[BaseException]) -> None:
-    if unseen:
-        raise RuntimeError(f"async_save to {path} failed, and nobody asked:\n{unseen.pop()}")
-
-
 class _Queue:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.snapshots = 0  # Being taken; those that are taken count in `saves`.
-        self.saves: list[tuple[str, _Outcome]] = []  # Oldest first.
+        self.saves: list[tuple[str, Future[None]]] = []  # Oldest first.
         self.writers: set[int] = set()  # Threads whose turn it is.
 
 
@@ -66,12 +37,18 @@ def canonical(path: _Path) -> str:
 
 
 def wait_for(path: _Path) -> None:
-    """Wait until the saves to a path that were started so far have ended, well or not."""
+    """Wait until the saves to a path that were started so far have ended, well or not.
+
+    A folder stands for every path under it, and a shard index for those under its folder.
+    """
     queue = _queue
     if queue.saves and threading.get_ident() not in queue.writers:
         name = canonical(path)
+        names = (name, os.path.realpath(name))
+        folder = os.path.dirname(name) if is_index(name) else names[1]
+        under = os.path.join(folder, "")
         with queue.changed:
-            earlier = [save for save in queue.saves if save[0] == name]
+            earlier = [s for s in queue.saves if s[0] in names or s[0].startswith(under)]
             queue.changed.wait_for(lambda: not any(save in queue.saves for save in earlier))
 
 
@@ -92,7 +69,8 @@ def room() -> Iterator[None]:
 
 def start(path: str, write: Callable[[], None]) -> Future[None]:
     """Call `write` on a thread that the interpreter waits for, after earlier saves to `path`."""
-    queue, outcome = _queue, _Outcome(path)
+    queue, outcome = _queue, Future[None]()
+    outcome.set_running_or_notify_cancel()
     save, work = (path, outcome), [write]
 
     def run() -> None:
@@ -112,7 +90,7 @@ def start(path: str, write: Callable[[], None]) -> Future[None]:
             queue.saves.remove(save)
             queue.changed.notify_all()
         if failure:
-            outcome.fail(failure)
+            _fail(outcome, path, failure)
         else:
             outcome.set_result(None)
         del failure
@@ -126,8 +104,16 @@ def start(path: str, write: Callable[[], None]) -> Future[None]:
         queue.saves.append(save)
     if exiting:
         run()
-        outcome.result()
     return outcome
+
+
+def _fail(outcome: Future[None], path: str, error: BaseException) -> None:
+    """Log it at once: nobody may ever ask the future, and not every process runs exit handlers."""
+    traceback.clear_frames(error.__traceback__)  # They would keep the snapshot alive.
+    try:
+        logging.getLogger("tensorferry").error("async_save to %s failed", path, exc_info=error)
+    finally:
+        outcome.set_exception(error)
 
 
 def _forget_parents_saves() -> None:
