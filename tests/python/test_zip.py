@@ -26,7 +26,7 @@ from zip_support import (
 import tensorferry as ferry
 from tensorferry._formats import zip_outline
 from tensorferry._native import default_engine
-from tensorferry.torch import _zip_load, load, save, save_file
+from tensorferry.torch import _zip, _zip_load, load, save, save_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(sparse|quantize|TypedStorage).*")
 WAYS = [(save, load), (save, torch.load), (torch.save, load)]
@@ -334,3 +334,34 @@ def test_transformers_loads_what_we_save(tmp_path):
     again = transformers.GPT2LMHeadModel.from_pretrained(tmp_path).eval()
     tokens = torch.tensor([[5, 72, 900]])
     assert torch.equal(again(tokens).logits, model(tokens).logits)
+
+
+def test_a_small_record_is_written_as_it_was_checksummed(path, monkeypatch):
+    tensor, content_of = torch.ones(9), _zip.content_of
+    monkeypatch.setattr(
+        _zip, "content_of", lambda storage: (content_of(storage), tensor.zero_())[0]
+    )
+    save(tensor, path)
+    assert_equal(load(path), torch.ones(9))
+
+
+def test_copies_of_small_records_do_not_pile_up(path):
+    state = [torch.ones(60_000) for _ in range(600)]
+    allowance = default_engine().staging_bytes + 48 * MIB
+    assert peak_growth(lambda: save(state, path, durable=False)) < allowance
+
+
+def test_torchs_rarer_options(path, monkeypatch):
+    torch.save(sample_state(), path)
+    assert load(path, map_location=torch.device("meta", 0))["weight"].is_meta
+    monkeypatch.setenv("TORCH_SERIALIZATION_DEBUG", "1")
+    assert_equal(load(path), sample_state())
+
+    save(sample_state(), path, pickle_protocol=1, _use_new_zipfile_serialization=False)
+    assert_equal(load(path, weights_only=False), sample_state())
+
+    save(sample_state(), path, _disable_byteorder_record=True)
+    with zipfile.ZipFile(path) as archive:
+        assert "archive/byteorder" not in archive.namelist()
+    for loader in (load, torch.load):
+        assert_equal(loader(path), sample_state())

@@ -37,6 +37,7 @@ class Kind(enum.Enum):
 _MAGIC = (
     ((b"PK\x03\x04", b"PK\x05\x06"), Kind.ZIP),
     ((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), Kind.PICKLE),
+    ((b"L119547037146038801333356L",), Kind.PICKLE),  # torch's magic number, in protocol 0 or 1.
     ((b"\x93NUMPY",), Kind.NUMPY),
     ((b"GGUF",), Kind.GGUF),
     ((b"\x89HDF",), Kind.HDF5),

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 LARGE = 256 << 10
 _ALIGNMENT = 64  # What torch's mmap loads give tensors.
 _BATCH_BYTES = 256 << 20
+_BATCH_COPIED_BYTES = 8 << 20
 _BATCH_SEGMENTS = 2048
 _BATCHES_IN_FLIGHT = 2
 _VERSION, _VERSION_64 = 20, 45
@@ -56,6 +57,8 @@ class ZipWriter:
         self._position = 0
         self._batch: list[tuple[_Memory, int]] = []
         self._batch_start = 0
+        self._batch_copied = 0  # In `bytes` objects, which only the batch may be keeping alive.
+        self._borrows = False
         self._checksums = new_checksums(0)
         self._in_flight: deque[Request] = deque()
         self._unknown: list[_Unknown] = []
@@ -89,14 +92,17 @@ class ZipWriter:
         for places, offset in unknown_in_directory:
             places.append(self._position + offset)
         directory += _end_records(count, len(directory), self._position - start)
-        self._append(directory, len(directory))
+        self._append(bytes(directory), len(directory))
         return start, self._position - start
+
+    def release_sources(self) -> None:
+        """Return once every source so far is free to change."""
+        if self._borrows:
+            self._drain()
 
     def finish(self) -> None:
         """Return once every byte has been written."""
-        self._submit()
-        while self._in_flight:
-            self._in_flight.popleft().wait()
+        self._drain()
         patches = [
             (_CRC.pack(checksums[segment]), place)
             for checksums, segment, places in self._unknown
@@ -107,11 +113,25 @@ class ZipWriter:
     def _append(self, source: _Memory, size: int) -> None:
         self._batch.append((source, self._position))
         self._position += size
+        if isinstance(source, bytes):
+            self._batch_copied += size
+        else:
+            self._borrows = True
+
+    def _drain(self) -> None:
+        self._submit()
+        while self._in_flight:
+            self._in_flight.popleft().wait()
+        self._borrows = False
 
     def _submit_if_full(self) -> None:
         """Batches let the device start early, and let go of sources that are temporary copies."""
         size = self._position - self._batch_start
-        if size >= _BATCH_BYTES or len(self._batch) >= _BATCH_SEGMENTS:
+        if (
+            size >= _BATCH_BYTES
+            or self._batch_copied >= _BATCH_COPIED_BYTES
+            or len(self._batch) >= _BATCH_SEGMENTS
+        ):
             self._submit()
 
     def _submit(self) -> None:
@@ -121,6 +141,7 @@ class ZipWriter:
         else:
             self._in_flight.append(self._file.write_many(self._batch))
         self._batch, self._batch_start, self._checksums = [], self._position, new_checksums(0)
+        self._batch_copied = 0
         if len(self._in_flight) > _BATCHES_IN_FLIGHT:
             self._in_flight.popleft().wait()
 

@@ -27,11 +27,20 @@ def save(
     pickle_module: Any = pickle,
     pickle_protocol: int = 2,
     _use_new_zipfile_serialization: bool = True,
+    _disable_byteorder_record: bool = False,
     *,
     durable: bool = True,
 ) -> None:
-    """As torch.save. A path is replaced atomically, and `durable=False` skips only the fsyncs."""
-    options = (pickle_module, pickle_protocol, _use_new_zipfile_serialization)
+    """As torch.save. A path is replaced atomically, and `durable=False` skips only the fsyncs.
+
+    The tensors must not change until it returns. `async_save` lets them change sooner.
+    """
+    options = (
+        pickle_module,
+        pickle_protocol,
+        _use_new_zipfile_serialization,
+        _disable_byteorder_record,
+    )
     if not isinstance(f, str | bytes | os.PathLike):
         torch.save(obj, f, *options)
         return
@@ -45,7 +54,8 @@ def save(
     else:
         with open_replacement(f, durable=durable) as file:
             pickled, storages = pickle_apart(obj, pickle_module, pickle_protocol)
-            write_checkpoint(file, pickled, map(content_of, storages))
+            contents = map(content_of, storages)
+            write_checkpoint(file, pickled, contents, byte_order=not _disable_byteorder_record)
 
 
 def load(
@@ -77,7 +87,7 @@ def _wants_owned_data(map_location: MapLocation, mmap: bool | None) -> bool:
 
     return not (
         (config.load.mmap if mmap is None else mmap)
-        or str(map_location) == "meta"
+        or str(map_location).partition(":")[0] == "meta"
         or torch.serialization._serialization_tls.skip_data
         or torch._guards.detect_fake_mode(None)
     )

@@ -138,7 +138,8 @@ class _Reader:
         }
 
     def has_record(self, name: str) -> bool:
-        return name in self._archive.records
+        # With that one, torch may work out offsets, by asking for more than this class has.
+        return name != ".format_version" and name in self._archive.records
 
     def get_record(self, name: str) -> bytes:
         return self._pickled if name == "data.pkl" else bytes(self._archive.read(name))

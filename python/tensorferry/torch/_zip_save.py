@@ -13,19 +13,13 @@ from torch import Tensor, UntypedStorage
 from torch.storage import TypedStorage
 
 from .._formats.zip_writer import LARGE, Content, ZipWriter
-from .._native import File, crc32
+from .._native import File
 from .._torch_memory import locate
 from ._tensors import engine_reaches
 
 _BYTE_ORDER = Content.of_bytes(sys.byteorder.encode())
 _VERSION = Content.of_bytes(b"3\n")
 _STORAGE_TYPES = (TypedStorage, UntypedStorage)
-
-# Tensors export no buffer, and NumPy may be absent.
-_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
-_READ_ONLY = 0x100
 
 
 class _StorageTable:
@@ -83,9 +77,8 @@ def content_of(source: UntypedStorage | Tensor) -> Content:
         return Content(tensor, size, None)
     if tensor is source:
         tensor = _plain(tensor)
-    return Content(
-        tensor, size, crc32(_memory_at(tensor.data_ptr(), size, _READ_ONLY)) if size else 0
-    )
+    # Copied, so that the bytes written later are those that were checksummed.
+    return Content.of_bytes(ctypes.string_at(tensor.data_ptr(), size) if size else b"")
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -93,16 +86,21 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 
-def records(pickled: bytes, storages: Iterable[Content]) -> Iterator[tuple[str, Content]]:
+def records(
+    pickled: bytes, storages: Iterable[Content], byte_order: bool = True
+) -> Iterator[tuple[str, Content]]:
     # There is no .format_version: it would promise torch that offsets follow its own padding.
     yield "archive/data.pkl", Content.of_bytes(pickled)
-    yield "archive/byteorder", _BYTE_ORDER
+    if byte_order:
+        yield "archive/byteorder", _BYTE_ORDER
     for key, content in enumerate(storages):
         yield f"archive/data/{key}", content
     yield "archive/version", _VERSION
 
 
-def write_checkpoint(file: File, pickled: bytes, storages: Iterable[Content]) -> None:
+def write_checkpoint(
+    file: File, pickled: bytes, storages: Iterable[Content], byte_order: bool = True
+) -> None:
     writer = ZipWriter(file)
-    writer.add_archive(records(pickled, storages))
+    writer.add_archive(records(pickled, storages, byte_order))
     writer.finish()
