@@ -1,19 +1,23 @@
 """tensorferry.dcp, against torch's FileSystemWriter and FileSystemReader."""
 
 import contextlib
+import errno
+import fcntl
 import itertools
 import os
 import pickle
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import dcp_jobs
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from support import MIB, fork
+from support import MIB, fork, run_python
 from torch.distributed.checkpoint._extension import StreamTransformExtension
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 from zip_support import (
     DATA,
@@ -191,6 +195,72 @@ def test_saves_that_overlap_do_not_remove_each_others_files(tmp_path):
     assert len(os.listdir(tmp_path)) == 2
 
 
+def test_saves_may_overlap_through_one_writer(tmp_path):
+    class Interrupted(Writer):
+        def finish(self, metadata, results):
+            if "first" in metadata.state_dict_metadata:
+                with ThreadPoolExecutor() as pool:
+                    pool.submit(save, {"second": 2}, tmp_path, lambda _: self).result()
+            super().finish(metadata, results)
+
+    save({"first": 1}, tmp_path, Interrupted)
+    assert load({"first": 0}, tmp_path) == {"first": 1}
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_without_collectives_a_rank_removes_only_its_own_leftovers(tmp_path):
+    own, others = tmp_path / "__0_5.distcp", tmp_path / "__1_5.distcp"
+    old, recent = (tmp_path / f".tensorferry-{n:016x}-0.tmp" for n in range(2))
+    for path in (own, others, old, recent):
+        path.touch()
+    os.utime(old, (0, 0))
+    save({"a": 1}, tmp_path, use_collectives=False)
+    assert [path.exists() for path in (own, others, old, recent)] == [False, True, False, True]
+
+
+@pytest.mark.parametrize("use_collectives", [False, True])
+def test_without_locks_only_the_replaced_checkpoint_goes(tmp_path, monkeypatch, use_collectives):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    (tmp_path / "__0_5.distcp").touch()
+    for step in range(2):
+        save({"a": step}, tmp_path, use_collectives=use_collectives)
+    assert (tmp_path / "__0_5.distcp").exists()
+    assert len(os.listdir(tmp_path)) == 3
+
+
+def test_temporary_files_are_removed_once_their_writer_is_dead(tmp_path):
+    dead, live = (tmp_path / f".tensorferry-{n:016x}-0.tmp" for n in range(2))
+    dead.touch()
+    with live.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        save({"a": 1}, tmp_path)
+    assert (dead.exists(), live.exists()) == (False, True)
+
+
+def test_only_torchs_own_format_is_written(tmp_path):
+    save(
+        {"a": 1}, tmp_path, lambda p: Writer(p, serialization_format=SerializationFormat.TORCH_SAVE)
+    )
+    with pytest.raises(ValueError, match="must be SerializationFormat"):
+        Writer(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
+    with pytest.raises(ValueError, match="_extensions"):
+        Writer(tmp_path, _extensions=[object()])
+
+
+@pytest.mark.parametrize("method", ["resolve_data", "lookup_object", "transform_object"])
+@pytest.mark.parametrize("size", [100, 200_001])
+def test_a_save_planner_with_one_scratch_tensor(tmp_path, method, size):
+    planner, scratch = dcp.DefaultSavePlanner(), torch.empty(size)
+    default = getattr(planner, method)
+    setattr(planner, method, lambda *arguments: scratch.copy_(default(*arguments)))
+    state = {str(seed): randn(size, seed=seed) for seed in range(3)}
+    save(state, tmp_path, planner=planner)
+    assert_equal(load(blank(state), tmp_path), state)
+
+
 def test_metadata_is_not_published_without_its_data(tmp_path):
     class Elsewhere(Writer):
         def finish(self, metadata, results):
@@ -307,6 +377,7 @@ def test_damaged_folders(tmp_path):
             (lambda folder: data_file(folder).unlink(), "distcp"),
             (place(relative_path="../x"), "not in the folder"),
             (place(relative_path=str(tmp_path / "x")), "not in the folder"),
+            (place(relative_path=("x",)), "no proper name"),
             (place(length=2**62), "the file has only"),
             (place(offset=-1), "no proper place"),
         ]
@@ -329,6 +400,29 @@ def test_verify_runs_nothing_from_the_metadata(tmp_path):
     with pytest.raises(ferry.FormatError, match="not the metadata"):
         ferry.verify(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_verify_survives_keys_that_are_costly_to_hash(tmp_path):
+    for number, nesting in enumerate([b"\x85" * 400_000, b"2\x86" * 60, b"22\x87" * 60]):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / str(number) / ".metadata").write_bytes(b"\x80\x02})" + nesting + b"Ns.")
+    code = """
+        import pathlib, sys, tensorferry
+        for folder in pathlib.Path(sys.argv[1]).iterdir():
+            try:
+                tensorferry.verify(folder)
+            except tensorferry.FormatError as error:
+                print(error)
+        """
+    assert run_python(code, tmp_path).stdout.count("not the metadata") == 3
+
+
+def test_verify_misses_no_record_of_an_item(tmp_path):
+    save({"a": torch.ones(3)}, tmp_path)
+    path = data_file(tmp_path)
+    path.write_bytes(path.read_bytes().replace(b"data/0", b"data/1"))
+    with pytest.raises(ferry.FormatError, match="no record 'data/0'"):
+        ferry.verify(tmp_path)
 
 
 def test_small_tensors_share_device_requests(tmp_path):

@@ -7,10 +7,10 @@ file, which names them, is the one step that changes what the folder holds.
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import os
 import re
+import time
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,6 +19,7 @@ from .._errors import ChecksumError, FormatError
 from .._native import File, crc32
 from .._whole_file import write
 from .batch import read_bytes
+from .safetensors_header import shown
 
 METADATA = ".metadata"
 # The attribute of a storage record that holds the CRC-32 of an item that is not a tensor.
@@ -26,6 +27,9 @@ CRC_ATTRIBUTE = "tensorferry_crc32"
 
 _METADATA_NAME = re.compile(r"(__\d+)?\.metadata")
 _DATA_NAME = r"__\d+_\d+\.distcp"  # Ours and torch's alike.
+# What a replacement is called while it is written, where there is no O_TMPFILE.
+_TEMPORARY_NAME = re.compile(r"\.tensorferry-[0-9a-f]{16}-\d+\.tmp")
+_ABANDONED_AFTER_S = 3600
 # It follows the pickle, where pickle.load never looks.
 _SEAL_MAGIC = b"\ntensorferry crc32 "
 _SEAL_SIZE = len(_SEAL_MAGIC) + 8
@@ -45,8 +49,10 @@ def new_data_name(rank: int) -> str:
 
 
 def data_path(folder: Path, name: object) -> Path:
-    if not isinstance(name, str) or "\0" in name or name.startswith("/") or ".." in name.split("/"):
-        raise FormatError(f"{folder}: its metadata names {name!r}, which is not in the folder")
+    if not isinstance(name, str):
+        raise FormatError(f"{folder}: its metadata gives a data file no proper name")
+    if "\0" in name or name.startswith("/") or ".." in name.split("/"):
+        raise FormatError(f"{folder}: its metadata names {shown(name)}, which is not in the folder")
     return folder / name
 
 
@@ -83,10 +89,15 @@ def make_folder(folder: Path, durable: bool) -> None:
 
 
 class Save:
-    """A save under way. While there is one, no other takes its files for a crash's leftovers."""
+    """A save under way. While there is one, no other takes its files for a crash's leftovers.
 
-    def __init__(self, folder: Path) -> None:
+    `rank` is given in a save without collectives. The other ranks then keep their own time,
+    perhaps on machines that don't see our locks.
+    """
+
+    def __init__(self, folder: Path, rank: int | None) -> None:
         self._folder = folder
+        self._rank = rank
         self._fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         self._close = weakref.finalize(self, os.close, self._fd)
         try:
@@ -96,9 +107,9 @@ class Save:
             self.end()  # Or the error's traceback would keep every later save waiting.
             raise
 
-    def publish(self, name: str, pickled: bytes, durable: bool) -> None:
+    def publish(self, pickled: bytes, durable: bool) -> None:
         """Replace a metadata file, then remove what only the old checkpoint needed."""
-        folder = self._folder
+        folder, name = self._folder, metadata_name(self._rank)
         try:
             # The common metadata file hides those of single ranks.
             replaced = metadata_names(folder) if name == METADATA else [name]
@@ -118,10 +129,21 @@ class Save:
             self._close()
 
     def _remove_leftovers(self) -> None:
-        if self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB):
-            present = set(filter(re.compile(_DATA_NAME).fullmatch, os.listdir(self._folder)))
-            if present:
-                self._remove(present - self._named_by(metadata_names(self._folder)))
+        if not self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return
+        names = os.listdir(self._folder)
+        prefix = "" if self._rank is None else f"__{self._rank}_"
+        ours = {
+            name for name in names if name.startswith(prefix) and re.fullmatch(_DATA_NAME, name)
+        }
+        if ours:
+            self._remove(ours - self._named_by(metadata_names(self._folder)))
+        for name in filter(_TEMPORARY_NAME.fullmatch, names):
+            with contextlib.suppress(OSError):
+                path = self._folder / name
+                # Its name does not say which rank's it is.
+                if self._rank is None or time.time() - path.lstat().st_mtime > _ABANDONED_AFTER_S:
+                    _remove_unless_locked(path)
 
     def _named_by(self, names: Iterable[str]) -> set[str]:
         found: set[str] = set()
@@ -137,12 +159,27 @@ class Save:
                 os.unlink(self._folder / name)
 
     def _lock(self, operation: int) -> bool:
-        """False if another save is in the way. A file system with no locks never says so."""
+        """False if another save is in the way, or if there are no locks to tell by."""
         try:
             fcntl.flock(self._fd, operation)
-        except OSError as error:
-            return error.errno != errno.EWOULDBLOCK
+        except OSError:
+            return False
         return True
+
+
+def _remove_unless_locked(path: Path) -> None:
+    """A temporary file's writer locks it for as long as it lives."""
+    flags = os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        fd = os.open(path, os.O_RDWR | flags)  # NFS locks need write access.
+    except PermissionError:
+        fd = os.open(path, os.O_RDONLY | flags)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(fd), path.lstat()):
+            os.unlink(path)
+    finally:
+        os.close(fd)
 
 
 def _data_names(pickled: bytes | bytearray) -> set[str]:

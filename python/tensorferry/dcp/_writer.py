@@ -6,13 +6,17 @@ import errno
 import io
 import os
 import pickle
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import (
     CURRENT_DCP_VERSION,
     FileSystemWriter,
+    SerializationFormat,
     _StorageInfo,
 )
 from torch.distributed.checkpoint.metadata import Metadata
@@ -31,6 +35,16 @@ if TYPE_CHECKING:
     from .._native import _Path
 
 
+class _PerThread(threading.local):
+    """A save runs on one thread, and dcp.async_save may overlap several through one writer."""
+
+    save: dcp_folder.Save | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """dcp.async_save may send a writer to another process."""
+        return _PerThread, ()
+
+
 class Writer(FileSystemWriter):
     """Saves a checkpoint that replaces the folder's old one atomically, with checksums.
 
@@ -47,18 +61,23 @@ class Writer(FileSystemWriter):
         per_thread_copy_ahead: int = 10_000_000,
         cache_staged_state_dict: bool = False,
         overwrite: bool = True,
+        _extensions: Sequence[object] | None = None,
+        serialization_format: SerializationFormat = SerializationFormat.TORCH_SAVE,
     ) -> None:
+        if serialization_format != SerializationFormat.TORCH_SAVE:
+            raise ValueError(
+                f"serialization_format must be SerializationFormat.TORCH_SAVE, not "
+                f"{serialization_format!r}: torch's FileSystemWriter writes the others"
+            )
+        if _extensions:
+            raise ValueError("_extensions are not supported: torch's FileSystemWriter takes them")
         super().__init__(
             local_folder(path),
             sync_files=sync_files,
             cache_staged_state_dict=cache_staged_state_dict,
             overwrite=overwrite,
         )
-        self._save: dcp_folder.Save | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """dcp.async_save may send a writer to another process."""
-        return {**self.__dict__, "_save": None}
+        self._thread = _PerThread()
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         super().reset(local_folder(checkpoint_id) if checkpoint_id else None)
@@ -70,26 +89,30 @@ class Writer(FileSystemWriter):
         if dcp_folder.METADATA in present and not self.use_collectives:
             reason = "use_collectives=False cannot replace a checkpoint saved with collectives"
             raise FileExistsError(errno.EEXIST, reason, str(folder))
-        if not self.overwrite and (present if self.use_collectives else self._name() in present):
+        own = dcp_folder.metadata_name(self._lone_rank())
+        if not self.overwrite and (present if self.use_collectives else own in present):
             raise RuntimeError(f"{folder} already holds a checkpoint, and overwrite is False")
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         # Planners cache plans, so they can't carry the names of files, which differ every time.
-        if self._save:
-            self._save.end()
-        self._save = dcp_folder.Save(Path(self.path))
+        if self._thread.save:
+            self._thread.save.end()
+        self._thread.save = self._begin()
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         name = dcp_folder.new_data_name(self.rank or 0)
         results = []
+        may_reuse_memory = not _resolves_as_default(planner)
         if plan.items:
             with open_replacement(Path(self.path, name), durable=self.sync_files) as file:
                 writer = ZipWriter(file)
                 for item in plan.items:
                     place = _add(writer, name, planner.resolve_data(item))
                     results.append(WriteResult(item.index, place.length, place))
+                    if may_reuse_memory:
+                        writer.release_sources()
                 writer.finish()
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
@@ -99,11 +122,22 @@ class Writer(FileSystemWriter):
         metadata.version = CURRENT_DCP_VERSION
         metadata.storage_data = {each.index: each.storage_data for rank in results for each in rank}
         metadata.storage_meta = self.storage_meta()
-        save, self._save = self._save or dcp_folder.Save(Path(self.path)), None
-        save.publish(self._name(), pickle.dumps(metadata), self.sync_files)
+        save, self._thread.save = self._thread.save or self._begin(), None
+        save.publish(pickle.dumps(metadata), self.sync_files)
 
-    def _name(self) -> str:
-        return dcp_folder.metadata_name(None if self.use_collectives else self.rank)
+    def _begin(self) -> dcp_folder.Save:
+        return dcp_folder.Save(Path(self.path), self._lone_rank())
+
+    def _lone_rank(self) -> int | None:
+        return None if self.use_collectives else self.rank
+
+
+def _resolves_as_default(planner: SavePlanner) -> bool:
+    """Whether it hands out the state's own tensors, and never one scratch tensor twice."""
+    return all(
+        getattr(getattr(planner, name, None), "__func__", None) is getattr(DefaultSavePlanner, name)
+        for name in ("resolve_data", "lookup_object", "transform_object")
+    )
 
 
 def _add(writer: ZipWriter, file_name: str, data: Tensor | io.BytesIO) -> _StorageInfo:
