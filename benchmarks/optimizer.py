@@ -88,7 +88,12 @@ def race(directory: Path, arguments: argparse.Namespace) -> tuple[dict[str, list
 
     def flushed(step: Callable[[], object]) -> Run:
         """The limit's writes end with an fsync, so the others empty the drive's cache too."""
-        return lambda: (step(), disk.fsync(directory / "limit"))
+
+        def run() -> None:
+            step()
+            disk.fsync(directory / "limit")
+
+        return run
 
     run, method = best_limit(directory / "limit", arguments.size)
     ours, theirs = model(), model()

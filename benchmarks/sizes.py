@@ -28,7 +28,7 @@ def whole(move: Callable[..., int], fd: int, memory: memoryview) -> None:
 def contenders(job: str, path: Path, data: payload.Bytes) -> Iterator[dict[str, harness.Contender]]:
     """Both sides hold the file open, and use the same ordinary, touched memory."""
     array = data.copy()
-    memory = memoryview(array)
+    memory = array.data
     writes = job == "write and fsync"
     path.write_bytes(data.data)
 

@@ -154,6 +154,14 @@ void ferry_file_ruin(ferry_file *file, int code)
     file->ruin_error = ferry_error_save();
 }
 
+int ferry_file_check_ruin(const ferry_file *file)
+{
+    pthread_mutex_lock(&file->engine->lock);
+    int rc = file->ruin ? ferry_error_restore(file->ruin_error, file->ruin) : 0;
+    pthread_mutex_unlock(&file->engine->lock);
+    return rc;
+}
+
 void ferry_file_forget_failures(ferry_file *file)
 {
     FERRY_LIST_EACH (link, &file->unreported)

@@ -62,6 +62,9 @@ int ferry_file_require_open(const ferry_file *file);
 /* With the engine locked: every later sync and close reports this thread's latest failure. */
 void ferry_file_ruin(ferry_file *file, int code);
 
+/* Without the lock: 0, or the failure that has ruined the file. */
+int ferry_file_check_ruin(const ferry_file *file);
+
 /* With the engine locked: drop the failed writes that were still to be reported. */
 void ferry_file_forget_failures(ferry_file *file);
 

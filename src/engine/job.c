@@ -198,6 +198,8 @@ ferry_job_need ferry_job_start(ferry_job *job)
 {
     const ferry_request *request = job->request;
     const ferry_block *block = &job->block;
+    if (request->uses_gpu)
+        ferry_cuda_ignore_captures();
     if (job->copies)
         return follow_copies(job, 0);
     if (request->status)

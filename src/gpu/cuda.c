@@ -95,6 +95,14 @@ void ferry_cuda_leave(void)
     ferry_cuda.cuCtxPopCurrent_v2(&ours);
 }
 
+void ferry_cuda_ignore_captures(void)
+{
+    static _Thread_local bool is_relaxed;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    if (!is_relaxed)
+        is_relaxed = ferry_cuda.cuThreadExchangeStreamCaptureMode(&mode) == CUDA_SUCCESS;
+}
+
 int ferry_cuda_identify(const void *data, uint64_t size, ferry_allocation *allocation)
 {
     int rc = ferry_cuda_load();

@@ -28,6 +28,9 @@ int ferry_cuda_check(CUresult result, const char *what);
 int ferry_cuda_enter(int gpu);
 void ferry_cuda_leave(void);
 
+/* For our own threads, whose polling would otherwise spoil a graph capture on any other. */
+void ferry_cuda_ignore_captures(void);
+
 typedef struct ferry_allocation {
     int gpu;
     bool is_managed;

@@ -31,6 +31,8 @@ typedef enum {
     CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12
 } CUpointer_attribute;
 
+typedef enum { CU_STREAM_CAPTURE_MODE_RELAXED = 2 } CUstreamCaptureMode;
+
 enum { CU_STREAM_NON_BLOCKING = 1, CU_EVENT_DISABLE_TIMING = 2, CU_MEMHOSTREGISTER_PORTABLE = 1 };
 
 typedef struct {
@@ -70,6 +72,7 @@ typedef struct {
     CALL(cuStreamCreate, (CUstream *, unsigned))                                                   \
     CALL(cuStreamSynchronize, (CUstream))                                                          \
     CALL(cuStreamDestroy_v2, (CUstream))                                                           \
+    CALL(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode *))                               \
     CALL(cuEventCreate, (CUevent *, unsigned))                                                     \
     CALL(cuEventRecord, (CUevent, CUstream))                                                       \
     CALL(cuEventQuery, (CUevent))                                                                  \

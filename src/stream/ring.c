@@ -4,7 +4,6 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "engine/engine.h"
 #include "engine/file.h"
 #include "memory/copy.h"
 
@@ -97,13 +96,7 @@ int ferry_ring_bypass(ferry_ring *ring, ferry_segment segment, ferry_request **r
 /* Those requests are the caller's, but a replacement remembers its first failed write. */
 int ferry_ring_check_bypassed(const ferry_ring *ring)
 {
-    if (!ring->was_bypassed)
-        return 0;
-    const ferry_file *file = ring->file;
-    pthread_mutex_lock(&file->engine->lock);
-    int rc = file->ruin ? ferry_error_restore(file->ruin_error, file->ruin) : 0;
-    pthread_mutex_unlock(&file->engine->lock);
-    return rc;
+    return ring->was_bypassed ? ferry_file_check_ruin(ring->file) : 0;
 }
 
 int ferry_ring_drain(ferry_ring *ring, int64_t timeout_ns)

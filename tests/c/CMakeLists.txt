@@ -29,7 +29,7 @@ foreach(source ${tests})
   endif()
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 240 ENVIRONMENT
-    "ASAN_OPTIONS=allocator_may_return_null=1;TSAN_OPTIONS=die_after_fork=0:halt_on_error=1:allocator_may_return_null=1")
+    "TENSORFERRY_SETTINGS=none;ASAN_OPTIONS=allocator_may_return_null=1;TSAN_OPTIONS=die_after_fork=0:halt_on_error=1:allocator_may_return_null=1")
 endforeach()
 
 add_test(NAME exports COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.sh

@@ -1,8 +1,6 @@
 /* Copying many ranges at once. */
 #include "support/support.h"
 
-#include "parts/copy.h"
-
 static void ranges_of_every_size_arrive_and_nothing_else_changes(void **state)
 {
     (void)state;

@@ -47,6 +47,18 @@ CUresult cuStreamSynchronize(CUstream stream)
     return injected_error(__func__, stream->device);
 }
 
+/* Captures are not simulated, so the mode changes nothing. */
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    LOCKED;
+    static _Thread_local CUstreamCaptureMode current;
+    TRY(check_driver(__func__));
+    const CUstreamCaptureMode previous = current;
+    current = *mode;
+    *mode = previous;
+    return injected_error(__func__, NO_DEVICE);
+}
+
 /* Its work goes on. */
 CUresult cuStreamDestroy_v2(CUstream stream)
 {
