@@ -14,6 +14,8 @@ HERE = Path(__file__).resolve().parent
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
+    # torch's threads spin while they wait for each other, which is ruinous on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     # Keeps the user's saved settings out, also in processes that drop our variables.
     os.environ["XDG_CONFIG_HOME"] = os.devnull
     os.environ.pop("TENSORFERRY_SETTINGS", None)
