@@ -19,7 +19,7 @@ from adamw_support import (
 from support import count_descriptors, fork, missing
 
 import tensorferry as ferry
-from tensorferry.optim import AdamW
+from tensorferry.optim import AdamW, offload
 from tensorferry.optim._adamw_bounce import gather, scatter
 
 
@@ -322,3 +322,48 @@ def test_a_failed_copy_back_stops_training(on_disk):
         train(optimizer)
     with pytest.raises(RuntimeError, match="half updated"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("cause", ["rate", "hook"])
+def test_a_step_that_raises_leaves_no_scale_behind(on_disk, cause):
+    (param,) = params = make_params([(4,)])
+    optimizer, scaler = on_disk(params), torch.amp.GradScaler("cpu")
+    scaler.scale(param.sum()).backward()
+    optimizer.param_groups[0]["lr"] = float("nan")
+    with (
+        optimizer.register_step_pre_hook(lambda *_: float("x") if cause == "hook" else None),
+        pytest.raises(ValueError, match=r"learning rate|convert"),
+    ):
+        scaler.step(optimizer)
+    optimizer.param_groups[0]["lr"] = 0.1
+    scaler.step(optimizer)
+    assert_close(optimizer.state_dict()["state"][0]["exp_avg"], torch.full((4,), 0.1))
+
+
+def test_a_groups_option_that_would_be_ignored_is_refused(on_disk):
+    params = make_params([(3,)])
+    for key, value in [("decoupled_weight_decay", False), ("differentiable", True)]:
+        with pytest.raises(ValueError, match=key):
+            on_disk([{"params": params, key: value}])
+    optimizer = on_disk(params)
+    optimizer.param_groups[0]["decoupled_weight_decay"] = False
+    with pytest.raises(ValueError, match="decoupled"):
+        train(optimizer)
+
+
+def test_a_read_only_directory_fails_at_once(on_disk, tmp_path):
+    params = make_params([(3,)])
+    plain = torch.optim.Adam(params)
+    (tmp_path / "locked").mkdir(0o555)
+
+    def construct():
+        os.chdir(tmp_path)
+        os.chmod(".", 0o755)
+        if os.geteuid() == 0:
+            os.seteuid(65534)  # root may write anywhere
+        with pytest.raises(PermissionError, match="locked"):
+            on_disk(params, swap_dir="locked")
+        with pytest.raises(PermissionError, match="locked"):
+            offload(plain, "locked")
+
+    fork(construct)()

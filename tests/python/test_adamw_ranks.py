@@ -79,7 +79,7 @@ def check_fsdp(directory):
     train_and_compare([4])
 
     whole = dcp.StateDictOptions(full_state_dict=True)
-    for options in None, whole:
+    for options in None, whole, dcp.StateDictOptions(flatten_optimizer_state_dict=True):
         saved = dcp.get_optimizer_state_dict(other_model, theirs, options=options)
         dcp.set_optimizer_state_dict(model, ours, saved, options=options)
         train_and_compare([5])
@@ -91,6 +91,15 @@ def check_fsdp(directory):
     }
     ours.load_state_dict(unsharded)
     train_and_compare([6])
+
+    param = next(model.parameters())
+    version = param._version
+    ours.step()
+    assert param._version > version
+
+    # As under CPUOffloadPolicy, the shards are not on the mesh's kind of device.
+    mesh._device_type = "meta"
+    assert ours.state_dict()["state"][0]["exp_avg"].to_local().is_cpu
 
 
 def run_rank(rank, directory):

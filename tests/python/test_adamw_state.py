@@ -163,3 +163,84 @@ def test_a_state_that_does_not_fit_changes_nothing(on_disk, path):
 
     assert_equal(optimizer.state_dict()["state"], before["state"])
     assert optimizer.state_dict()["param_groups"] == before["param_groups"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("used", [False, True])
+def test_assigned_state_is_adopted(on_disk, dtype, used):
+    first = on_disk(make_params(dtype=dtype), amsgrad=True)
+    train(first)
+    saved = first.state_dict()
+    del saved["state"][0]["max_exp_avg_sq"]  # what `second` has for it must go too
+    first.load_state_dict(saved)
+    second = on_disk(make_params(dtype=dtype), amsgrad=True)
+    if used:
+        train(second, seeds=[9])
+    copy_params(params_of(second), params_of(first))
+    for position, param in enumerate(params_of(second)):
+        second.state[param] = dict(saved["state"][position])
+    if used:
+        assert_equal(second.state_dict()["state"], saved["state"])
+    train(first, second, seeds=[4])
+    assert_equal(params_of(second), params_of(first))
+    assert_equal(second.state_dict()["state"], first.state_dict()["state"])
+    in_memory = {k for s in second.state.values() for k, v in s.items() if torch.is_tensor(v)}
+    assert in_memory == {"step"}
+
+
+def test_state_can_be_moved_exchanged_and_partly_replaced(on_disk):
+    optimizers = on_disk(make_params([(5,)] * 4)), torch.optim.AdamW(make_params([(5,)] * 4))
+    train(*optimizers)
+    for optimizer in optimizers:
+        state, params = optimizer.state, optimizer.param_groups[0]["params"]
+        old, b, c, d = params
+        params[0] = old.detach().clone().requires_grad_()
+        state[params[0]] = state.pop(old)
+        state[b], state[c] = state[c], state[b]
+        state[d]["exp_avg"] = torch.ones(5)
+    train(*optimizers)
+    assert_close(*map(params_of, optimizers))
+    assert_close(*(optimizer.state_dict()["state"] for optimizer in optimizers))
+
+
+def test_assigned_state_that_cannot_be_used_is_refused(on_disk):
+    optimizer, other = (on_disk(make_params([(5,), (5,)])) for _ in range(2))
+    a, b = params_of(optimizer)
+    train(optimizer, other)
+    stale = optimizer.state.pop(a)
+    train(optimizer)
+    own, before = optimizer.state[a], optimizer.state_dict()["state"]
+    for state, words in [
+        (stale, "out of date"),
+        (other.state[params_of(other)[0]], "placeholder"),
+        (own | {"exp_avg": own["exp_avg_sq"]}, "placeholder"),
+        (dict(optimizer.state[b]), "another parameter has it too"),
+        (own | {"exp_avg": torch.ones(6)}, r"shape \(6,\)"),
+        ({"step": own["step"]}, "lacks"),
+    ]:
+        optimizer.state[a] = state
+        for use in (optimizer.step, optimizer.state_dict):
+            with pytest.raises(ValueError, match=words):
+                use()
+    optimizer.state[a] = own
+    assert_equal(optimizer.state_dict()["state"], before)
+
+
+def test_a_load_reserves_room_once_for_each_parameter(on_disk):
+    first = on_disk(make_params([(5,)]), amsgrad=True)
+    train(first)
+    frozen = on_disk([torch.zeros(5)])
+    frozen.load_state_dict(first.state_dict())
+    assert [place.number for place in frozen._disk.places.values()] == [0]
+
+
+def test_offload_leaves_out_the_master_weights(on_disk, tmp_path, path):
+    ours = on_disk(make_params([(5,), ()], torch.bfloat16))
+    train(ours)
+    ours.save_state(path)
+    theirs = offload(torch.optim.AdamW(twin_params(ours)), tmp_path)
+    theirs.load_state(path)
+    train(theirs)
+    for state in theirs.state.values():
+        assert state.keys() == {"step", "exp_avg", "exp_avg_sq"}
+        assert state["exp_avg"].dtype is torch.bfloat16

@@ -4,6 +4,7 @@ import copy
 import errno
 import pickle
 import warnings
+from fractions import Fraction
 from functools import partial
 
 import pytest
@@ -293,3 +294,105 @@ def test_a_state_that_does_not_fit_changes_nothing(tmp_path, path):
     train(plain, [2])
     train(swapped, [2])
     assert_identical(swapped, plain)
+
+
+@pytest.mark.parametrize("name", [*KINDS, "fused SGD", "fused Adagrad"])
+def test_a_subclass_of_a_torch_optimizer_takes_empty_groups(name, tmp_path):
+    def make():
+        optimizer = build(name if name in KINDS else name.removeprefix("fused "))
+        for group in optimizer.param_groups:
+            if name not in KINDS:
+                group["fused"] = True
+            elif "foreach" in group and not group.get("fused"):
+                group["foreach"] = True
+        optimizer.__class__ = type("Subclass", (type(optimizer),), {"__module__": __name__})
+        return optimizer
+
+    plain, swapped = make(), offload(make(), tmp_path, "64K")
+    train(plain, range(2))
+    train(swapped, range(2))
+    assert_identical(swapped, plain)
+
+
+class Averaging(optim.Optimizer):
+    """Looks across groups, counts in several ways, and has modes, as schedule-free ones do."""
+
+    def __init__(self, params):
+        super().__init__([{"params": [p], "lr": 1 / at} for at, p in enumerate(params, 1)], {})
+        self.tensor, self.fraction, self.training = torch.zeros(1), Fraction(0), True
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.tensor += 1
+        self.fraction += 1
+        self.late = getattr(self, "late", 0) + 1
+        rate = self.param_groups[0]["lr"] / (self.tensor.item() + self.fraction + self.late)
+        for at, group in enumerate(self.param_groups, 1):
+            group["steps"] = group.get("steps", 0) + 1
+            for param in (p for p in group["params"] if p.grad is not None):
+                group["updates"] = group.get("updates", 0) + 1
+                total = self.state[param].setdefault("total", torch.zeros_like(param))
+                param -= total.add_(param.grad) * rate * at
+
+    @torch.no_grad()
+    def train(self, mode=True):
+        if mode != self.training:
+            for param in (p for p in params_of(self) if p in self.state):
+                param += self.state[param]["total"] * (1 if mode else -1)
+        self.training = mode
+
+    def eval(self):
+        self.train(False)
+
+    def zero_grad(self):
+        for param in params_of(self):
+            param.grad = torch.zeros_like(param)
+
+
+def test_groups_counters_and_methods_of_an_optimizer_from_outside_torch(tmp_path):
+    plain, swapped = Averaging(make_params()), offload(Averaging(make_params()), tmp_path, "64K")
+    counter = swapped.optimizer.tensor
+    for optimizer in (plain, swapped):
+        optimizer.step()
+        train(optimizer, range(3))
+        optimizer.eval()
+    assert_identical(swapped, plain)
+    assert counter == 4
+    for optimizer in (plain, swapped):
+        optimizer.train()
+        optimizer.zero_grad()
+        optimizer.step()
+    assert_identical(swapped, plain)
+    assert not hasattr(offload(build("SGD"), tmp_path), "train")
+
+
+def test_a_replaced_tensor_gives_its_disk_space_back(tmp_path):
+    swapped = offload(build("RMSprop"), tmp_path)
+    train(swapped, [1])
+    size, param = live_bytes(swapped), params_of(swapped)[0]
+    swapped.state[param]["square_avg"] = torch.ones_like(param)
+    train(swapped, [1])
+    assert live_bytes(swapped) == size
+
+
+def test_state_that_is_wider_than_its_parameter_is_not_narrowed(tmp_path, path):
+    def make(dtype=torch.bfloat16):
+        return offload(KINDS["SGD"](make_params([(64,)], dtype)), tmp_path)
+
+    def momentum(optimizer):
+        return optimizer.state_dict()["state"][0]["momentum_buffer"]
+
+    first, second, wide = make(), make(), torch.linspace(0, 1, 64)
+    first.state[params_of(first)[0]]["momentum_buffer"] = wide.clone()
+    first.save_state(path)
+    second.load_state(path)
+    torch.testing.assert_close(momentum(second), wide, rtol=0, atol=0)
+    second.load_state_dict(first.state_dict())
+    assert momentum(second).dtype is torch.bfloat16
+    with optim.preserve_state_dtype_on_load():
+        second.load_state_dict(first.state_dict())
+    torch.testing.assert_close(momentum(second), wide, rtol=0, atol=0)
+
+    converted = make(torch.float64)
+    converted.load_state(path)
+    assert momentum(converted).dtype is torch.float64

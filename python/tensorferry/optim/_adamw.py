@@ -1,5 +1,6 @@
 """torch.optim.AdamW, with its state on disk."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -18,17 +19,21 @@ from ._adamw_disk import (
     PARTS,
     Array,
     DiskState,
+    Place,
+    Stored,
     Update,
     Window,
     float_type,
 )
 from ._adamw_shards import shard_for, sharded_like
 from ._state_file import OnDisk, StateReader, StateWriter
-from ._swapping import DEFAULT_MEMORY_LIMIT, Integrity, local_shard, parse_memory_limit
+from ._swapping import DEFAULT_MEMORY_LIMIT, Integrity, is_sharded, local_shard, parse_memory_limit
 
 _Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 _Sources = dict[Array, Tensor | OnDisk]
 _Addresses = dict[int, tuple[Any, str]]
+
+_NOT_IN_A_GRAPH = "a step that swaps can be neither capturable nor differentiable"
 
 
 class AdamW(torch.optim.AdamW):
@@ -60,7 +65,7 @@ class AdamW(torch.optim.AdamW):
         fused: bool | None = None,
     ) -> None:
         if capturable or differentiable:
-            raise ValueError("a step that swaps can be neither capturable nor differentiable")
+            raise ValueError(_NOT_IN_A_GRAPH)
         limit = parse_memory_limit(memory_limit)
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
         self._integrity = Integrity()
@@ -74,6 +79,9 @@ class AdamW(torch.optim.AdamW):
         try:
             if len(set(param_group["params"])) < len(param_group["params"]):
                 raise ValueError("a parameter appears twice in one parameter group")
+            if param_group["capturable"] or param_group["differentiable"]:
+                raise ValueError(_NOT_IN_A_GRAPH)
+            _check_decay(param_group)
             # The constructor reserves for all its groups together, so that they share chunks.
             if hasattr(self, "_disk"):
                 with self._exclusively():
@@ -104,6 +112,23 @@ class AdamW(torch.optim.AdamW):
             "use save_state() or state_dict()"
         )
 
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch wraps step() with this, so it also sees the exceptions of hooks and subclasses."""
+        hooked = torch.optim.AdamW.profile_hook_step(func)
+
+        @functools.wraps(hooked)
+        def step(self: "AdamW", *args: Any, **kwargs: Any) -> Any:
+            try:
+                return hooked(self, *args, **kwargs)
+            except BaseException:
+                # GradScaler leaves these behind, and would multiply its next scale by this one.
+                vars(self).pop("grad_scale", None)
+                vars(self).pop("found_inf", None)
+                raise
+
+        return step
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return the closure's result.
 
@@ -117,15 +142,79 @@ class AdamW(torch.optim.AdamW):
                 loss = closure()
         if not getattr(self, "found_inf", None):
             with self._exclusively():
+                self._adopt()
                 updates = list(self._updates())
                 self._disk.admit((update.param, update.flags) for update in updates)
                 self._apply(updates)
         return loss
 
+    def _adopt(self) -> None:
+        """Make the disk agree with `state`, where callers may assign, move and delete entries."""
+        owners: dict[Place, Tensor] = {}
+        sources: _Sources = {}
+        dropped: list[Array] = []
+        for position, param in enumerate(self._params()):
+            state = self.state.get(param, {})
+            if "step" not in state and PARTS.keys().isdisjoint(state):
+                continue
+            name = f"the state of parameter {position}"
+            _check_keys(state, name)
+            assigned = {
+                Array(param, position, key): _fitted(param, state[key], f"{key} in {name}")
+                for key in PARTS
+                if key in state and not isinstance(state[key], Stored)
+            }
+            sources |= assigned
+            if place := self._place_in(state, name):
+                if owners.setdefault(place, param) is not param:
+                    raise ValueError(f"{name} is on disk, and another parameter has it too")
+                if assigned or place is not self._disk.places.get(param):
+                    _check_size(local_shard(param), place)
+            if place := place or self._disk.places.get(param):
+                dropped += [Array(param, position, key) for key in place.parts if key not in state]
+        self._disk.hand_over(owners)
+        if not sources and not dropped:
+            return
+        self._admit(sources)
+        for array in dropped:
+            zero = torch.zeros((), dtype=torch.float32, device="cpu")
+            sources[array] = zero.expand(local_shard(array.param).numel())
+        with self._integrity.changing("moving assigned state to disk"):
+            self._write(sources, None, {})
+            for param, _, key in dropped:
+                del self.state[param][key], self._disk.places[param].parts[key]
+
+    def _place_in(self, state: dict[str, Any], name: str) -> Place | None:
+        """Where a state's placeholders point, if it has any."""
+        places = {
+            self._disk.place_of(key, value)
+            for key, value in state.items()
+            if isinstance(value, Stored)
+        }
+        if None in places or len(places) > 1:
+            raise ValueError(
+                f"{name} has a placeholder that is out of date, or from another key, state or "
+                "optimizer; assign tensors, such as those of state_dict()"
+            )
+        return places.pop() if places else None
+
+    def _admit(self, sources: _Sources) -> None:
+        self._disk.admit(
+            (array.param, AMSGRAD if array.key == "max_exp_avg_sq" else 0) for array in sources
+        )
+
+    def _write(self, sources: _Sources, file: StateReader | None, addresses: _Addresses) -> None:
+        for batch in self._disk.batches(sources):
+            _fill(batch, sources, file, addresses)
+            self._disk.write(batch)
+        for param, _, key in sources:
+            self.state[param][key] = self._disk.places[param].mark_filled(key)
+
     def _updates(self) -> Iterator[Update]:
         grad_scale = getattr(self, "grad_scale", None)
         scale = 1.0 if grad_scale is None else float(grad_scale)
         for group in self.param_groups:
+            _check_decay(group)
             beta1, beta2 = map(float, group["betas"])
             lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
             settings, flags = (lr, beta1, beta2, eps, decay, scale), _flags(group)
@@ -145,17 +234,17 @@ class AdamW(torch.optim.AdamW):
                 if not self._has_state(param):
                     yield Update(param, values, gradient, 1, flags | FORGET, settings)
                     continue
-                if (elements := self._disk.places[param].elements) != values.numel():
-                    raise ValueError(
-                        f"a parameter has {values.numel()} elements, and its state {elements}"
-                    )
+                _check_size(values, self._disk.places[param])
                 step = int(self.state[param]["step"]) + 1
                 yield Update(param, values, gradient, step, flags, settings)
 
     def _has_state(self, param: Tensor) -> bool:
-        return "step" in self.state.get(param, ()) and param in self._disk.places
+        return "step" in self.state.get(param, ())
 
     def _apply(self, updates: list[Update]) -> None:
+        for update in updates:
+            if is_sharded(update.param):  # which counts its versions apart from its shard's
+                torch.autograd.graph.increment_version(update.param)
         with self._integrity.changing():
             try:
                 self._disk.step(updates)
@@ -165,7 +254,9 @@ class AdamW(torch.optim.AdamW):
                 refusal = error  # before it began, so the state stays usable
             else:
                 for update in updates:
-                    self.state[update.param]["step"] = _step_count(update.step)
+                    state = self.state[update.param]
+                    state["step"] = _step_count(update.step)
+                    state.update(self._disk.places[update.param].parts)
                 return
         raise refusal
 
@@ -208,13 +299,14 @@ class AdamW(torch.optim.AdamW):
         """torch's state dict, with each array put in before the user's hooks see it."""
 
         def complete(_: object, packed: StateDict) -> None:
+            self._adopt()
             states = packed["state"] = {at: dict(state) for at, state in packed["state"].items()}
             arrays = [
                 Array(param, position, key)
                 for position, param in self._positions(packed).items()
                 if self._has_state(param)
                 for key in PARTS
-                if key in self._disk.places[param].keys
+                if key in self._disk.places[param].parts
             ]
             for array, value in zip(arrays, stand_in(arrays), strict=True):
                 states[array.position][array.key] = value
@@ -256,20 +348,13 @@ class AdamW(torch.optim.AdamW):
 
         def divert(_: object, packed: StateDict) -> StateDict:
             small = self._take_arrays(packed, sources)
-            self._disk.admit(
-                (array.param, AMSGRAD if array._replace(key="max_exp_avg_sq") in sources else 0)
-                for array in sources
-            )
+            self._admit(sources)
             damage.enter_context(self._integrity.replacing())
             return small
 
         def store(_: object) -> None:
             self._disk.reset()
-            for batch in self._disk.batches(sources):
-                _fill(batch, sources, file, addresses)
-                self._disk.write(batch)
-            for array in sources:
-                self._disk.places[array.param].keys |= {array.key}
+            self._write(sources, file, addresses)
             damage.close()
 
         with (
@@ -289,8 +374,7 @@ class AdamW(torch.optim.AdamW):
             if not (state := states.get(position)):
                 continue
             name = f"the state of parameter {position}"
-            if lacking := {"step", "exp_avg", "exp_avg_sq"} - state.keys():
-                raise ValueError(f"this is not AdamW's state: {name} lacks {sorted(lacking)}")
+            _check_keys(state, name)
             if not 0 <= float(state["step"]) < 2**62:
                 raise ValueError(f"{name} has a step count of {float(state['step'])}")
             small = states[position] = {"step": _step_count(int(state["step"]))}
@@ -308,6 +392,26 @@ class AdamW(torch.optim.AdamW):
 
 def _flags(group: dict[str, Any]) -> int:
     return (AMSGRAD if group["amsgrad"] else 0) | (MAXIMIZE if group["maximize"] else 0)
+
+
+def _check_decay(group: dict[str, Any]) -> None:
+    if not group.get("decoupled_weight_decay", True):
+        raise ValueError(
+            "AdamW's weight decay is always decoupled; "
+            "offload(torch.optim.Adam(...)) takes decoupled_weight_decay=False"
+        )
+
+
+def _check_keys(state: dict[str, Any], name: str) -> None:
+    if lacking := {"step", "exp_avg", "exp_avg_sq"} - state.keys():
+        raise ValueError(f"this is not AdamW's state: {name} lacks {sorted(lacking)}")
+
+
+def _check_size(values: Tensor, place: Place) -> None:
+    if values.numel() != place.elements:
+        raise ValueError(
+            f"a parameter has {values.numel()} elements, and its state {place.elements}"
+        )
 
 
 def _step_count(steps: int) -> Tensor:

@@ -1,8 +1,8 @@
 """AdamW's state on disk, by torch parameter: the thin layer over ferry_adamw."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -26,11 +26,25 @@ AMSGRAD, MAXIMIZE, FORGET = 1, 2, 4
 _SMALLEST_BATCH, _LARGEST_BATCH = 1 << 20, 64 << 20
 
 
-@dataclass
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Stored:
+    """Takes the place, in the optimizer's state, of an array that is on disk."""
+
+    number: int  # of its Place
+
+    def __repr__(self) -> str:
+        return "<torch.float32 tensor on disk>"
+
+
+@dataclass(eq=False)
 class Place:
     number: int
     elements: int
-    keys: frozenset[str] = frozenset()  # the parts that a step or a load has filled
+    parts: dict[str, Stored] = field(default_factory=dict)  # those filled by a step or a load
+
+    def mark_filled(self, key: str) -> Stored:
+        self.parts[key] = Stored(self.number)
+        return self.parts[key]
 
 
 class Update(NamedTuple):
@@ -77,18 +91,32 @@ class DiskState:
             Store(swap_dir), min(memory_limit, 1 << 62) // 4 * 3, torch.get_num_threads()
         )
         self.places: dict[Tensor, Place] = {}
+        self._numbered: dict[int, Place] = {}
 
     def admit(self, params: Iterable[tuple[Tensor, int]]) -> None:
         """Reserve room for those that have none, given each with its flags."""
-        kinds = defaultdict(list)
+        wanted: dict[Tensor, int] = defaultdict(int)
         for param, flags in params:
+            wanted[param] |= flags
+        kinds = defaultdict(list)
+        for param, flags in wanted.items():
             elements = local_shard(param).numel()
             if param not in self.places or self.places[param].elements != elements:
                 kinds[float_type(param, "a parameter"), flags & AMSGRAD].append((param, elements))
         for kind, members in kinds.items():
             first = self._pipeline.add([elements for _, elements in members], *kind)
             for number, (param, elements) in enumerate(members, first):
-                self.places[param] = Place(number, elements)
+                self.places[param] = self._numbered[number] = Place(number, elements)
+
+    def place_of(self, key: str, stored: Stored) -> Place | None:
+        """None if it is another optimizer's or another key's, or its array is overwritten."""
+        place = self._numbered.get(stored.number)
+        return place if place and place.parts.get(key) is stored else None
+
+    def hand_over(self, owners: Mapping[Place, Tensor]) -> None:
+        if any(self.places.get(param) is not place for place, param in owners.items()):
+            kept = {param: place for param, place in self.places.items() if place not in owners}
+            self.places = kept | {param: place for place, param in owners.items()}
 
     def step(self, updates: Sequence[Update]) -> None:
         items: list[_Update] = []
@@ -112,20 +140,24 @@ class DiskState:
         self._pipeline.step(items, Bounce(self._pipeline.chunk_elements(), bounced))
         for update in updates:
             place = self.places[update.param]
-            keys = {"exp_avg", "exp_avg_sq"}
+            if update.flags & FORGET:
+                place.parts.clear()
+            keys = ["exp_avg", "exp_avg_sq"]
             if update.flags & AMSGRAD:
-                keys.add("max_exp_avg_sq")
+                keys.append("max_exp_avg_sq")
             if update.values.dtype is not torch.float32:
-                keys.add("master_weight")
-            place.keys = frozenset(keys if update.flags & FORGET else keys | place.keys)
+                keys.append("master_weight")
+            for key in keys:
+                if key not in place.parts:
+                    place.mark_filled(key)
 
     def is_sound(self) -> bool:
         return self._pipeline.is_sound()
 
     def reset(self) -> None:
         self._pipeline.reset()
-        for place in self.places.values():
-            place.keys = frozenset()
+        for place in self._numbered.values():
+            place.parts.clear()
 
     def batches(self, arrays: Iterable[Array]) -> Iterator[list[Window]]:
         """Cover the arrays with windows. Every batch uses the same memory."""

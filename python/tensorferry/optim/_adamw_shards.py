@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ._offload_shelf import Sharding
 from ._swapping import is_sharded, local_shard
 
 
@@ -22,10 +23,5 @@ def shard_for(param: Any, tensor: Any) -> Tensor:
 
 
 def sharded_like(param: Any, shard: Tensor) -> Tensor:
-    if not is_sharded(param):
-        return shard
-    from torch.distributed.tensor import DTensor
-
-    return DTensor.from_local(
-        shard, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
-    )
+    sharding = Sharding.of(param)
+    return sharding.around(shard) if sharding else shard

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import threading
@@ -17,10 +18,12 @@ from torch.optim import Optimizer
 from .._native import Engine, Store
 from ._offload_conveyor import Batch, Conveyor, Item
 from ._offload_loading import (
+    PARAM_DTYPES,
     SHARDINGS,
     Incoming,
     describe_shardings,
     file_key,
+    is_asked_to_keep_dtypes,
     params_by_index,
     plan_loading,
     read_sources,
@@ -171,21 +174,43 @@ class Offloaded(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with self._exclusively():
-            items = [self._item(m, m.param, self.state.get(m.param)) for m in self._members()]
-            step = Step(self._piecewise, self.param_groups)
-            with self._integrity.changing():
-                if any(item.size and not item.wanted for item in items):
-                    # The caller may have dropped a state, to start a parameter afresh.
-                    self._shelf.keep_only(self.state.values())
-                self._conveyor.run(items, lambda batch: self._update(step, batch))
-                step.finish()
+            self._in_pieces(None)
         return loss
 
-    def _members(self) -> Iterable[_Member]:
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        with self._exclusively():
+            self.optimizer.zero_grad(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        """train() and eval(), if the optimizer has them. Trainers look for them with hasattr."""
+        if name not in ("train", "eval"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        method = getattr(self.optimizer, name)
+
+        def switch_mode(*args: Any, **kwargs: Any) -> None:
+            with self._exclusively():
+                self._in_pieces(functools.partial(method, *args, **kwargs), f"{name}()")
+
+        return switch_mode
+
+    def _in_pieces(self, method: Callable[[], object] | None, action: str = "a step") -> None:
+        """Run a method over all parameters, or else the step over those with a gradient."""
+        members = self._members(everyone=method is not None)
+        items = [self._item(m, m.param, self.state.get(m.param)) for m in members]
+        step = Step(self._piecewise, self.param_groups, method)
+        with self._integrity.changing(action):
+            # The caller or the optimizer may have dropped or replaced tensors.
+            self._shelf.keep_only(self.state.values())
+            self._conveyor.run(items, lambda batch: self._update(step, batch))
+            if not items:
+                step.take({}, {})
+            step.finish()
+
+    def _members(self, *, everyone: bool) -> Iterable[_Member]:
         members: dict[Tensor, _Member] = {}
         for at, group in enumerate(self.param_groups):
             for place, param in enumerate(group["params"]):
-                if param.grad is not None:
+                if everyone or param.grad is not None:
                     members.setdefault(param, _Member(param, at, [])).places.append(place)
         return members.values()
 
@@ -227,6 +252,7 @@ class Offloaded(Optimizer):
             with self._piecewise.lent(self.param_groups, states) as optimizer:
                 packed = optimizer.state_dict()
             params = params_by_index(packed["param_groups"], self.param_groups)
+            packed[PARAM_DTYPES] = {index: param.dtype for index, param in params.items()}
             if shardings := describe_shardings(self.state, params):
                 packed[SHARDINGS] = shardings
 
@@ -245,15 +271,23 @@ class Offloaded(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Replace the state with one from this or a plain optimizer of the same kind."""
         with self._exclusively():
-            self._load(state_dict, None)
+            self._load(state_dict, None, is_asked_to_keep_dtypes())
 
     def load_state(self, path: _Path) -> None:
         """Replace the state with a file's. One that is damaged or does not fit changes nothing."""
         params = [param for group in self.param_groups for param in group["params"]]
-        with self._exclusively(), StateReader(path, params) as file, _keeping_dtypes():
-            self._load(file.state_dict, file)
+        keep_dtypes = is_asked_to_keep_dtypes()
+        with self._exclusively(), StateReader(path, params) as file:
+            is_adamws = PARAM_DTYPES not in file.state_dict
+            if is_adamws:
+                for state in file.state_dict["state"].values():
+                    state.pop("master_weight", None)
+            with _keeping_dtypes(keep_dtypes or not is_adamws):
+                self._load(file.state_dict, file, keep_dtypes)
 
-    def _load(self, state_dict: dict[str, Any], file: StateReader | None) -> None:
+    def _load(
+        self, state_dict: dict[str, Any], file: StateReader | None, keep_dtypes: bool
+    ) -> None:
         """Put the tensors on disk as the last hook, so that torch only sees their placeholders."""
         states = {}
 
@@ -264,7 +298,7 @@ class Offloaded(Optimizer):
                 states[incoming.position] = _stowed(batch, incoming.param, state)
 
         def divert(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
-            plan = plan_loading(optimizer, packed)
+            plan = plan_loading(optimizer, packed, keep_dtypes)
             sizes = [sum(source.size for source in each.sources.values()) for each in plan]
             replacing.enter_context(self._integrity.replacing())
             self._shelf.keep_only([])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,14 @@ from ._swapping import is_sharded, local_shard
 
 # Beside "state" in a file: how each tensor is sharded that is not sharded like its parameter.
 SHARDINGS = "shardings"
+# Beside it too, but not in AdamW's files: the dtype that each parameter had.
+PARAM_DTYPES = "param_dtypes"
+
+
+def is_asked_to_keep_dtypes() -> bool:
+    """Whether the caller is within torch.optim.preserve_state_dtype_on_load()."""
+    choice = getattr(sys.modules[Optimizer.__module__], "_preserve_state_dtype_on_load", None)
+    return choice is not None and bool(choice.get())
 
 
 def file_key(route: Route) -> Hashable:
@@ -96,7 +105,7 @@ class Incoming(NamedTuple):
     sources: dict[Route, Source]
 
 
-def plan_loading(optimizer: Optimizer, packed: dict[str, Any]) -> list[Incoming]:
+def plan_loading(optimizer: Optimizer, packed: dict[str, Any], keep_dtypes: bool) -> list[Incoming]:
     """Raise ValueError if the state does not suit the optimizer. Nothing is changed."""
     params = params_by_index(packed["param_groups"], optimizer.param_groups)
     if strays := packed["state"].keys() - params.keys():
@@ -112,8 +121,9 @@ def plan_loading(optimizer: Optimizer, packed: dict[str, Any]) -> list[Incoming]
         known = probe_state(optimizer, group)
         for index in packed["state"].keys() & group["params"]:
             state = packed["state"][index]
+            keep = keep_dtypes or packed.get(PARAM_DTYPES, {}).get(index) == params[index].dtype
             sources = {
-                route: _source(packed, index, params[index], route, leaf, known)
+                route: _source(packed, index, params[index], route, leaf, known, keep)
                 for route, leaf in leaves(state)
                 if isinstance(leaf, OnDisk) or can_swap(leaf)
             }
@@ -128,6 +138,7 @@ def _source(
     route: Route,
     saved: Tensor | OnDisk,
     known: Mapping[Any, bool],
+    keep_dtype: bool,
 ) -> Source:
     shard_shape, shape = tuple(local_shard(param).shape), tuple(saved.shape)
     expected = shard_shape if isinstance(saved, OnDisk) else tuple(param.shape)
@@ -144,7 +155,8 @@ def _source(
             raise FormatError(f"the sharding of parameter {index} is damaged: {error}") from error
     else:
         sharding = Sharding.of(param)
-    return Source(saved, param.dtype if route[0] in known else saved.dtype, sharding)
+    dtype = param.dtype if route[0] in known and not keep_dtype else saved.dtype
+    return Source(saved, dtype, sharding)
 
 
 def read_sources(batch: Iterable[Incoming], file: StateReader | None) -> dict[Any, Tensor]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -63,13 +64,17 @@ def _check_state_keys(optimizer: Optimizer, state: Mapping[Any, Any]) -> None:
             raise refusal(optimizer, f"its state[{key!r}] belongs to no one parameter")
 
 
+def _is_torchs_own(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
+
+
 def probe_state(optimizer: Optimizer, group: Group) -> dict[str, bool]:
     """The tensors that one of torch's own optimizers will keep for each parameter of a group.
 
     True for those with the parameter's shape. Of any other optimizer, nothing is assumed.
     """
     kind: Any = type(optimizer)
-    if not kind.__module__.startswith("torch.optim"):
+    if not _is_torchs_own(optimizer):
         return {}
     param = torch.ones(2, 3, dtype=torch.float32, device="cpu")
     param.grad = param.to_sparse() if kind is torch.optim.SparseAdam else param.clone()
@@ -132,34 +137,60 @@ class Piecewise:
 
 
 class Step:
-    """One step, taken in pieces.
+    """One step, or one call of another method that goes over the parameters, taken in pieces.
 
     Some optimizers count their steps in a group or an attribute. So every piece starts from the
     same values there, and must end with the same ones too.
     """
 
-    def __init__(self, piecewise: Piecewise, groups: list[Group]) -> None:
+    def __init__(
+        self, piecewise: Piecewise, groups: list[Group], method: Callable[[], object] | None = None
+    ) -> None:
         self._piecewise = piecewise
         self._groups = groups
+        self._method = method or piecewise.optimizer.step
+        self._switches_mode = method is not None
+        self._attributes = dict(vars(piecewise.optimizer))
         self._counters = self._numbers()
         self._outcomes: dict[int | None, Group] = {}  # By group; None for the attributes.
+        self._idle_outcomes: dict[int | None, Group] = {}  # Of groups, when they were shown empty.
 
     def _numbers(self) -> dict[str, Any]:
+        return {
+            name: _copy_of(value)
+            for name, value in vars(self._piecewise.optimizer).items()
+            if _is_counter(value) or (self._switches_mode and isinstance(value, bool))
+        }
+
+    def _rewind(self) -> None:
         attributes = vars(self._piecewise.optimizer)
-        return {name: value for name, value in attributes.items() if type(value) in (int, float)}
+        for name in self._numbers().keys() | self._counters.keys():
+            if name not in self._attributes:
+                del attributes[name]
+                continue
+            value = attributes[name] = self._attributes[name]
+            # In place, since others may hold the same tensor.
+            if name in self._counters and not _are_equal(value, self._counters[name]):
+                value.copy_(self._counters[name])
 
     def take(
         self, members: Mapping[int, Sequence[int]], state: dict[Tensor, Any]
     ) -> dict[Tensor, Any]:
         """Step the parameters at these places in these groups, and give their new state."""
-        pieces = {at: _piece_of(self._groups[at], places) for at, places in members.items()}
+        # torch's own never look from one group to another, so they are spared the empty ones.
+        shown = members if _is_torchs_own(self._piecewise.optimizer) else range(len(self._groups))
+        pieces = {at: _piece_of(self._groups[at], members.get(at, ())) for at in shown}
         with self._piecewise.lent(list(pieces.values()), state) as optimizer:
-            vars(optimizer).update(self._counters)
-            optimizer.step()
+            self._rewind()
+            self._method()
             _check_state_keys(optimizer, optimizer.state)
             self._compare(None, self._numbers())
             for at, piece in pieces.items():
-                self._compare(at, {k: v for k, v in piece.items() if k not in _MEMBERS})
+                options = {k: v for k, v in piece.items() if k not in _MEMBERS}
+                if at in members:
+                    self._compare(at, options)
+                else:
+                    self._idle_outcomes[at] = options
             return optimizer.state
 
     def _compare(self, at: int | None, values: Group) -> None:
@@ -169,7 +200,7 @@ class Step:
                 raise refusal(self._piecewise.optimizer, f"its {key!r} depends on all parameters")
 
     def finish(self) -> None:
-        for at, values in self._outcomes.items():
+        for at, values in (self._idle_outcomes | self._outcomes).items():
             if at is not None:
                 group = self._groups[at]
                 group.update(
@@ -179,12 +210,23 @@ class Step:
                 )
 
 
+def _is_counter(value: object) -> bool:
+    if isinstance(value, Tensor):
+        is_plain = type(value) is Tensor and value.layout is torch.strided and not value.is_meta
+        return is_plain and value.numel() == 1 and not value.requires_grad
+    return isinstance(value, numbers.Number) and not isinstance(value, bool)
+
+
+def _copy_of(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
 def _piece_of(group: Group, places: Sequence[int]) -> Group:
-    piece = {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()}
+    piece = {k: _copy_of(v) for k, v in group.items()}
     return piece | {key: [group[key][at] for at in places] for key in _MEMBERS if key in group}
 
 
 def _are_equal(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return torch.equal(a, b)
+        return torch.equal(a, b) or bool(a.isnan().all() and b.isnan().all())
     return a is b or (type(a) is type(b) and bool(a == b))

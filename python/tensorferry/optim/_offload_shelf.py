@@ -73,11 +73,13 @@ class Sharding(NamedTuple):
         return Sharding(tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())
 
     def around(self, shard: Tensor) -> Tensor:
+        """The shard stays where it is. DTensor.from_local would move it to the mesh's device."""
         from torch.distributed.tensor import DTensor
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-        return DTensor.from_local(
-            shard, self.mesh, self.placements, shape=self.shape, stride=self.stride
-        )
+        meta = TensorMeta(self.shape, self.stride, shard.dtype)
+        spec = DTensorSpec(self.mesh, self.placements, tensor_meta=meta)
+        return DTensor(shard, spec, requires_grad=False)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
