@@ -225,7 +225,7 @@ int ferry_store_get(ferry_store *store, const void *key, size_t key_size, const 
     int rc = ferry_value_io_check(into, true);
     if (rc == 0)
         rc = enter_known(store, key, key_size, &entry);
-    if (rc < 0)
+    if (rc != 0)
         return rc;
     if (into->size != entry->place.size)
         rc = ferry_reject(-EINVAL, NULL,
@@ -370,6 +370,7 @@ static bool drain(ferry_store *store, int64_t timeout_ns)
     for (bool in_time = true;;) {
         retire_finished(store);
         if (ferry_list_empty(&store->operations) ||
+            /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a freed operation has left the list */
             operation_at(store->operations.next)->number > last)
             return true;
         if (!in_time)

@@ -12,7 +12,7 @@ static const char *const three[] = {"a", "b", "c"};
 
 static ferry_store *make_store(ferry_engine *engine, size_t count, uint64_t capacity)
 {
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count && i < 3; i++)
         mkdir(three[i], 0700);
     const ferry_store_options options = {.struct_size = sizeof options, .capacity = capacity};
     ferry_store *store;
