@@ -2,9 +2,9 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <sys/syscall.h>
+#include <stddef.h>
+#include <sys/stat.h>
 #include <sys/vfs.h>
-#include <unistd.h>
 
 #include "base/arithmetic.h"
 
@@ -35,7 +35,7 @@ const char *ferry_direct_enable(int fd, uint64_t largest_alignment, ferry_direct
 {
     statx_alignments found = {0};
     *rules = (ferry_direct_rules){FERRY_UNIT, FERRY_UNIT, false};
-    if (syscall(SYS_statx, fd, "", AT_EMPTY_PATH, WANT_ALIGNMENTS, &found) == 0 &&
+    if (statx(fd, "", AT_EMPTY_PATH, WANT_ALIGNMENTS, (struct statx *)&found) == 0 &&
         (found.mask & WANT_ALIGNMENTS))
         *rules = (ferry_direct_rules){found.memory_alignment, found.offset_alignment, true};
     else if (lives_in_memory(fd))

@@ -1,7 +1,7 @@
 find_library(cmocka_library cmocka REQUIRED)
 
 # The calls that support/failing_calls.c can make fail.
-set(wrapped calloc malloc close fallocate fsync ftruncate linkat openat renameat)
+set(wrapped calloc malloc close fallocate fsync ftruncate linkat openat renameat statx)
 list(TRANSFORM wrapped PREPEND "LINKER:--wrap=")
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)

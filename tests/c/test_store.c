@@ -26,7 +26,7 @@ static void end_store(ferry_store *store, size_t count)
 {
     assert_ok(ferry_store_close(store));
     ferry_store_free(store);
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count && i < 3; i++)
         assert_ok(rmdir(three[i]));
 }
 

@@ -97,8 +97,8 @@ class _Outliner(pickle._Unpickler):
     dispatch = {  # noqa: RUF012
         **pickle._Unpickler.dispatch,
         **{opcode[0]: _ending_in_tuple(opcode) for opcode in _HASHED_BY_CONTENTS},
-        pickle.BUILD[0]: _build,  # type: ignore[dict-item]
-        pickle.BYTEARRAY8[0]: _bytearray,  # type: ignore[dict-item]
+        pickle.BUILD[0]: _build,
+        pickle.BYTEARRAY8[0]: _bytearray,
     }
 
 

@@ -5,7 +5,9 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
+#include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -125,6 +127,17 @@ WRAP(int, renameat, int from_directory, const char *from, int to_directory, cons
 {
     note("renameat");
     return fails("renameat") ? -1 : __real_renameat(from_directory, from, to_directory, to);
+}
+
+/* qemu-user says that it has fetched the alignments for direct I/O, and leaves them zero. */
+WRAP(int, statx, int fd, const char *path, int flags, unsigned mask, struct statx *found)
+{
+    enum { ALIGNMENTS_AT = 0x98 };
+    static const uint32_t usual[] = {512, 512};
+    int rc = __real_statx(fd, path, flags, mask, found);
+    if (rc == 0 && getenv("FERRY_TEST_EMULATED"))
+        memcpy((char *)found + ALIGNMENTS_AT, usual, sizeof usual);
+    return rc;
 }
 
 WRAP(int, openat, int directory, const char *path, int flags, ...)
