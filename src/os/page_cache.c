@@ -13,7 +13,7 @@ enum { CACHESTAT = 451 };
 
 static bool mapped_pages_are_resident(int fd, uint64_t begin, uint64_t pages, uint64_t page_size)
 {
-    char *mapping = mmap(NULL, pages * page_size, PROT_NONE, MAP_SHARED, fd, (off_t)begin);
+    char *mapping = mmap(NULL, pages * page_size, PROT_READ, MAP_SHARED, fd, (off_t)begin);
     if (mapping == MAP_FAILED)
         return false;
     unsigned char flags[1024];

@@ -69,8 +69,10 @@ def test_single_submit(stats_of_read):
 
 
 def test_overlap_events(stats_of_read):
-    assert stats_of_read(block_size="16K", overlap_events=False)["overlapped_blocks"] == 0
-    assert stats_of_read(block_size="16K", overlap_events=True)["overlapped_blocks"] > 0
+    # Staged, since a fast drive may finish a whole batch of other blocks before any is looked at.
+    knobs = {"misalignment": 1, "block_size": "256K", "threads": 1, "queue_depth": 8}
+    assert stats_of_read(**knobs, overlap_events=False)["overlapped_blocks"] == 0
+    assert stats_of_read(**knobs, overlap_events=True)["overlapped_blocks"] > 0
 
 
 def test_64_mib_pass_through_4_mib_of_staging(backend, path):

@@ -11,6 +11,8 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "support/support.h"
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic bool is_armed, is_tracing, is_plain_file_system;
 static const char *victim;
@@ -135,7 +137,7 @@ WRAP(int, statx, int fd, const char *path, int flags, unsigned mask, struct stat
     enum { ALIGNMENTS_AT = 0x98 };
     static const uint32_t usual[] = {512, 512};
     int rc = __real_statx(fd, path, flags, mask, found);
-    if (rc == 0 && getenv("FERRY_TEST_EMULATED"))
+    if (rc == 0 && IS_EMULATED)
         memcpy((char *)found + ALIGNMENTS_AT, usual, sizeof usual);
     return rc;
 }

@@ -50,7 +50,7 @@ void check_result(int result, int expected, const char *words, const char *file,
 const char *const *real_backends(void)
 {
     static const char *const names[] = {"uring", "aio", "threads", NULL};
-    if (getenv("FERRY_TEST_EMULATED")) /* qemu-user has neither io_uring nor Linux AIO. */
+    if (IS_EMULATED) /* qemu-user has neither io_uring nor Linux AIO. */
         return names + 2;
 #ifdef BUILT_WITHOUT_URING
     return names + 1;

@@ -59,11 +59,15 @@ void put_cold_file(const char *path, const void *data, size_t size);
 void assert_file_holds(const char *path, const void *data, size_t size);
 int count_entries(const char *directory);
 
+#ifndef IS_EMULATED
+#define IS_EMULATED 0 /* 1 under qemu-user. */
+#endif
+
 /*
- * A sanitizer's own locks and thread table do not survive a fork beside running threads,
- * so only the plain builds start threads in a child.
+ * A sanitizer's or emulator's own locks and thread table do not survive a fork beside running
+ * threads, so only the plain builds start threads in a child.
  */
-#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__) || IS_EMULATED
 #define CAN_FORK 0
 #else
 #define CAN_FORK 1
