@@ -84,11 +84,11 @@ static void a_cancelled_request_ends_once_the_device_lets_go(void **state)
 static void a_small_cached_read_needs_no_worker(void **state)
 {
     (void)state;
-    device.is_stalled = true;
+    device.is_stalled = !IS_EMULATED; /* qemu-user has no preadv2, so there a worker does it. */
     assert_file_holds("file", data, SIZE);
     ferry_request *request;
     assert_ok(ferry_read(file, other + 1, 5000, 7, &request));
-    assert_true(ferry_request_done(request));
+    assert_true(IS_EMULATED || ferry_request_done(request));
     assert_ok(finish(request));
     assert_memory_equal(other + 1, data + 7, 5000);
     assert_int_equal(stats_of(engine).cached_bytes, 5000);
