@@ -1,8 +1,7 @@
 """Move tensors between memory and NVMe storage at the device's limit."""
 
 from ._errors import ChecksumError, FormatError
-from ._native import Engine, File, Request, __version__, empty, registered
-from ._store import Store
+from ._native import Engine, File, Request, Store, __version__, empty, registered
 from ._verify import verify
 from ._whole_file import read, write
 from ._writer import Writer

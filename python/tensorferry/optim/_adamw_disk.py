@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._store import Store
+from .._native import Store
 from ._adamw_bounce import Bounce, is_plain
 from ._swapping import local_shard
 

@@ -1,5 +1,0 @@
-"""The swap store."""
-
-from ._native import Store
-
-__all__ = ["Store"]
