@@ -127,6 +127,8 @@ class Races:
                     _read_through_cache(each)
                 else:
                     disk.drop_cache(each)
+            # For its tensors, and for the page cache if it reads through that.
+            payload.warm_free_memory(2 * self.size)
 
         def run() -> None:
             loaded.append(load(path, self._into))

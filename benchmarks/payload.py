@@ -26,6 +26,11 @@ def huge_buffer(size: int) -> Bytes:
     return buffer
 
 
+def warm_free_memory(size: int) -> None:
+    """Touch and free this much. A hypervisor takes idle pages back, and returns them slowly."""
+    huge_buffer(size)
+
+
 def fill(memory: Bytes, edition: int = 0) -> None:
     """Fill whole pages with noise. No two pages are alike, within or between editions."""
     noise = np.frombuffer(np.random.default_rng(0).bytes(4 * MIB), np.uint8)

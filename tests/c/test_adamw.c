@@ -1,5 +1,6 @@
 /* The pipeline against the scalar kernel in memory, and on a faulty device. */
 #include "optim/kernel.h"
+#include "support/adamw_model.h"
 #include "support/failing_calls.h"
 #include "support/faulty_device.h"
 #include "support/support.h"
@@ -45,15 +46,6 @@ static int commit(void *context, size_t update, uint64_t first, size_t count)
     memcpy(r->parameters[r->listed[update].parameter].values + first * size, r->bounce,
            count * size);
     return 0;
-}
-
-/* Bytes that make a moderate number in each of the three types. */
-static char *random_numbers(size_t count, uint64_t seed)
-{
-    uint16_t *halves = calloc(2 * count + 1, sizeof *halves);
-    for (size_t i = 0; i < 2 * count; i++)
-        halves[i] = 0x3c00 | (random_below(&seed, 0x10000) & 0x83ff);
-    return (char *)halves;
 }
 
 static rig *make_rig(ferry_engine *engine)
@@ -109,18 +101,7 @@ static void step_in_memory(rig *r, size_t i)
 {
     ferry_adamw_update *update = &r->updates[i];
     parameter *p = &r->parameters[i];
-    ferry_kernel_run run = {.count = sizes[i],
-                            .values = p->expected_values,
-                            .gradient = p->gradient,
-                            .value_type = update->value_type,
-                            .gradient_type = update->gradient_type,
-                            .coefficients = ferry_coefficients_of(update)};
-    memcpy(run.state, p->expected_state, sizeof run.state);
-    if (!(update->flags & FERRY_ADAMW_AMSGRAD))
-        run.state[FERRY_ADAMW_MAX_EXP_AVG_SQ] = NULL;
-    if (update->value_type == FERRY_FLOAT32)
-        run.state[FERRY_ADAMW_MASTER_WEIGHT] = NULL;
-    ferry_kernel_apply(&ferry_kernel_scalar, &run);
+    update_in_memory(update, sizes[i], p->expected_values, p->gradient, p->expected_state);
     update->step++;
 }
 

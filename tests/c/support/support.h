@@ -13,6 +13,7 @@
 #include <cmocka.h>
 
 #include "base/arithmetic.h"
+#include "support/random.h"
 #include "tensorferry.h"
 
 #define KIB FERRY_KIB
@@ -48,11 +49,6 @@ void close_file(ferry_file *file);
 int finish(ferry_request *request);
 int read_now(ferry_file *file, void *into, size_t size, uint64_t offset);
 int write_now(ferry_file *file, const void *source, size_t size, uint64_t offset);
-
-uint64_t random_below(uint64_t *seed, uint64_t limit);
-void fill_random(void *data, size_t size, uint64_t seed);
-/* Page-aligned; release with free(). */
-char *random_bytes(size_t size, uint64_t seed);
 
 /* Written by plain calls, and then dropped from the page cache. */
 void put_cold_file(const char *path, const void *data, size_t size);
