@@ -144,10 +144,10 @@ int main(int argc, char **argv)
 
     static const ferry_backend array = {"array",    array_open,  array_submit,
                                         array_reap, array_close, array_close};
+    static const ferry_backend *const only[] = {&array, NULL};
     const ferry_engine_options options = {.struct_size = sizeof options, .threads = 1};
     ferry_engine *engine = NULL;
-    require(ferry_engine_create_on((const ferry_backend *[]){&array, NULL}, &options, &engine) == 0,
-            "start the engine");
+    require(ferry_engine_create_on(only, &options, &engine) == 0, "start the engine");
     ferry_file *files[DRIVES];
     for (unsigned i = 0; i < DRIVES; i++)
         files[i] = add_drive(engine, argc > 1 ? argv[1] : ".", i);

@@ -25,24 +25,33 @@ static void destroy(ferry_engine *engine)
     free(engine);
 }
 
-static int start_first_that_works(ferry_engine *engine, const ferry_backend *const *backends)
+/* Starts the first of the engine's candidates that works. */
+static int start_workers(ferry_engine *engine)
 {
-    const char *wanted = engine->options.backend;
     int rc = -ENOENT;
-    for (; *backends && rc < 0; backends++) {
-        if (wanted && strcmp(wanted, (*backends)->name) != 0)
-            continue;
-        if (engine->backend) {
-            size_t used = strlen(engine->fallback_reason);
-            (void)snprintf(engine->fallback_reason + used, sizeof engine->fallback_reason - used,
-                           "%s%s: %s", used ? "; " : "", engine->backend->name,
-                           ferry_last_error()->reason);
-        }
-        engine->backend = *backends;
-        engine->options.backend = engine->backend->name;
+    char reasons[sizeof engine->fallback_reason];
+    memcpy(reasons, engine->fallback_reason, sizeof reasons);
+    for (const ferry_backend *const *each = engine->candidates; *each; each++) {
+        engine->backend = *each;
         rc = ferry_crew_start(engine);
+        if (rc == 0 && each != engine->candidates)
+            memcpy(engine->fallback_reason, reasons, sizeof reasons);
+        if (rc == 0)
+            engine->candidates = each;
+        if (rc == 0 || engine->options.backend)
+            break;
+        const size_t used = strlen(reasons);
+        (void)snprintf(reasons + used, sizeof reasons - used, "%s%s: %s", used ? "; " : "",
+                       (*each)->name, ferry_last_error()->reason);
     }
     return rc;
+}
+
+static const ferry_backend *const *skip_to(const ferry_backend *const *backends, const char *name)
+{
+    while (name && *backends && strcmp(name, (*backends)->name) != 0)
+        backends++;
+    return backends;
 }
 
 int ferry_engine_create_on(const ferry_backend *const *backends,
@@ -67,8 +76,10 @@ int ferry_engine_create_on(const ferry_backend *const *backends,
         rc = ferry_refuse(-ENODEV, NULL, "cannot use GPUDirect: %s", ferry_last_error()->reason);
     if (rc == 0)
         rc = ferry_fork_prepare_handlers();
-    if (rc == 0)
-        rc = start_first_that_works(engine, backends);
+    if (rc == 0) {
+        engine->candidates = skip_to(backends, engine->options.backend);
+        rc = start_workers(engine);
+    }
     if (rc < 0) {
         destroy(engine);
         return rc;
@@ -109,7 +120,7 @@ int ferry_engine_ensure_running(ferry_engine *engine)
     if (engine->running)
         return 0;
     pthread_mutex_lock(&engine->start_lock);
-    int rc = engine->running ? 0 : ferry_crew_start(engine);
+    int rc = engine->running ? 0 : start_workers(engine);
     pthread_mutex_unlock(&engine->start_lock);
     return rc;
 }
@@ -142,8 +153,9 @@ int ferry_engine_get_options(ferry_engine *engine, ferry_engine_options *options
     int rc = ferry_engine_resolve(&engine);
     if (rc < 0)
         return rc;
-    return ferry_sized_export(options, &engine->options, sizeof engine->options,
-                              "ferry_engine_options");
+    ferry_engine_options in_effect = engine->options;
+    in_effect.backend = (*engine->candidates)->name;
+    return ferry_sized_export(options, &in_effect, sizeof in_effect, "ferry_engine_options");
 }
 
 const char *ferry_engine_fallback_reason(ferry_engine *engine)

@@ -25,7 +25,10 @@ typedef struct ferry_worker ferry_worker;
 struct ferry_engine {
     /* Fixed once created. */
     ferry_engine_options options;
+
+    /* Fixed while it is running. A forked child may be denied what its parent was given. */
     const ferry_backend *backend;
+    const ferry_backend *const *_Atomic candidates; /* The last that worked, and slower ones. */
     char fallback_reason[512];
 
     _Atomic size_t users;      /* The caller and its files. They keep the workers running. */
@@ -51,7 +54,7 @@ struct ferry_engine {
     char gds_reason[512];
 };
 
-/* As ferry_engine_create(), choosing among backends, a list that ends with NULL. */
+/* As ferry_engine_create(), choosing among backends, a lasting list that ends with NULL. */
 int ferry_engine_create_on(const ferry_backend *const *backends,
                            const ferry_engine_options *options, ferry_engine **engine);
 

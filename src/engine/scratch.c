@@ -25,12 +25,16 @@ int ferry_scratch_open(ferry_engine *engine, const char *directory, ferry_file *
         rc = ferry_file_open(engine, path, FERRY_OPEN_REPLACE | FERRY_OPEN_NOT_DURABLE, out);
     if (rc == -EINVAL)
         return ferry_refuse(rc, directory, "%s", ferry_last_error()->reason);
+    if (rc == 0 && (rc = ferry_replacement_remove_name(&(*out)->replacement)) < 0) {
+        ferry_file_free(*out);
+        *out = NULL;
+    }
     if (rc < 0)
         return ferry_fail(rc, directory, "cannot make a swap file in this directory");
 
     ferry_file *file = *out;
     pthread_mutex_lock(&file->engine->lock); /* Keeps a fork from seeing this half done. */
-    ferry_replacement_end(&file->replacement);
+    ferry_replacement_forget(&file->replacement);
     file->path[strlen(directory)] = '\0';
     pthread_mutex_unlock(&file->engine->lock);
     return 0;

@@ -21,11 +21,13 @@
 enum { MAX_RIVALS = 4096 };
 static const char access_list[] = "system.posix_acl_access";
 
-static bool is_named(int fd, int directory, const char *name)
+/* Returns 1 if the name leads to the open file, 0 if not, or -errno. */
+static int is_named(int fd, int directory, const char *name)
 {
     struct stat opened, named;
-    return fstat(fd, &opened) == 0 && fstatat(directory, name, &named, AT_SYMLINK_NOFOLLOW) == 0 &&
-           opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
+    if (fstat(fd, &opened) < 0 || fstatat(directory, name, &named, AT_SYMLINK_NOFOLLOW) < 0)
+        return errno == ENOENT ? 0 : -errno;
+    return opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
 }
 
 /* Returns whether the name was a dead writer's, and is free now. */
@@ -37,7 +39,7 @@ static bool remove_leftover(int directory, const char *name)
         fd = openat(directory, name, O_RDONLY | flags);
     if (fd < 0)
         return false;
-    bool removed = flock(fd, LOCK_EX | LOCK_NB) == 0 && is_named(fd, directory, name) &&
+    bool removed = flock(fd, LOCK_EX | LOCK_NB) == 0 && is_named(fd, directory, name) > 0 &&
                    unlinkat(directory, name, 0) == 0;
     close(fd);
     return removed;
@@ -51,7 +53,7 @@ static int create_named(ferry_replacement *replacement, const char *name, mode_t
         return fd;
     /* Until it is locked, a rival may take it for a leftover. */
     bool lost = flock(fd, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK;
-    if (lost || !is_named(fd, replacement->directory, name)) {
+    if (lost || is_named(fd, replacement->directory, name) <= 0) {
         close(fd);
         return -EEXIST;
     }
@@ -102,12 +104,21 @@ static int create(ferry_replacement *replacement, mode_t mode)
     return take_temporary_name(replacement, mode);
 }
 
+/* Whether a failure only says that the file system, or this user, has no such thing to keep. */
+static bool is_not_offered(int rc)
+{
+    return rc == -EPERM || rc == -EACCES || rc == -EOPNOTSUPP || rc == -ENOSYS || rc == -EINVAL ||
+           rc == -ENODATA;
+}
+
 static int copy_access_list(int fd, const char *path)
 {
-    ssize_t size = getxattr(path, access_list, NULL, 0);
-    if (size <= 0) {
-        fremovexattr(fd, access_list); /* Not the directory's default either. */
-        return 0;
+    ssize_t size = FERRY_SYSCALL(getxattr(path, access_list, NULL, 0));
+    if (size < 0 && size != -ENOENT && !is_not_offered((int)size))
+        return (int)size;
+    if (size <= 0) { /* Not the directory's default either. */
+        const int rc = FERRY_SYSCALL(fremovexattr(fd, access_list));
+        return is_not_offered(rc) ? 0 : rc;
     }
     void *entries = malloc((size_t)size);
     if (!entries)
@@ -121,9 +132,11 @@ static int copy_access_list(int fd, const char *path)
 static int copy_permissions(int fd, const char *path, const struct stat *old)
 {
     /* Only root can keep another's ownership, and only a member the group. */
-    if (fchown(fd, old->st_uid, old->st_gid) < 0)
-        (void)FERRY_SYSCALL(fchown(fd, (uid_t)-1, old->st_gid));
-    int rc = copy_access_list(fd, path);
+    int rc = FERRY_SYSCALL(fchown(fd, old->st_uid, old->st_gid));
+    if (is_not_offered(rc))
+        rc = FERRY_SYSCALL(fchown(fd, (uid_t)-1, old->st_gid));
+    if (rc == 0 || rc == -EDQUOT || is_not_offered(rc))
+        rc = copy_access_list(fd, path);
     if (rc == 0 || rc == -EOPNOTSUPP)
         rc = FERRY_SYSCALL(fchmod(fd, old->st_mode & ACCESSPERMS));
     /* Some file systems have no permissions to keep. */
@@ -187,20 +200,33 @@ int ferry_replacement_publish(ferry_replacement *replacement, bool durable)
         rc = take_temporary_name(replacement, 0);
     if (rc < 0)
         return rc;
-    if (!is_named(replacement->holder, directory, replacement->temporary))
+    rc = is_named(replacement->holder, directory, replacement->temporary);
+    if (rc == 0)
         return ferry_refuse(-ESTALE, path, "its new contents were removed while being written");
-    rc = FERRY_SYSCALL(renameat(directory, replacement->temporary, directory, replacement->name));
+    if (rc > 0)
+        rc = FERRY_SYSCALL(
+            renameat(directory, replacement->temporary, directory, replacement->name));
     if (rc < 0)
         return ferry_fail(rc, path, "cannot replace");
     replacement->temporary[0] = '\0';
     return durable ? ferry_sync_directory(directory, replacement->holder, path) : 0;
 }
 
+int ferry_replacement_remove_name(ferry_replacement *replacement)
+{
+    const char *name = replacement->temporary;
+    int rc = *name ? is_named(replacement->holder, replacement->directory, name) : 0;
+    if (rc > 0)
+        rc = FERRY_SYSCALL(unlinkat(replacement->directory, name, 0));
+    if (rc == 0)
+        replacement->temporary[0] = '\0';
+    return rc;
+}
+
 void ferry_replacement_end(ferry_replacement *replacement)
 {
-    if (*replacement->temporary &&
-        is_named(replacement->holder, replacement->directory, replacement->temporary))
-        unlinkat(replacement->directory, replacement->temporary, 0);
+    /* If the name stays, the next replacement of this path removes it. */
+    (void)ferry_replacement_remove_name(replacement);
     ferry_replacement_forget(replacement);
 }
 

@@ -18,6 +18,9 @@ int ferry_replacement_begin(ferry_replacement *replacement, const char *path);
 /* Put the finished file in place. Sync and close the caller's descriptor first. */
 int ferry_replacement_publish(ferry_replacement *replacement, bool durable);
 
+/* Take the temporary name away, if the file has one. Returns 0 or -errno, unrecorded. */
+int ferry_replacement_remove_name(ferry_replacement *replacement);
+
 /* Ends every begun replacement, and removes the new file unless it was published. */
 void ferry_replacement_end(ferry_replacement *replacement);
 

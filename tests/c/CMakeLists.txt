@@ -1,7 +1,10 @@
 find_library(cmocka_library cmocka REQUIRED)
 
-# The calls that support/failing_calls.c can make fail.
-set(wrapped calloc malloc close fallocate fsync ftruncate linkat openat renameat statx)
+# Every call that support/failing_calls.c stands in for.
+set(wrappers ${CMAKE_CURRENT_SOURCE_DIR}/support/failing_calls.c)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${wrappers})
+file(STRINGS ${wrappers} wrapped REGEX "^(WRAP|MAY_FAIL)")
+list(TRANSFORM wrapped REPLACE "^[A-Z_]+\\((-?errno, )?[^,]+, ([a-z0-9_]+),.*" "\\2")
 list(TRANSFORM wrapped PREPEND "LINKER:--wrap=")
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
@@ -34,3 +37,5 @@ endforeach()
 
 add_test(NAME exports COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.sh
   ${PROJECT_SOURCE_DIR}/include/tensorferry.h $<TARGET_FILE:tensorferry>)
+add_test(NAME every_call_can_fail COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_wrappers.sh
+  $<TARGET_FILE:tensorferry_static> $<TARGET_FILE:test_each_call>)

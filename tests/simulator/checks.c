@@ -51,9 +51,14 @@ int outcome(ferry_request *request, bool was_cancelled, const piece *pieces, siz
     while ((rc = ferry_request_wait(request, one_in(2) ? FERRY_FOREVER : (int64_t)below(100000))) ==
            -ETIMEDOUT) {
     }
-    for (size_t i = 0; i < count; i++)
+    uint64_t size = 0;
+    for (size_t i = 0; i < count; i++) {
         require(!drive_is_using(pieces[i].data, pieces[i].size),
                 "a finished request still uses its memory");
+        size += pieces[i].size;
+    }
+    require(rc < 0 || count > 1 || ferry_request_bytes_moved(request) == size,
+            "a request miscounted its bytes");
     require(was_cancelled == (rc == -ECANCELED), "cancel and wait disagree");
     if (!was_cancelled && rc != -ENODATA)
         worked(rc, "a request");

@@ -159,6 +159,7 @@ ferry_engine *drive_start(void)
 {
     static const ferry_backend simulated = {"simulated", open_queue,  submit,
                                             reap,        close_queue, close_queue};
+    static const ferry_backend *const only[] = {&simulated, NULL};
     memset(&drive, 0, sizeof drive);
     drive.failure_odds = (uint64_t[]){0, 0, 400, 40}[below(4)];
     drive.hiccup_odds = one_in(2) ? 6 : 1000;
@@ -174,8 +175,7 @@ ferry_engine *drive_start(void)
     options.single_submit = (ferry_switch)below(3);
     options.overlap_events = (ferry_switch)below(3);
     ferry_engine *engine;
-    const int rc =
-        ferry_engine_create_on((const ferry_backend *[]){&simulated, NULL}, &options, &engine);
+    const int rc = ferry_engine_create_on(only, &options, &engine);
     require(rc == 0, "no engine starts");
     return engine;
 }
@@ -298,7 +298,7 @@ WRAP(int, statx, int fd, const char *path, int flags, unsigned mask, struct stat
 
 WRAP(int, fcntl, int fd, int command, ...)
 {
-    TAKE_SYSCALL_WORDS(words, command);
+    TAKE_WORDS(words, 1, command);
     if (command != F_SETFL)
         return __real_fcntl(fd, command, words[0]);
     drive.is_direct[fd] = words[0] & O_DIRECT;
@@ -322,7 +322,7 @@ WRAP(ssize_t, preadv2, int fd, const struct iovec *into, int count, off_t offset
 
 WRAP(long, syscall, long number, ...)
 {
-    TAKE_SYSCALL_WORDS(words, number);
+    TAKE_WORDS(words, 6, number);
     long result;
     if (number == SYS_futex && turns_futex(words, &result))
         return result;

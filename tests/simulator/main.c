@@ -24,9 +24,9 @@ static uint64_t open_descriptors(void)
 
 static uint64_t run(uint64_t seed, uint64_t *faulty_runs)
 {
-    static void (*const workloads[])(ferry_engine *) = {
-        overlapping_requests, overlapping_requests, neighbouring_writers,
-        sequential_writer,    swap_store,           optimizer_steps};
+    static void (*const workloads[])(ferry_engine *) = {overlapping_requests, overlapping_requests,
+                                                        neighbouring_writers, sequential_writer,
+                                                        swap_store,           optimizer_steps};
     const uint64_t descriptors = open_descriptors();
     chance_start(seed);
     turns_start();

@@ -77,7 +77,8 @@ static void check_state(ferry_adamw *adamw, const parameter *self)
 {
     const size_t size = self->size * sizeof(float);
     const ferry_adamw_part part = (ferry_adamw_part)below(FERRY_ADAMW_PARTS);
-    const ferry_adamw_range range = {malloc(size + 1), 0, self->size, self->update.parameter, part, 0};
+    const ferry_adamw_range range = {malloc(size + 1),       0,    self->size,
+                                     self->update.parameter, part, 0};
     if (worked(ferry_adamw_read(adamw, &range, 1, NULL), "reading state"))
         require(memcmp(range.data, self->expected_state[part], size) == 0, "the state is wrong");
     free(range.data);

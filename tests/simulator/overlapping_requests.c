@@ -132,8 +132,8 @@ static void check_file(void)
 
 void overlapping_requests(ferry_engine *engine)
 {
-    const unsigned flags =
-        (unsigned[]){FERRY_OPEN_READ, FERRY_OPEN_WRITE, FERRY_OPEN_WRITE, FERRY_OPEN_REPLACE}[below(4)];
+    const unsigned flags = (unsigned[]){FERRY_OPEN_READ, FERRY_OPEN_WRITE, FERRY_OPEN_WRITE,
+                                        FERRY_OPEN_REPLACE}[below(4)];
     const bool replaces = flags == FERRY_OPEN_REPLACE;
     piece old = piece_make(some_extent(FURTHEST + LONGEST), 0);
     drive_put(PATH, old.data, old.size);

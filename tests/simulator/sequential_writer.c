@@ -51,8 +51,8 @@ void sequential_writer(ferry_engine *engine)
         size += each->size;
         const bool was_taken = worked(append(writer, each), "appending");
         require(is_sound || !was_taken, "a writer forgot its failure");
-        is_sound = was_taken && (!one_in(8) || worked(ferry_writer_drain(writer, FERRY_FOREVER),
-                                                      "draining"));
+        is_sound = was_taken &&
+                   (!one_in(8) || worked(ferry_writer_drain(writer, FERRY_FOREVER), "draining"));
         require(!is_sound || ferry_writer_size(writer) == size, "the writer's size is wrong");
         dawdle();
     }

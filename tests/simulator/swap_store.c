@@ -22,7 +22,8 @@ static void start(call *self, ferry_store *store, const char *key, const call *p
     const size_t size = put ? put->memory.size : some_extent(one_in(6) ? LONGEST : LONGEST / 10);
     self->memory = piece_make(size, put ? (uintptr_t)put->memory.data : 0);
     const ferry_segment segment = {self->memory.data, size, 0, NULL};
-    const int rc = (put ? ferry_store_get : ferry_store_put)(store, key, 1, &segment, &self->request);
+    const int rc =
+        (put ? ferry_store_get : ferry_store_put)(store, key, 1, &segment, &self->request);
     require(rc == 0, "a put or a get was refused");
 }
 

@@ -173,8 +173,8 @@ static void *play(void *argument)
     return result;
 }
 
-WRAP(int, pthread_create, pthread_t *thread, const pthread_attr_t *attributes,
-     void *(*run)(void *), void *argument)
+WRAP(int, pthread_create, pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
+     void *argument)
 {
     player *newcomer = players;
     while (newcomer->state != UNUSED)

@@ -10,6 +10,18 @@ void fail_call(const char *name, unsigned skipped, int error);
 /* Stop, and return whether the call was reached. */
 bool stop_failing(void);
 
+/* The name of the latest call that was made to fail. */
+const char *failed_call(void);
+
+/* What the program has taken and not given back. */
+typedef struct holdings {
+    long blocks, mapped_bytes, threads, descriptors;
+} holdings;
+holdings held_now(void);
+
+/* Let fsync succeed without waiting for the drive. */
+void skip_syncs(bool skips);
+
 /* Act like a file system without O_TMPFILE or fallocate. */
 void use_plain_file_system(bool is_plain);
 

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 static char scratch[32];
@@ -133,6 +134,27 @@ void assert_file_holds(const char *path, const void *data, size_t size)
             if (found[i] != ((const char *)data)[i])
                 fail_msg("%s differs at offset %zu of %zu", path, i, size);
     free(found);
+}
+
+/* Version 2; then owner rw, user 1234 r, group none, mask r, others none. */
+static const uint32_t access_list[] = {2,   0x60001, ~0U, 0x40002, 1234, 0x00004,
+                                       ~0U, 0x40010, ~0U, 0x00020, ~0U};
+static const char access_list_name[] = "system.posix_acl_access";
+
+bool give_access_list(const char *path)
+{
+    if (setxattr(path, access_list_name, access_list, sizeof access_list, 0) == 0)
+        return true;
+    assert_int_equal(errno, EOPNOTSUPP);
+    assert_null(getenv("CI"));
+    return false;
+}
+
+bool has_access_list(const char *path)
+{
+    uint32_t found[COUNT_OF(access_list)];
+    return getxattr(path, access_list_name, found, sizeof found) == sizeof found &&
+           memcmp(found, access_list, sizeof found) == 0;
 }
 
 int count_entries(const char *directory)

@@ -53,6 +53,9 @@ int write_now(ferry_file *file, const void *source, size_t size, uint64_t offset
 /* Written by plain calls, and then dropped from the page cache. */
 void put_cold_file(const char *path, const void *data, size_t size);
 void assert_file_holds(const char *path, const void *data, size_t size);
+/* One particular POSIX ACL. Giving it fails, outside CI, where the file system has none. */
+bool give_access_list(const char *path);
+bool has_access_list(const char *path);
 int count_entries(const char *directory);
 
 #ifndef IS_EMULATED

@@ -7,12 +7,12 @@
     type __wrap_##name(__VA_ARGS__);                                                               \
     type __wrap_##name(__VA_ARGS__)
 
-/* Declares an array of the arguments that follow a system call's number. */
-#define TAKE_SYSCALL_WORDS(words, number)                                                          \
-    long words[6];                                                                                 \
+/* Declares an array of the variable arguments after last. Those not passed are arbitrary. */
+#define TAKE_WORDS(words, count, last)                                                             \
+    long words[count];                                                                             \
     va_list arguments;                                                                             \
-    va_start(arguments, number);                                                                   \
-    for (int i = 0; i < 6; i++)                                                                    \
+    va_start(arguments, last);                                                                     \
+    for (int i = 0; i < (count); i++)                                                              \
         (words)[i] = va_arg(arguments, long);                                                      \
     va_end(arguments)
 
