@@ -16,6 +16,8 @@ from .zip_reader import Archive, Extent, Record
 _RECORDS_AT_ONCE = 4096
 _INFLATE_STEP = 1 << 20
 _LARGEST_OUTLINED = 64 << 20
+# Real pickles pack far less tightly. Outlining one that does could take minutes for a tiny file.
+_MOST_INFLATION = 32
 
 
 def verify_zip(path: str) -> Report:
@@ -44,7 +46,8 @@ def check_storages(archive: Archive) -> None:
     """Check that each storage in the pickle has its record. `check_records` comes first."""
     pickled = archive.record("data.pkl")
     is_torchscript = "constants.pkl" in archive.records
-    if is_torchscript or max(pickled.size, pickled.stored_size) > _LARGEST_OUTLINED:
+    most = min(_LARGEST_OUTLINED, _MOST_INFLATION * pickled.stored_size)
+    if is_torchscript or max(pickled.size, pickled.stored_size) > most:
         return
     data = archive.extent.read(archive.data_offset(pickled), pickled.stored_size)
     if pickled.method != zip_layout.STORED:

@@ -1,0 +1,15 @@
+# With FERRY_SANITIZE naming fuzzer-no-link, under clang. Otherwise they are only compiled.
+set(cli ${PROJECT_SOURCE_DIR}/cli)
+foreach(name settings sizes sweep_config)
+  if(FERRY_SANITIZE MATCHES fuzzer)
+    add_executable(fuzz_${name} ${name}.c ${cli}/complain.c ${cli}/text.c ${cli}/tune_grid.c
+      ${cli}/tune_sweep_config.c)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${name} OBJECT EXCLUDE_FROM_ALL ${name}.c)
+  endif()
+  target_include_directories(fuzz_${name} PRIVATE ${cli} ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(fuzz_${name} PRIVATE tensorferry_static m)
+  list(APPEND targets fuzz_${name})
+endforeach()
+add_custom_target(fuzzers DEPENDS ${targets})
