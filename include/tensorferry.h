@@ -396,6 +396,9 @@ FERRY_API int ferry_request_wait(ferry_request *request, int64_t timeout_ns);
 /** Whether the request has finished, well or not. This does not count as waiting for it. */
 FERRY_API bool ferry_request_done(const ferry_request *request);
 
+/** How many of its bytes a request has moved so far, for showing progress. It never waits. */
+FERRY_API uint64_t ferry_request_bytes_moved(const ferry_request *request);
+
 /**
  * Ask a request to stop, without waiting. Blocks that the device already has still land,
  * so the memory is in use until the request is done.

@@ -238,8 +238,9 @@ int borrow_memory(PyObject *object, bool writable, struct loan *loan, ferry_segm
     if (torch_tensor_type && PyObject_TypeCheck(object, (PyTypeObject *)torch_tensor_type))
         return borrow_torch(object, writable, loan, segment);
 
-    if (PyObject_HasAttrString(object, "__dlpack__"))
-        return borrow_dlpack(object, writable, loan, segment);
+    const int has_dlpack = has_attribute(object, "__dlpack__");
+    if (has_dlpack)
+        return has_dlpack < 0 ? -1 : borrow_dlpack(object, writable, loan, segment);
     raise_wrong_type("expected an object with the buffer protocol or DLPack", object);
     return -1;
 }

@@ -65,6 +65,19 @@ PyObject *raise_not_writable(PyObject *path)
     return NULL;
 }
 
+int has_attribute(PyObject *object, const char *name)
+{
+    PyObject *value = PyObject_GetAttrString(object, name);
+    if (value) {
+        Py_DECREF(value);
+        return 1;
+    }
+    if (!PyErr_ExceptionMatches(PyExc_AttributeError))
+        return -1;
+    PyErr_Clear();
+    return 0;
+}
+
 saved_error save_error(void)
 {
     saved_error saved;

@@ -13,6 +13,10 @@ PyObject *raise_wrong_type(const char *expectation, PyObject *object);
 /* Raise io.UnsupportedOperation for a write to a read-only file. Returns NULL. */
 PyObject *raise_not_writable(PyObject *path);
 
+/* As PyObject_HasAttrString(), but any failure other than AttributeError is raised, and gives -1.
+ */
+int has_attribute(PyObject *object, const char *name);
+
 /* The exception in progress, if any, put aside while clean-up runs Python code. */
 typedef struct saved_error {
     PyObject *type, *value, *traceback;

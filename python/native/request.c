@@ -90,6 +90,16 @@ static PyObject *request_done(request_object *self, PyObject *Py_UNUSED(args))
     return PyBool_FromLong(done);
 }
 
+static PyObject *request_bytes_moved(request_object *self, PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromUnsignedLongLong(ferry_request_bytes_moved(self->transfer->request));
+}
+
+static PyObject *request_size(request_object *self, PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromUnsignedLongLong(self->transfer->size);
+}
+
 static void ask_to_stop(request_object *self)
 {
     if (ferry_request_cancel(self->transfer->request))
@@ -157,6 +167,8 @@ static PyMethodDef request_methods[] = {
      "cancel($self, /)\n--\n\n"
      "Stop the request, and return once nothing touches its memory.\n\n"
      "True if it ended cancelled; False if it had already finished or failed."},
+    {"_bytes_moved", AS_METHOD(request_bytes_moved), METH_NOARGS, "How many, so far."},
+    {"_size", AS_METHOD(request_size), METH_NOARGS, "How many bytes it is to move."},
     {"_start_cancel", AS_METHOD(request_start_cancel), METH_NOARGS,
      "Ask the request to stop, without waiting."},
     {"_notify", AS_METHOD(request_notify), METH_VARARGS,

@@ -79,8 +79,10 @@ static PyObject *module_parse_size(PyObject *Py_UNUSED(module), PyObject *text)
 
 static PyObject *list_directories(PyObject *given)
 {
-    const bool is_one = PyUnicode_Check(given) || PyBytes_Check(given) ||
-                        PyObject_HasAttrString(given, "__fspath__");
+    const int is_one =
+        PyUnicode_Check(given) || PyBytes_Check(given) ? 1 : has_attribute(given, "__fspath__");
+    if (is_one < 0)
+        return NULL;
     if (!is_one && !PyType_GetSlot(Py_TYPE(given), Py_tp_iter))
         return raise_wrong_type("expected a directory or a list of directories", given);
     PyObject *paths = is_one ? PyTuple_Pack(1, given) : PySequence_Tuple(given);

@@ -12,9 +12,11 @@ from ._formats.framework import load_all
 from ._formats.safetensors_open import check_backend
 from ._formats.safetensors_writer import SafetensorsWriter
 from ._numpy_arrays import NumPy, code_of
+from ._progress import reporting
 
 if TYPE_CHECKING:
     from ._native import _Path
+    from ._progress import Progress
 
 __all__ = ["load_file", "save_file"]
 
@@ -25,23 +27,28 @@ def save_file(
     tensor_dict: Mapping[str, NDArray[Any]],
     filename: _Path,
     metadata: Mapping[str, str] | None = None,
+    *,
+    progress: Progress = None,
 ) -> None:
     """Save arrays of any strides and byte order as safetensors: atomic, durable, checksummed."""
     if not isinstance(tensor_dict, Mapping):
         raise TypeError(f"expected a dict of arrays, not {type(tensor_dict).__name__}")
     arrays = {name: _as_array(name, value) for name, value in tensor_dict.items()}
     specs = [(name, code_of(name, array.dtype), array.shape) for name, array in arrays.items()]
-    with SafetensorsWriter(filename, specs, metadata) as writer:
+    with reporting(progress), SafetensorsWriter(filename, specs, metadata) as writer:
         writer.write([(name, array) for name, array in arrays.items() if array.dtype.isnative])
         for name, array in arrays.items():
             if not array.dtype.isnative:
                 _write_swapped(writer, name, array)
 
 
-def load_file(filename: _Path, *, backend: str = "mmap") -> dict[str, NDArray[Any]]:
+def load_file(
+    filename: _Path, *, backend: str = "mmap", progress: Progress = None
+) -> dict[str, NDArray[Any]]:
     """Load a safetensors file, a shard index or a model's folder, and check its checksums."""
     check_backend(backend)
-    return load_all(filename, NumPy())
+    with reporting(progress):
+        return load_all(filename, NumPy())
 
 
 def _as_array(name: str, value: object) -> NDArray[Any]:

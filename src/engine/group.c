@@ -138,6 +138,14 @@ void ferry_group_start(ferry_request *request, int status)
         settle(request);
 }
 
+uint64_t ferry_group_bytes_moved(const ferry_request *request)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < request->group->count; i++)
+        bytes += request->group->parts[i]->bytes_moved;
+    return bytes;
+}
+
 bool ferry_group_cancel(ferry_request *request)
 {
     ferry_link finished;

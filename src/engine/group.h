@@ -22,6 +22,7 @@ void ferry_group_start(ferry_request *group, int status);
 
 /* The rest is for request.c. */
 
+uint64_t ferry_group_bytes_moved(const ferry_request *group);
 bool ferry_group_cancel(ferry_request *group);
 
 /* In a forked child, end the group: its parts have ended there without telling it. */

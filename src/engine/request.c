@@ -31,6 +31,13 @@ bool ferry_request_done(const ferry_request *request)
     return request && ferry_latch_is_open(&request->done);
 }
 
+uint64_t ferry_request_bytes_moved(const ferry_request *request)
+{
+    if (!request)
+        return 0;
+    return request->group ? ferry_group_bytes_moved(request) : request->bytes_moved;
+}
+
 bool ferry_request_cancel(ferry_request *request)
 {
     if (!request)

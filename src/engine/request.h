@@ -37,6 +37,7 @@ struct ferry_request {
     _Atomic unsigned references;
     _Atomic int status; /* The first failure. Set under the lock; jobs look without it. */
     _Atomic bool was_awaited;
+    _Atomic uint64_t bytes_moved;
     ferry_latch done;
     ferry_error *error;
 

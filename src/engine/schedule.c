@@ -176,6 +176,7 @@ static void count(ferry_stats *stats, const ferry_job *job)
         ferry_span piece = ferry_block_piece(&job->block, i);
         bytes += piece.end - piece.begin;
     }
+    job->request->bytes_moved += bytes;
     *(ferry_request_writes(job->request) ? &stats->written_bytes : &stats->read_bytes) += bytes;
     if (job->is_cached)
         stats->cached_bytes += bytes;

@@ -117,3 +117,11 @@ def test_100_000_requests_in_flight_leave_nothing_behind(device, path):
         file.sync()
         eventually(lambda: tracemalloc.get_traced_memory()[0] < MIB)
     assert into == data
+
+
+@in_new_process
+def test_progress_moves_within_one_long_request(device, path):
+    device.delay_us, heard = 20_000, set()
+    engine = ferry.Engine(backend="threads", threads=1, queue_depth=1, block_size="64K")
+    ferry.write(path, ferry.empty(2 * MIB), engine=engine, progress=lambda done, _: heard.add(done))
+    assert len(heard - {0, 2 * MIB - 1, 2 * MIB}) >= 1

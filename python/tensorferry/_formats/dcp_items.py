@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .._errors import ChecksumError
 from .._native import File, Request, crc32, empty
+from .._progress import wait
 from .dcp_folder import check_range
 from .memory import PAGE
 from .zip_layout import LOCAL_MAGIC
@@ -34,10 +35,10 @@ def extents(file: File, path: Path, items: Sequence[Item]) -> Generator[Extent, 
         for group in _groups(file, path, items):
             started.append(_start(file, group))
             if len(started) > 1:
-                started[0][0].wait()
+                wait(started[0][0])
                 yield from started.pop(0)[1]
         for request, ready in started:
-            request.wait()
+            wait(request)
             yield from ready
     finally:
         for request, _ in started:

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from .._native import Engine, crc32_combine, open_replacement
+from .._progress import expect
 from .._whole_file import wait_or_cancel
 from .batch import write_checksummed
 from .safetensors_header import Draft, Spec
@@ -35,6 +36,7 @@ class SafetensorsWriter:
         self._written = dict.fromkeys(self.entries, 0)
         self._checksums = dict.fromkeys(self.entries, 0)
         self._is_whole = True
+        expect(lambda: sum(entry.size for entry in self._draft.entries))
         self._file = open_replacement(path, durable=durable, engine=engine)
 
     def write(self, pieces: Sequence[tuple[str, Any]]) -> None:

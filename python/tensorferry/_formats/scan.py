@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import cycle
 
 from .._native import File, Request, crc32_combine, empty
+from .._progress import wait
 from .batch import new_checksums
 from .memory import PAGE
 
@@ -26,7 +27,7 @@ def checksum_ranges(file: File, ranges: Sequence[tuple[int, int]]) -> array[int]
 
     def collect() -> None:
         request, pieces, checksums = in_flight[0]
-        request.wait()
+        wait(request)
         in_flight.popleft()
         for (index, _, size), checksum in zip(pieces, checksums, strict=True):
             totals[index] = crc32_combine(totals[index], checksum, size)

@@ -6,12 +6,14 @@ import errno
 import json
 import os
 import re
+import stat
 from collections import Counter
 from collections.abc import Collection, Generator
 from typing import TYPE_CHECKING, Any
 
 from .._errors import FormatError
 from .._native import File
+from .._progress import expect
 from .batch import read_bytes
 from .kinds import Kind, identify_file, wrong_kind
 from .safetensors_header import MOST_HEADER_BYTES, Entry, shown
@@ -25,22 +27,32 @@ _SUFFIX = ".safetensors"
 _NUMBERED_SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.(?:safetensors|bin)")
 
 
+class MissingShardError(FileNotFoundError, FormatError):
+    """Either the index is wrong or the file is gone, and a caller may be catching either."""
+
+
 def is_index(path: str) -> bool:
     return path.lower().endswith(".json")
 
 
-def open_each(path: _Path) -> Generator[tuple[SafetensorsReader, list[Entry]], None, None]:
+def open_each(
+    path: _Path, passes: int = 1
+) -> Generator[tuple[SafetensorsReader, list[Entry]], None, None]:
     """Open each file of a model in turn, with the entries to take from it.
 
     `path` is a safetensors file, an index, or a folder that holds one model.
+    `passes` is how often the caller will read it all, for the sake of progress.
     """
     name = os.fsdecode(path)
     if os.path.isdir(name):
         path = name = _find_model(name)
     if is_index(name) and not _is_safetensors(name):
-        yield from open_shards(name, read_index(name))
+        shard_of = read_index(name)
+        expect(lambda: passes * sum(map(os.path.getsize, set(shard_of.values()))))
+        yield from open_shards(name, shard_of)
     else:
         with SafetensorsReader(path) as reader:
+            expect(lambda: passes * reader.file.size)
             yield reader, list(reader.entries.values())
 
 
@@ -107,11 +119,22 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _locate(index: str, shard: str) -> str:
     parts = [part for part in shard.split("/") if part not in ("", ".")]
     if not parts or ".." in parts or shard.startswith("/") or not _is_file_name(shard):
-        raise FormatError(f"{index}: the shard {shown(shard)} is not a file in the index's folder")
+        raise _outside(index, shard)
     # Links stay unresolved: those in a Hugging Face snapshot lead to a folder of hashes.
     path = os.path.join(os.path.dirname(index), *parts)
-    os.stat(path)
-    return path
+    try:
+        if stat.S_ISREG(os.stat(path).st_mode):
+            return path
+    except FileNotFoundError:
+        raise MissingShardError(errno.ENOENT, f"{index} names a missing shard", path) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOTDIR, errno.ENAMETOOLONG):
+            raise
+    raise _outside(index, shard)
+
+
+def _outside(index: str, shard: str) -> FormatError:
+    return FormatError(f"{index}: the shard {shown(shard)} is not a file in the index's folder")
 
 
 def _is_file_name(text: str) -> bool:

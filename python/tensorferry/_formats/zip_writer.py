@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._native import File, Request, crc32
+from .._progress import wait
 from . import zip_layout as layout
 from .batch import new_checksums
 from .memory import PAGE
@@ -121,7 +122,7 @@ class ZipWriter:
     def _drain(self) -> None:
         self._submit()
         while self._in_flight:
-            self._in_flight.popleft().wait()
+            wait(self._in_flight.popleft())
         self._borrows = False
 
     def _submit_if_full(self) -> None:
@@ -143,7 +144,7 @@ class ZipWriter:
         self._batch, self._batch_start, self._checksums = [], self._position, new_checksums(0)
         self._batch_copied = 0
         if len(self._in_flight) > _BATCHES_IN_FLIGHT:
-            self._in_flight.popleft().wait()
+            wait(self._in_flight.popleft())
 
 
 def _zip64_field(*values: int) -> bytes:

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._formats.batch import new_checksums
 from .._formats.zip_reader import Archive
 from .._native import File, Request, crc32, crc32_combine, empty
+from .._progress import wait
 from ..torch._tensors import engine_reaches
 from ._item_pickle import Stored
 
@@ -144,7 +145,7 @@ class Filler:
             self._collect()
 
     def _collect(self) -> None:
-        self._in_flight[0][0].wait()
+        wait(self._in_flight[0][0])
         for action in self._in_flight.popleft()[1].afterwards:
             action()
 

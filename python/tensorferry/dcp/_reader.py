@@ -22,6 +22,7 @@ from .._formats.dcp_items import Item, extents, read_bytes_item
 from .._formats.zip_reader import Archive, Extent
 from .._formats.zip_verify import check_records
 from .._native import File
+from .._progress import expect, reporting
 from ..torch._zip_load import is_plain, load_archive
 from ._fill import Filler
 from ._item_pickle import is_dense, stored_tensor
@@ -29,6 +30,7 @@ from ._location import local_folder
 
 if TYPE_CHECKING:
     from .._native import _Path
+    from .._progress import Progress
 
 _LONGEST_PLAIN_PICKLE = 4096
 
@@ -36,8 +38,9 @@ _LONGEST_PLAIN_PICKLE = 4096
 class Reader(FileSystemReader):
     """Loads what Writer or FileSystemWriter saved, checking every chunk that is read whole."""
 
-    def __init__(self, path: _Path) -> None:
+    def __init__(self, path: _Path, *, progress: Progress = None) -> None:
         super().__init__(local_folder(path))
+        self._progress = progress
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         super().reset(local_folder(checkpoint_id) if checkpoint_id else None)
@@ -65,9 +68,11 @@ class Reader(FileSystemReader):
                 transformed.append(item)
             else:
                 by_file.setdefault(place.relative_path, []).append(item)
-        for name, items in by_file.items():
-            self._read_file(dcp_folder.data_path(Path(self.path), name), items, planner)
-        return super().read_data(LoadPlan(transformed), planner)
+        with reporting(self._progress):
+            expect(lambda: sum(self.storage_data[item.storage_index].length for item in plan.items))
+            for name, items in by_file.items():
+                self._read_file(dcp_folder.data_path(Path(self.path), name), items, planner)
+            return super().read_data(LoadPlan(transformed), planner)
 
     def _read_file(self, path: Path, items: list[ReadItem], planner: LoadPlanner) -> None:
         items.sort(key=lambda item: self.storage_data[item.storage_index].offset)

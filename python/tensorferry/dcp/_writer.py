@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import io
+import math
 import os
 import pickle
 import threading
@@ -27,12 +28,14 @@ from torch.futures import Future
 from .._formats import dcp_folder
 from .._formats.zip_writer import ZipWriter
 from .._native import crc32, open_replacement
+from .._progress import expect, reporting
 from ..torch._zip_save import content_of, pickle_apart, records
 from ._item_pickle import is_dense, row_major_pickle
 from ._location import local_folder
 
 if TYPE_CHECKING:
     from .._native import _Path
+    from .._progress import Progress
 
 
 class _PerThread(threading.local):
@@ -63,6 +66,8 @@ class Writer(FileSystemWriter):
         overwrite: bool = True,
         _extensions: Sequence[object] | None = None,
         serialization_format: SerializationFormat = SerializationFormat.TORCH_SAVE,
+        *,
+        progress: Progress = None,
     ) -> None:
         if serialization_format != SerializationFormat.TORCH_SAVE:
             raise ValueError(
@@ -78,6 +83,7 @@ class Writer(FileSystemWriter):
             overwrite=overwrite,
         )
         self._thread = _PerThread()
+        self._progress = progress
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         super().reset(local_folder(checkpoint_id) if checkpoint_id else None)
@@ -106,7 +112,11 @@ class Writer(FileSystemWriter):
         results = []
         may_reuse_memory = not _resolves_as_default(planner)
         if plan.items:
-            with open_replacement(Path(self.path, name), durable=self.sync_files) as file:
+            with (
+                reporting(self._progress),
+                open_replacement(Path(self.path, name), durable=self.sync_files) as file,
+            ):
+                expect(lambda: _tensor_bytes(plan))
                 writer = ZipWriter(file)
                 for item in plan.items:
                     place = _add(writer, name, planner.resolve_data(item))
@@ -130,6 +140,11 @@ class Writer(FileSystemWriter):
 
     def _lone_rank(self) -> int | None:
         return None if self.use_collectives else self.rank
+
+
+def _tensor_bytes(plan: SavePlan) -> int:
+    tensors = (item.tensor_data for item in plan.items if item.tensor_data)
+    return sum(math.prod(each.chunk.sizes) * each.properties.dtype.itemsize for each in tensors)
 
 
 def _resolves_as_default(planner: SavePlanner) -> bool:

@@ -1,16 +1,19 @@
 """torch.optim.AdamW, with its state on disk."""
 
+from __future__ import annotations
+
 import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
+from .._progress import reporting
 from ._adamw_bounce import gather
 from ._adamw_disk import (
     AMSGRAD,
@@ -29,7 +32,10 @@ from ._adamw_shards import shard_for, sharded_like
 from ._state_file import OnDisk, StateReader, StateWriter
 from ._swapping import DEFAULT_MEMORY_LIMIT, Integrity, is_sharded, local_shard, parse_memory_limit
 
-_Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+if TYPE_CHECKING:
+    from .._native import _Path
+    from .._progress import Progress
+
 _Sources = dict[Array, Tensor | OnDisk]
 _Addresses = dict[int, tuple[Any, str]]
 
@@ -118,7 +124,7 @@ class AdamW(torch.optim.AdamW):
         hooked = torch.optim.AdamW.profile_hook_step(func)
 
         @functools.wraps(hooked)
-        def step(self: "AdamW", *args: Any, **kwargs: Any) -> Any:
+        def step(self: AdamW, *args: Any, **kwargs: Any) -> Any:
             try:
                 return hooked(self, *args, **kwargs)
             except BaseException:
@@ -274,7 +280,7 @@ class AdamW(torch.optim.AdamW):
         with self._exclusively():
             return self._pack(read)
 
-    def save_state(self, path: _Path) -> None:
+    def save_state(self, path: _Path, *, progress: Progress = None) -> None:
         """Stream the state to a safetensors file, atomically. Each rank needs its own path."""
         stand_ins: dict[Array, OnDisk] = {}
 
@@ -283,7 +289,7 @@ class AdamW(torch.optim.AdamW):
                 stand_ins[array] = OnDisk(torch.float32, tuple(local_shard(array.param).shape))
             return stand_ins.values()
 
-        with self._exclusively():
+        with reporting(progress), self._exclusively():
             packed = self._pack(describe)
             found = _addresses(packed)
             names = {array: found[id(it)] for array, it in stand_ins.items() if id(it) in found}
@@ -335,9 +341,9 @@ class AdamW(torch.optim.AdamW):
         with self._exclusively():
             self._load(state_dict, None)
 
-    def load_state(self, path: _Path) -> None:
+    def load_state(self, path: _Path, *, progress: Progress = None) -> None:
         """Replace the state with a file's. One that is damaged or does not fit changes nothing."""
-        with self._exclusively(), StateReader(path, self._params()) as saved:
+        with reporting(progress), self._exclusively(), StateReader(path, self._params()) as saved:
             self._load(saved.state_dict, saved)
 
     def _load(self, state_dict: StateDict, file: StateReader | None) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._native import Engine, Store
+from .._progress import reporting
 from ._offload_conveyor import Batch, Conveyor, Item
 from ._offload_loading import (
     PARAM_DTYPES,
@@ -36,6 +37,7 @@ from ._swapping import DEFAULT_MEMORY_LIMIT, Integrity, is_sharded, local_shard,
 
 if TYPE_CHECKING:
     from .._native import _Path
+    from .._progress import Progress
 
 # Until a parameter has state, it is assumed to get this much: three float32 tensors.
 _GUESSED_BYTES_PER_ELEMENT = 12
@@ -244,9 +246,9 @@ class Offloaded(Optimizer):
                 packed: dict[str, Any] = optimizer.state_dict()
         return packed
 
-    def save_state(self, path: _Path) -> None:
+    def save_state(self, path: _Path, *, progress: Progress = None) -> None:
         """Stream the state to a safetensors file, atomically. Each rank needs its own path."""
-        with self._exclusively():
+        with reporting(progress), self._exclusively():
             self._integrity.check()
             states = {param: mapped(state, _described) for param, state in self.state.items()}
             with self._piecewise.lent(self.param_groups, states) as optimizer:
@@ -273,11 +275,11 @@ class Offloaded(Optimizer):
         with self._exclusively():
             self._load(state_dict, None, is_asked_to_keep_dtypes())
 
-    def load_state(self, path: _Path) -> None:
+    def load_state(self, path: _Path, *, progress: Progress = None) -> None:
         """Replace the state with a file's. One that is damaged or does not fit changes nothing."""
         params = [param for group in self.param_groups for param in group["params"]]
         keep_dtypes = is_asked_to_keep_dtypes()
-        with self._exclusively(), StateReader(path, params) as file:
+        with reporting(progress), self._exclusively(), StateReader(path, params) as file:
             is_adamws = PARAM_DTYPES not in file.state_dict
             if is_adamws:
                 for state in file.state_dict["state"].values():

@@ -18,6 +18,7 @@ from torch import Tensor
 from .._errors import FormatError
 from .._formats.safetensors_reader import SafetensorsReader
 from .._formats.safetensors_writer import SafetensorsWriter
+from .._progress import expect
 from .._whole_file import wait_or_cancel
 from ..torch._safetensors_dtypes import describe, spec_of
 from ._swapping import is_sharded, local_shard
@@ -137,6 +138,7 @@ class StateReader:
         self._small: dict[str, Tensor] = {}
         try:
             self.state_dict = self._parse(_owner(params))
+            expect(lambda: 2 * self._file.file.size)
             self._file.check()
             self._load(self._small)
         except BaseException:

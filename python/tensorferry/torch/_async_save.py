@@ -15,6 +15,7 @@ from torch import Tensor
 from .._formats.memory import PAGE
 from .._formats.zip_writer import LARGE
 from .._native import copy_many, open_replacement
+from .._progress import expect, reporting
 from .._torch_memory import locate
 from . import _async_save_queue as queue
 from ._safetensors import save_file
@@ -23,6 +24,7 @@ from ._zip_save import bytes_of, content_of, pickle_apart, write_checkpoint
 
 if TYPE_CHECKING:
     from .._native import _Path
+    from .._progress import Progress
 
 _ALIGNMENT = 64
 _COPIED_AT_ONCE = 1 << 30  # Ctrl-C is heard in between.
@@ -51,6 +53,7 @@ def async_save(
     pickle_protocol: int = 2,
     *,
     metadata: Mapping[str, str] | None = None,
+    progress: Progress = None,
 ) -> Future[None]:
     """Copy `obj`, and save the copy in the background, as safetensors if `path` ends that way.
 
@@ -64,9 +67,9 @@ def async_save(
 
     with queue.room():
         if is_safetensors:
-            sources, write = _as_safetensors(obj, target, metadata)
+            sources, write = _as_safetensors(obj, target, metadata, progress)
         else:
-            sources, write = _as_zip(obj, target, pickle_module, pickle_protocol)
+            sources, write = _as_zip(obj, target, pickle_module, pickle_protocol, progress)
         memory, copies = _snapshot(sources)
 
         def write_and_release() -> None:
@@ -81,17 +84,20 @@ def async_save(
 _Plan = tuple[list[Tensor], Callable[[list[Tensor]], None]]
 
 
-def _as_zip(obj: object, path: str, module: Any, protocol: int) -> _Plan:
+def _as_zip(obj: object, path: str, module: Any, protocol: int, progress: Progress) -> _Plan:
     pickled, storages = pickle_apart(obj, module, protocol)
 
     def write(copies: list[Tensor]) -> None:
-        with open_replacement(path) as file:
+        with reporting(progress), open_replacement(path) as file:
+            expect(lambda: sum(copy.nbytes for copy in copies))
             write_checkpoint(file, pickled, map(content_of, copies))
 
     return [bytes_of(storage) for storage in storages], write
 
 
-def _as_safetensors(obj: object, path: str, metadata: Mapping[str, str] | None) -> _Plan:
+def _as_safetensors(
+    obj: object, path: str, metadata: Mapping[str, str] | None, progress: Progress
+) -> _Plan:
     if not isinstance(obj, Mapping):
         raise TypeError(f"a safetensors file holds a dict of tensors, not a {type(obj).__name__}")
     for name, value in obj.items():
@@ -103,7 +109,7 @@ def _as_safetensors(obj: object, path: str, metadata: Mapping[str, str] | None) 
     names, kept = list(obj), None if metadata is None else dict(metadata)
 
     def write(copies: list[Tensor]) -> None:
-        save_file(dict(zip(names, copies, strict=True)), path, kept)
+        save_file(dict(zip(names, copies, strict=True)), path, kept, progress=progress)
 
     return [tensor.detach() for tensor in obj.values()], write
 

@@ -12,6 +12,7 @@ from .._formats.framework import Framework, load_all
 from .._formats.safetensors_header import Spec
 from .._formats.safetensors_open import OpenFile, check_backend
 from .._formats.safetensors_writer import SafetensorsWriter
+from .._progress import reporting
 from ._async_save_queue import wait_for
 from ._safetensors_dtypes import spec_of
 from ._safetensors_loading import Device, Torch
@@ -19,13 +20,18 @@ from ._tensors import engine_reaches
 
 if TYPE_CHECKING:
     from .._native import _Path
+    from .._progress import Progress
 
 # Some loaders take a file with no metadata, but not one whose metadata lacks a format.
 _IMPLIED_METADATA = {"format": "pt"}
 
 
 def save_file(
-    tensors: Mapping[str, Tensor], filename: _Path, metadata: Mapping[str, str] | None = None
+    tensors: Mapping[str, Tensor],
+    filename: _Path,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    progress: Progress = None,
 ) -> None:
     """Save tensors of any strides as safetensors: atomic, durable and checksummed.
 
@@ -41,7 +47,10 @@ def save_file(
         is_direct = tensor.is_cpu or engine_reaches(tensor.device)
         (direct if is_direct else relayed).append((name, tensor))
     wait_for(filename)
-    with SafetensorsWriter(filename, specs, metadata, implied_metadata=_IMPLIED_METADATA) as writer:
+    with (
+        reporting(progress),
+        SafetensorsWriter(filename, specs, metadata, implied_metadata=_IMPLIED_METADATA) as writer,
+    ):
         writer.write(direct)
         for name, tensor in relayed:
             writer.write([(name, tensor.detach().cpu())])
@@ -59,7 +68,7 @@ def _spec(name: str, tensor: object) -> Spec:
 
 
 def load_file(
-    filename: _Path, device: Device = "cpu", *, backend: str = "mmap"
+    filename: _Path, device: Device = "cpu", *, backend: str = "mmap", progress: Progress = None
 ) -> dict[str, Tensor]:
     """Load a safetensors file, a shard index or a model's folder, and check its checksums.
 
@@ -67,7 +76,8 @@ def load_file(
     """
     check_backend(backend)
     wait_for(filename)
-    return load_all(filename, Torch(device))
+    with reporting(progress):
+        return load_all(filename, Torch(device))
 
 
 class safe_open(OpenFile[Any]):

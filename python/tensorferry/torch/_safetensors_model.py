@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from .._formats.safetensors_open import check_backend
 from .._formats.shards import open_each
+from .._progress import reporting, skip
 from ._async_save_queue import wait_for
 from ._safetensors import save_file
 from ._safetensors_dtypes import describe
@@ -20,6 +21,7 @@ from ._tensors import engine_reaches
 
 if TYPE_CHECKING:
     from .._native import _Path
+    from .._progress import Progress
 
 
 def save_model(
@@ -27,6 +29,8 @@ def save_model(
     filename: _Path,
     metadata: Mapping[str, str] | None = None,
     force_contiguous: bool = True,
+    *,
+    progress: Progress = None,
 ) -> None:
     """Save a module's state, leaving out each tensor whose memory another one covers.
 
@@ -44,7 +48,8 @@ def save_model(
             else:
                 kept.append(extent)
     tensors = {name: tensor for name, tensor in state.items() if name not in kept_for}
-    save_file(tensors, filename, {**kept_for, **(metadata or {})} if kept_for else metadata)
+    notes = {**kept_for, **(metadata or {})} if kept_for else metadata
+    save_file(tensors, filename, notes, progress=progress)
 
 
 def load_model(
@@ -54,6 +59,7 @@ def load_model(
     device: Device = "cpu",
     *,
     backend: str = "mmap",
+    progress: Progress = None,
 ) -> tuple[set[str], list[str]]:
     """Load a file, index or folder into a module, and give the missing and unexpected names.
 
@@ -64,6 +70,14 @@ def load_model(
     check_backend(backend)
     framework = Torch(device)
     wait_for(filename)
+    with reporting(progress):
+        missing, unexpected = _load_into(model, filename, framework)
+        if strict and (missing or unexpected):
+            raise RuntimeError(_mismatch(model, missing, unexpected))
+    return missing, unexpected
+
+
+def _load_into(model: Module, filename: _Path, framework: Torch) -> tuple[set[str], list[str]]:
     saved = _check(filename)
     state = model.state_dict()
     groups = list(overlapping(state))
@@ -96,21 +110,21 @@ def load_model(
     missing = set(absent) - covered
     for group in groups:
         unexpected.extend(overwritten(group, state, loaded))
-    if strict and (missing or unexpected):
-        raise RuntimeError(_mismatch(model, missing, unexpected))
     return missing, unexpected
 
 
 def _check(filename: _Path) -> set[str]:
     """Refuse a damaged checkpoint while the module is still whole. Gives the tensors' names."""
     names: set[str] = set()
-    with closing(open_each(filename)) as files:
+    with closing(open_each(filename, passes=2)) as files:
         for reader, entries in files:
             for entry in entries:
                 describe(entry, reader.path)
                 names.add(entry.name)
             if reader.checksums is not None:
                 reader.check()
+            else:
+                skip(reader.file.size)
     return names
 
 

@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from .._native import File, open_replacement
+from .._progress import expect, reporting
 from .._writer import Writer
 from . import _async_save_queue
 from ._zip_load import load_archive, open_archive, use_weights_only
@@ -17,6 +18,7 @@ from ._zip_save import content_of, pickle_apart, write_checkpoint
 
 if TYPE_CHECKING:
     from .._native import _Path
+    from .._progress import Progress
 
 MapLocation: TypeAlias = Callable[..., Any] | torch.device | str | dict[str, str] | None
 
@@ -30,6 +32,7 @@ def save(
     _disable_byteorder_record: bool = False,
     *,
     durable: bool = True,
+    progress: Progress = None,
 ) -> None:
     """As torch.save. A path is replaced atomically, and `durable=False` skips only the fsyncs.
 
@@ -41,21 +44,23 @@ def save(
         _use_new_zipfile_serialization,
         _disable_byteorder_record,
     )
-    if not isinstance(f, str | bytes | os.PathLike):
-        torch.save(obj, f, *options)
-        return
+    with reporting(progress):
+        if not isinstance(f, str | bytes | os.PathLike):
+            torch.save(obj, f, *options)
+            return
 
-    _async_save_queue.wait_for(f)
-    if not _use_new_zipfile_serialization:
-        with Writer(f, durable=durable) as out:
-            torch.save(obj, out, *options)  # type: ignore[arg-type]
-    elif torch.serialization._serialization_tls.skip_data:
-        torch.save(obj, os.fsdecode(f), *options)
-    else:
-        with open_replacement(f, durable=durable) as file:
-            pickled, storages = pickle_apart(obj, pickle_module, pickle_protocol)
-            contents = map(content_of, storages)
-            write_checkpoint(file, pickled, contents, byte_order=not _disable_byteorder_record)
+        _async_save_queue.wait_for(f)
+        if not _use_new_zipfile_serialization:
+            with Writer(f, durable=durable) as out:
+                torch.save(obj, out, *options)  # type: ignore[arg-type]
+        elif torch.serialization._serialization_tls.skip_data:
+            torch.save(obj, os.fsdecode(f), *options)
+        else:
+            with open_replacement(f, durable=durable) as file:
+                pickled, storages = pickle_apart(obj, pickle_module, pickle_protocol)
+                expect(lambda: sum(storage.nbytes() for storage in storages))
+                contents = map(content_of, storages)
+                write_checkpoint(file, pickled, contents, byte_order=not _disable_byteorder_record)
 
 
 def load(
@@ -65,21 +70,24 @@ def load(
     *,
     weights_only: bool | None = None,
     mmap: bool | None = None,
+    progress: Progress = None,
     **pickle_load_args: Any,
 ) -> Any:
     """As torch.load. Raises FormatError for a damaged file, and ChecksumError for changed bytes."""
-    if isinstance(f, str | bytes | os.PathLike):
-        f = os.fsdecode(f)
-        _async_save_queue.wait_for(f)
-        with File(f) as file:
-            archive = open_archive(file, f)
-            if archive and _wants_owned_data(map_location, mmap):
-                safe = use_weights_only(weights_only, pickle_module)
-                module = None if safe else pickle_module or pickle
-                return load_archive(archive, map_location, module, pickle_load_args)
-    return torch.load(
-        f, map_location, pickle_module, weights_only=weights_only, mmap=mmap, **pickle_load_args
-    )
+    with reporting(progress):
+        if isinstance(f, str | bytes | os.PathLike):
+            f = os.fsdecode(f)
+            _async_save_queue.wait_for(f)
+            with File(f) as file:
+                expect(lambda: file.size)
+                archive = open_archive(file, f)
+                if archive and _wants_owned_data(map_location, mmap):
+                    safe = use_weights_only(weights_only, pickle_module)
+                    module = None if safe else pickle_module or pickle
+                    return load_archive(archive, map_location, module, pickle_load_args)
+        return torch.load(
+            f, map_location, pickle_module, weights_only=weights_only, mmap=mmap, **pickle_load_args
+        )
 
 
 def _wants_owned_data(map_location: MapLocation, mmap: bool | None) -> bool:

@@ -21,6 +21,7 @@ from .._formats.kinds import Kind, identify_file, wrong_kind
 from .._formats.zip_reader import Archive, Extent, Record
 from .._formats.zip_verify import check_records
 from .._native import File, Request
+from .._progress import wait
 from ._tensors import empty_bytes
 
 _CPU = torch.device("cpu")
@@ -107,6 +108,7 @@ class _Batch:
     def __init__(self, records: list[Record]) -> None:
         self.records = records
         self.request: Request | None = None
+        self.has_arrived = False
         self.headers: list[bytearray] = []
         self.tensors: list[Tensor] = []
         self.checksums: array[int] = new_checksums(2 * len(records))
@@ -131,6 +133,7 @@ class _Reader:
         self._pickled = bytes(archive.read("data.pkl"))
         self._device_of = _device_chooser(self._pickled, map_location, archive.extent.label)
         self._batches = [_Batch(records) for records in self._group()]
+        self._ahead = len(self._batches) if _stays_in_place(map_location) else _BATCHES_AHEAD
         self._places = {
             record.name: (number, index)
             for number, batch in enumerate(self._batches)
@@ -165,8 +168,7 @@ class _Reader:
         return tensor if size == record.size else tensor[:size].clone()
 
     def read_ahead(self, number: int) -> None:
-        """Only so far, because map_location may be moving each storage out of host memory."""
-        for batch in self._batches[number : number + _BATCHES_AHEAD + 1]:
+        for batch in self._batches[number : number + self._ahead + 1]:
             if not batch.request:
                 batch.start(self._archive.extent.file, self._device_of)
 
@@ -179,10 +181,11 @@ class _Reader:
     def _take(self, record: Record) -> tuple[Tensor, int]:
         number, index = self._places.pop(record.name)
         batch = self._batches[number]
-        if index == 0 or not batch.request:
+        if not batch.has_arrived:
             self.read_ahead(number)
-        assert batch.request
-        batch.request.wait()
+            assert batch.request
+            wait(batch.request)
+            batch.has_arrived = True
         tensor, batch.tensors[index] = batch.tensors[index], _TAKEN
         if self._archive.data_offset(record, batch.headers[index]) != record.likely_offset:
             return tensor, self._read_now(record, tensor)
@@ -212,6 +215,13 @@ class _Reader:
 
 
 _TAKEN = torch.empty(0, device=_CPU)
+
+
+def _stays_in_place(map_location: Any) -> bool:
+    """If not, torch may be moving each storage out of host memory, which can't hold them all."""
+    if map_location is None:
+        return hasattr(torch, "accelerator") and not torch.accelerator.is_available()
+    return str(map_location) == "cpu"
 
 
 def _device_chooser(

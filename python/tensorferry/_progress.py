@@ -1,0 +1,86 @@
+"""Telling a caller how far a save or a load has got. The formats' waits do the counting."""
+
+from __future__ import annotations
+
+import time
+from contextvars import ContextVar
+
+from ._native import Request
+
+TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, Protocol, TypeAlias
+
+    class _Bar(Protocol):
+        total: Any
+
+        def update(self, n: int, /) -> object: ...
+
+    Progress: TypeAlias = Callable[[int, int], object] | _Bar | None
+
+_INTERVAL_S = 0.1
+_meter: ContextVar[_Meter | None] = ContextVar("tensorferry_progress", default=None)
+
+
+class _Meter:
+    def __init__(self, progress: Callable[[int, int], object] | _Bar) -> None:
+        if not (callable(progress) or hasattr(progress, "update")):
+            raise TypeError(f"progress must be a function or a tqdm, not {type(progress).__name__}")
+        self._progress = progress
+        self.total = self.finished = self._shown = 0
+        self._due = 0.0
+
+    def wait(self, request: Request) -> int:
+        while True:
+            if self.total and time.monotonic() >= self._due:
+                # The last byte is kept for when the work is whole, checked and synced.
+                self.show(min(self.finished + request._bytes_moved(), self.total - 1))
+            try:
+                size = request.wait(_INTERVAL_S)
+            except TimeoutError:
+                continue
+            self.finished += size
+            return size
+
+    def show(self, done: int) -> None:
+        more, self._shown = done - self._shown, done
+        if callable(self._progress):
+            self._progress(done, self.total)
+        else:
+            self._progress.total = self.total
+            self._progress.update(more)
+        self._due = time.monotonic() + _INTERVAL_S
+
+
+class reporting:
+    """Within this block, `expect` and `wait` keep `progress` informed."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._own = None if progress is None else _Meter(progress)
+
+    def __enter__(self) -> None:
+        self._token = _meter.set(self._own)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        _meter.reset(self._token)
+        if self._own and kind is None:
+            self._own.show(self._own.total)
+
+
+def expect(count_bytes: Callable[[], int]) -> None:
+    """Say how much the whole work moves. Only the first call counts, and only if anyone listens."""
+    if (meter := _meter.get()) and not meter.total:
+        meter.total = count_bytes()
+
+
+def skip(nbytes: int) -> None:
+    """Count bytes that were expected, and need not be moved after all."""
+    if meter := _meter.get():
+        meter.finished += nbytes
+
+
+def wait(request: Request) -> int:
+    """As `request.wait`, once for each request."""
+    meter = _meter.get()
+    return meter.wait(request) if meter else request.wait()
