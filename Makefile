@@ -17,17 +17,19 @@ options.no-uring := -DFERRY_URING=OFF -DFERRY_ISAL=OFF
 C_TESTS := $(C_SUITES:%=test-c-%)
 
 .SILENT:
-.PHONY: help demo test test-c $(C_TESTS) test-kernels test-example test-python test-packages test-aarch64 test-gpu dist \
-	lint lint-c lint-python \
+.PHONY: help demo test test-c $(C_TESTS) test-fuzz test-kernels test-example test-python \
+	test-packages test-aarch64 test-gpu soak dist lint lint-c lint-python \
 	format bench clean toolchain package extras
 
 help:
 	echo "make demo     swap GPT-2's tensors to disk and back"
-	echo "make test     test-c, test-kernels, test-example and test-python"
+	echo "make test     test-c, test-fuzz, test-kernels, test-example and test-python"
 	echo "  test-c        the C suite: $(C_TESTS)"
+	echo "  test-fuzz     each parser, briefly; FUZZ='--seconds 600' for longer"
 	echo "  test-kernels  the AVX-512 and NEON kernels, emulated"
 	echo "  test-example  the C example"
 	echo "  test-python   pytest"
+	echo "make soak     100,000 simulated runs, 1,000 SIGKILLs and ten minutes of mixed work"
 	echo "make test-gpu       the GPU tests and benchmark, on a real GPU"
 	echo "make test-packages  install each kind of package, and use it"
 	echo "make test-aarch64   the C suite, cross-built and emulated"
@@ -43,13 +45,25 @@ bench: package extras needs-bench
 	scripts/system-packages fio bench
 	$(VENV)/python -m benchmarks.transfers $(ARGS)
 
-test: test-python test-c test-kernels test-example
+test: test-python test-c test-fuzz test-kernels test-example
 
 test-c: $(C_TESTS)
 
 $(C_TESTS): test-c-%: toolchain
 	scripts/system-packages c-test
 	scripts/c-tests $* $(options.$*)
+
+test-fuzz: package needs-fuzz
+	scripts/system-packages fuzz
+	FERRY_TARGET=fuzzers scripts/cmake-build fuzz -DFERRY_TESTS=ON -DFERRY_WERROR=ON \
+		-DCMAKE_C_COMPILER=clang-$(LLVM_VERSION) -DFERRY_SANITIZE=fuzzer-no-link,address,undefined
+	$(VENV)/python tests/fuzz/run.py $(FUZZ)
+
+soak: package needs-test
+	scripts/system-packages c-test
+	FERRY_TARGET=simulator scripts/cmake-build plain -DFERRY_TESTS=ON -DFERRY_WERROR=ON
+	cd build/plain && tests/simulator/simulator 100000
+	$(VENV)/python -m pytest --capture=no tests/python/soak.py $(ARGS)
 
 test-kernels: toolchain
 	scripts/system-packages emulation
@@ -73,7 +87,7 @@ test-example: extras
 	rm build/extras/roundtrip.bin
 
 test-python: package extras needs-test
-	scripts/system-packages fio bench
+	scripts/system-packages fio bench mounts clang
 	$(VENV)/python -m pytest $(ARGS)
 
 lint: lint-c lint-python

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from fork_server import start as start_fork_server
 from support import BACKENDS, missing
 
 import tensorferry as ferry
@@ -55,12 +56,19 @@ def engine(backend):
         yield engine
 
 
+def _compile(name, tmp_path_factory):
+    compiler = shutil.which(os.environ.get("CC", "cc")) or missing("a C compiler")
+    library = tmp_path_factory.mktemp(name) / f"{name}.so"
+    command = [compiler, "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", library, HERE / f"{name}.c"]
+    subprocess.run([*command, "-ldl"], check=True)
+    return library
+
+
 @pytest.fixture(scope="session")
 def faulty_device_library(tmp_path_factory):
-    compiler = shutil.which(os.environ.get("CC", "cc")) or missing("a C compiler")
-    library = tmp_path_factory.mktemp("faulty_device") / "faulty_device.so"
-    source = HERE / "faulty_device.c"
-    subprocess.run(
-        [compiler, "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", library, source], check=True
-    )
-    return library
+    return _compile("faulty_device", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def fork_server(tmp_path_factory):
+    start_fork_server(_compile("system_calls", tmp_path_factory))

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import os
 import random
+import struct
 import subprocess
 import sys
 import time
@@ -67,6 +68,23 @@ def memory_status(field):
     """A line of /proc/self/status, such as VmRSS, in bytes."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * KIB for line in lines if line.startswith(f"{field}:"))
+
+
+def deny_io_uring(error):
+    """Make io_uring_setup fail in this process, as Docker's default profile does."""
+    load_number, jump_if_equal, give, allow, fail = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000
+    io_uring_setup, set_no_new_privileges, set_seccomp, filter_mode = 425, 38, 22, 2
+    steps = [
+        (load_number, 0, 0, 0),
+        (jump_if_equal, 0, 1, io_uring_setup),
+        (give, 0, 0, fail | error),
+        (give, 0, 0, allow),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    prctl = ctypes.CDLL(None).prctl
+    assert prctl(set_no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
+    assert prctl(set_seccomp, ctypes.c_ulong(filter_mode), program) == 0
 
 
 def run_python(code, *arguments, **variables):
@@ -140,17 +158,27 @@ def fork(function):
     return join
 
 
-class FaultyDevice:
-    """The controls of faulty_device.c, as attributes."""
+class Controls:
+    """The variables of a preloaded library that start with a prefix, as attributes."""
+
+    def __init__(self, prefix):
+        vars(self)["_prefix"] = prefix
 
     def _variable(self, name):
-        return ctypes.c_long.in_dll(ctypes.CDLL(None), f"device_{name}")
+        return ctypes.c_long.in_dll(ctypes.CDLL(None), f"{self._prefix}_{name}")
 
     def __getattr__(self, name):
         return self._variable(name).value
 
     def __setattr__(self, name, value):
         self._variable(name).value = value
+
+
+class FaultyDevice(Controls):
+    """The controls of faulty_device.c."""
+
+    def __init__(self):
+        super().__init__("device")
 
     def wait_until_busy(self):
         eventually(lambda: self.held_transfers > 0)

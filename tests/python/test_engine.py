@@ -1,12 +1,19 @@
 """Each knob has an effect that the statistics show."""
 
-import ctypes
 import errno
 import os
-import struct
 
 import pytest
-from support import KIB, MIB, count_threads, eventually, in_new_process, noise, run_python
+from support import (
+    KIB,
+    MIB,
+    count_threads,
+    deny_io_uring,
+    eventually,
+    in_new_process,
+    noise,
+    run_python,
+)
 
 import tensorferry as ferry
 
@@ -161,23 +168,6 @@ def test_bad_variable_is_named_on_first_use(path):
     assert child.stdout == "imported\n"
     assert child.stderr.splitlines()[-1].startswith("ValueError")
     assert "TENSORFERRY_THREADS" in child.stderr
-
-
-def deny_io_uring(error):
-    """Make io_uring_setup fail in this process, as Docker's default profile does."""
-    load_number, jump_if_equal, give, allow, fail = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000
-    io_uring_setup, set_no_new_privileges, set_seccomp, filter_mode = 425, 38, 22, 2
-    steps = [
-        (load_number, 0, 0, 0),
-        (jump_if_equal, 0, 1, io_uring_setup),
-        (give, 0, 0, fail | error),
-        (give, 0, 0, allow),
-    ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    program = struct.pack("HP", len(steps), ctypes.addressof(code))
-    prctl = ctypes.CDLL(None).prctl
-    assert prctl(set_no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
-    assert prctl(set_seccomp, ctypes.c_ulong(filter_mode), program) == 0
 
 
 @pytest.mark.parametrize("backend", ["uring"], indirect=True)

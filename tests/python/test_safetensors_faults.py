@@ -2,9 +2,6 @@
 
 import errno
 import os
-import random
-import signal
-import time
 from pathlib import Path
 
 import numpy as np
@@ -39,37 +36,6 @@ def test_a_full_disk_leaves_the_old_file(path, device):
         setattr(device, fault, 0)
         assert (caught.value.errno, caught.value.filename) == (errno.ENOSPC, str(path))
         assert (path.read_bytes(), os.listdir(path.parent)) == (old, [path.name])
-
-
-@in_new_process
-def test_after_sigkill_the_path_holds_a_whole_checkpoint(path):
-    def save_forever():
-        for step in range(1, 10**9):
-            save_file(state(step), path)
-
-    save_file(state(0), path)
-    started = time.monotonic()
-    save_file(state(0), path)
-    duration = time.monotonic() - started
-    chance, steps = random.Random(0), set()
-    for attempt in range(30):
-        child = os.fork()
-        if not child:
-            try:
-                save_forever()
-            finally:
-                os._exit(1)
-        time.sleep(chance.uniform(0, 4 * duration + attempt / 300))
-        os.kill(child, signal.SIGKILL)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-        assert ferry.verify(path).checksummed == 4
-        [step] = {int(array[-1]) for array in load_file(path).values()}
-        steps.add(step)
-        # A kill between linking the finished file and renaming it leaves that one name.
-        assert len(os.listdir(path.parent)) <= 2
-    assert len(steps) > 1
-    save_file(state(0), path)
-    assert os.listdir(path.parent) == [path.name]
 
 
 @in_new_process
