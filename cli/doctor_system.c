@@ -1,4 +1,5 @@
 /* doctor: what the kernel allows this process, and the default engine's settings. */
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -12,6 +13,7 @@
 
 #include "doctor_checks.h"
 #include "kernel_files.h"
+#include "near_miss.h"
 #include "text.h"
 
 static const char out_of_resources[] =
@@ -137,13 +139,36 @@ void check_locked_memory(findings *all)
                   "ulimit -l unlimited, or docker run --ulimit memlock=-1");
 }
 
+/* The library passes over a variable that it does not know, so a slip shows only here. */
+static void name_variable(finding *found, const char *entry, const char *name)
+{
+    static const char *const known[] = {
+        "backend", "block_size",    "queue_depth",    "threads", "staging_bytes",
+        "direct",  "single_submit", "overlap_events", "gds",     "settings"};
+    near_miss search = {.typed = name, .length = strcspn(name, "=")};
+    for (size_t i = 0; i < sizeof known / sizeof *known; i++)
+        near_miss_offer(&search, known[i]);
+    if (!search.best || !name[search.length] || !name[search.length + 1])
+        return;
+
+    char meant[32] = "";
+    for (size_t i = 0; search.best[i]; i++)
+        meant[i] = (char)toupper(search.best[i]);
+    if (strlen(meant) == search.length && strncmp(meant, name, search.length) == 0) {
+        finding_say(found, ", %s", entry);
+        return;
+    }
+    finding_say(found, " (%s is ignored: did you mean TENSORFERRY_%s?)", entry, meant);
+    finding_judge(found, VERDICT_WARNING, "Correct the variable's name, or unset it.");
+}
+
 static void name_sources(finding *found, const char *path, bool is_saved)
 {
     static const char prefix[] = "TENSORFERRY_";
     finding_say(found, "; from %s", is_saved ? path : "the defaults");
     for (char **entry = environ; *entry; entry++)
         if (strncmp(*entry, prefix, strlen(prefix)) == 0)
-            finding_say(found, ", %s", *entry);
+            name_variable(found, *entry, *entry + strlen(prefix));
 }
 
 void check_settings(findings *all)
@@ -165,6 +190,12 @@ void check_settings(findings *all)
         finding_bool(found, "overlap_events", options.overlap_events == FERRY_ON);
         finding_say(found, "backend %s, block-size %s, queue-depth %u, threads %u", options.backend,
                     text_of_size(options.block_size).text, options.queue_depth, options.threads);
+        if (options.direct == FERRY_OFF) {
+            finding_say(found, ", direct off");
+            finding_judge(found, VERDICT_WARNING,
+                          "Transfers go through the page cache, which costs memory and CPU. Set "
+                          "direct to auto.");
+        }
         name_sources(found, path, is_saved);
         return;
     }

@@ -90,6 +90,26 @@ def test_the_environment_overrides_the_file():
     assert "TENSORFERRY_THREADS must be" in settings(TENSORFERRY_THREADS="1\n2")["summary"]
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "phrase"),
+    [
+        ("TENSORFERRY_BLOCKSIZE", "1M", "did you mean TENSORFERRY_BLOCK_SIZE?"),
+        ("TENSORFERRY_threads", "1", "did you mean TENSORFERRY_THREADS?"),
+        ("TENSORFERRY_DIRECT", "off", "direct off"),
+    ],
+)
+def test_doctor_warns_of_a_variable(variable, value, phrase):
+    found = settings(**{variable: value})
+    assert (found["status"], phrase in found["summary"]) == ("warning", True)
+
+
+def test_only_variables_that_count_are_named():
+    found = settings(TENSORFERRY_PYTHON="python", TENSORFERRY_THREADS="", TENSORFERRY_GDS="off")
+    assert found["status"] == "ok"
+    named = [name in found["summary"] for name in ("_PYTHON", "_THREADS", "_GDS=off")]
+    assert named == [False, False, True]
+
+
 def test_python_reads_it_for_the_default_engine_alone(path):
     code = """
         import tensorferry as ferry
