@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
@@ -22,18 +23,26 @@ static int cannot_write(const own_file *file, const char *reason)
     return complain(STATUS_FAILED, "cannot write '%s': %s", file->path, reason);
 }
 
-static bool has_mark(const own_file *file)
+/* NULL if this program made the file. One that only quotes the mark is someone else's. */
+static const char *objection_to(const own_file *file)
 {
-    char head[HEAD_BYTES];
+    char head[HEAD_BYTES + 1];
     int fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    ssize_t size = fd < 0 ? 0 : read(fd, head, sizeof head);
+    ssize_t size = fd < 0 ? -1 : read(fd, head, HEAD_BYTES);
+    const int error = errno;
     if (fd >= 0)
         close(fd);
+    if (size < 0)
+        return strerror(error);
+
     size_t kept = 0;
-    for (ssize_t i = 0; i < size; i++) /* An editor may have made it UTF-16. */
-        if (head[i])
+    for (ssize_t i = 0; i < size; i++) /* An editor may add CRs, a byte order mark or UTF-16. */
+        if (head[i] && head[i] != '\r' && (unsigned char)head[i] < 0x80)
             head[kept++] = head[i];
-    return memmem(head, kept, file->mark, strlen(file->mark)) != NULL;
+    head[kept] = '\0';
+    return fnmatch(file->pattern, head + strspn(head, " \t\n"), 0) == 0
+               ? NULL
+               : "it exists, and this command did not make it; move it away, or use another name";
 }
 
 /* Finds the name to write under. */
@@ -48,8 +57,13 @@ static int claim(const own_file *file, char target[PATH_MAX])
         snprintf(target, PATH_MAX, "%s", file->path);
         return STATUS_OK;
     }
-    if (stat(file->path, &status) < 0 || !S_ISREG(status.st_mode) || !has_mark(file))
-        return cannot_write(file, "it exists, and this command did not make it; remove it first");
+    if (stat(file->path, &status) < 0 || !S_ISREG(status.st_mode))
+        return cannot_write(file, S_ISDIR(status.st_mode)
+                                      ? "it is a directory"
+                                      : "it is no regular file, and this command did not make it");
+    const char *objection = objection_to(file);
+    if (objection)
+        return cannot_write(file, objection);
     return realpath(file->path, target) ? STATUS_OK : cannot_write(file, strerror(errno));
 }
 

@@ -7,7 +7,7 @@
 
 typedef struct own_file {
     const char *path;
-    const char *mark; /**< Text near the start of every such file. */
+    const char *pattern; /**< For fnmatch(): how every such file starts. */
     bool makes_directories;
 } own_file;
 

@@ -94,13 +94,13 @@ static int prepare_outputs(const request *asked, outputs *to)
         if (!to->settings_path[0])
             return complain(STATUS_FAILED, "--save has nowhere to save: TENSORFERRY_SETTINGS is "
                                            "none, or HOME is not set");
-        to->files[OUTPUT_SETTINGS] = (own_file){to->settings_path, TUNE_SETTINGS_MARK, true};
+        to->files[OUTPUT_SETTINGS] = (own_file){to->settings_path, TUNE_SETTINGS_PATTERN, true};
     }
-    to->files[OUTPUT_REPORT] = (own_file){asked->report, TUNE_HTML_MARK, false};
+    to->files[OUTPUT_REPORT] = (own_file){asked->report, TUNE_HTML_PATTERN, false};
     if (asked->log_directory) {
         snprintf(to->log_path, sizeof to->log_path, "%s/tensorferry-tune.json",
                  asked->log_directory);
-        to->files[OUTPUT_LOG] = (own_file){to->log_path, TUNE_JSON_MARK, true};
+        to->files[OUTPUT_LOG] = (own_file){to->log_path, TUNE_JSON_PATTERN, true};
     }
     for (output which = 0; which < OUTPUT_COUNT; which++)
         if (to->files[which].path && own_file_check(&to->files[which]) != STATUS_OK)
@@ -153,6 +153,8 @@ static int deliver(const request *asked, const outputs *to, const tune_record *r
             putchar('\n');
         }
     }
+    if (!asked->as_json && asked->saves && record->outcome == OUTCOME_UNTESTED)
+        puts("Nothing was judged, so the saved settings change only for knobs that were given.");
     if (!asked->as_json && !asked->saves && record->outcome == OUTCOME_CHALLENGER)
         puts("With --save, tune stores its result for the default engine.");
     return STATUS_OK;

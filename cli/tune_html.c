@@ -8,8 +8,8 @@
 
 enum { PAGE_WIDTH = 900, PANEL_WIDTH = 284, HEIGHT = 220, MOST_ROUND_LABELS = 24 };
 
-static const char head[] =
-    "<!DOCTYPE html>\n" TUNE_HTML_MARK "\n"
+static const char head[] = TUNE_HTML_MARK
+    "\n"
     "<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n"
     "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n"
     "<title>tensorferry tune</title>\n<style>\n"

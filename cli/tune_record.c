@@ -38,6 +38,24 @@ speeds record_speeds(const tune_record *record, const setting *of)
     return medians;
 }
 
+static const char *why_untested(const tune_record *record)
+{
+    if (!record->has_challenger && record->some_would_not_start)
+        return "no engine starts with the other settings. Check them with 'tensorferry bench'";
+    if (record->has_challenger)
+        return "there were too few trials to judge. Raise --time or --max-written, or lower --size";
+    return "there was no other setting to try";
+}
+
+/* Without this, "keep the defaults" beside a ratio of 1.24 reads as a mistake. */
+static const char *why_no_win(const tune_record *record)
+{
+    if (record->outcome == OUTCOME_CHALLENGER || record->final.ratio <= 1)
+        return "";
+    return record->final.low > 1 ? " That gain is too small to matter."
+                                 : " That gain is within the noise; a longer --time may settle it.";
+}
+
 sentence record_verdict(const tune_record *record)
 {
     sentence said;
@@ -45,15 +63,11 @@ sentence record_verdict(const tune_record *record)
     if (record->outcome != OUTCOME_UNTESTED)
         snprintf(said.text, sizeof said.text,
                  "%s: over %zu rounds the challenger ran at %.2f times the defaults' speed "
-                 "(95%% interval: %.2f to %.2f).",
+                 "(95%% interval: %.2f to %.2f).%s",
                  record->outcome == OUTCOME_CHALLENGER ? "Use the challenger" : "Keep the defaults",
-                 final->rounds, final->ratio, final->low, final->high);
+                 final->rounds, final->ratio, final->low, final->high, why_no_win(record));
     else
-        snprintf(said.text, sizeof said.text, "Keep the defaults: %s.",
-                 record->has_challenger || record->trial_count < 2
-                     ? "there were too few trials to judge. Raise --time or --max-written, or "
-                       "lower --size"
-                     : "there was no other setting to try");
+        snprintf(said.text, sizeof said.text, "Keep the defaults: %s.", why_untested(record));
     return said;
 }
 

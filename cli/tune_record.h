@@ -51,6 +51,7 @@ typedef struct tune_record {
     /** The grid without the values that the survey found to lose. */
     grid survivors;
 
+    bool some_would_not_start; /**< The engine refused a setting of the grid. */
     bool has_challenger;
     setting challenger;
     comparison final;

@@ -8,8 +8,9 @@
 #include "tune_record.h"
 
 /* Each file that tune writes starts with its mark, by which tune knows it again. */
-#define TUNE_HTML_MARK "<!-- Written by tensorferry tune -->"
-#define TUNE_JSON_MARK "\"written_by\": \"tensorferry tune\""
+#define TUNE_HTML_MARK "<!DOCTYPE html>\n<!-- Written by tensorferry tune -->"
+#define TUNE_HTML_PATTERN TUNE_HTML_MARK "*"
+#define TUNE_JSON_PATTERN "{\n  \"aio\": {*},\n  \"written_by\": \"tensorferry tune\"*"
 
 void tune_report_table(FILE *out, const tune_record *record);
 void tune_report_trials(FILE *out, const tune_record *record);

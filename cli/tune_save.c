@@ -20,15 +20,18 @@ static void write_switch(FILE *out, const char *name, ferry_switch value)
 void tune_write_settings(FILE *out, const tune_record *record, const ferry_engine_options *earlier)
 {
     fputs(TUNE_SETTINGS_MARK ", for the default engine. TENSORFERRY_ variables override it.\n"
-                             "# Edit it freely. Another --save replaces comments and the six "
+                             "# Keep that line first. Another --save replaces comments and the six "
                              "settings that it tunes.\nversion = 1\n",
           out);
     /* "auto" stays right in a container without io_uring, and on a machine with more cores. */
     const setting *chosen = record_chosen(record);
     const setting fixed = setting_of(&record->work.engine);
+    const setting before = setting_of(earlier);
     for (knob which = 0; which < KNOB_COUNT; which++) {
-        const uint32_t value = chosen->value[which];
-        if (!fixed.value[which] && value == record->space.defaults.value[which])
+        const bool is_kept =
+            record->outcome == OUTCOME_UNTESTED && !fixed.value[which] && before.value[which];
+        const uint32_t value = is_kept ? before.value[which] : chosen->value[which];
+        if (!is_kept && !fixed.value[which] && value == record->space.defaults.value[which])
             fprintf(out, "%s = auto  # %s when tuned\n", knob_name(which),
                     knob_text(which, value).text);
         else if (which == KNOB_BLOCK_SIZE)

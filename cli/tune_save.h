@@ -7,8 +7,12 @@
 #include "tune_record.h"
 
 #define TUNE_SETTINGS_MARK "# Written by tensorferry tune"
+#define TUNE_SETTINGS_PATTERN TUNE_SETTINGS_MARK "*"
 
-/** A knob that has the value that an engine would take anyway is left to "auto". */
+/**
+ * A knob that has the value that an engine would take anyway is left to "auto". A search that
+ * judged nothing changes only the knobs that were given.
+ */
 void tune_write_settings(FILE *out, const tune_record *record, const ferry_engine_options *earlier);
 
 #endif

@@ -48,8 +48,10 @@ static const trial *attempt(search *self, const setting *tried)
     tune_record *record = self->record;
     trial *next = &record->trials[record->trial_count];
     *next = (trial){.tried = *tried, .stage = record->stage};
-    if (!self->runner->run(self->runner->context, next))
+    if (!self->runner->run(self->runner->context, next)) {
+        record->some_would_not_start = true;
         return NULL;
+    }
     record->trial_count++;
     return next;
 }

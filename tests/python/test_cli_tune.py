@@ -67,6 +67,29 @@ def test_too_little_time_keeps_the_defaults(tmp_path):
     assert "too few trials" in report["verdict"]
 
 
+def test_too_little_time_keeps_what_was_saved(tmp_path):
+    saved = tmp_path / "saved"
+    variables = drive(tmp_path, MIB, TENSORFERRY_SETTINGS=str(saved))
+    tune(tmp_path, *SIMULATED, "--save", env=variables)
+    tune(tmp_path, *SIMULATED, "--save", "--time=0.1", "--queue-depth=5", env=variables)
+    assert {"block_size = 1M", "queue_depth = 5"} < set(saved.read_text().splitlines())
+
+
+def test_a_gain_that_does_not_win_is_explained(tmp_path):
+    gains = []
+    for seconds in range(2, 10):
+        report = tune(tmp_path, *SIMULATED, f"--time={seconds}", env=drive(tmp_path, 0))
+        gains.append(report["kept_defaults"] and report["final"]["ratio"] > 1)
+        assert ("That gain is" in report["verdict"]) == gains[-1]
+    assert any(gains)
+
+
+def test_settings_that_cannot_start_are_not_called_absent(path):
+    path.write_text('{"threads": [64]}')
+    report = tune(path.parent, *QUICK, "--staging-bytes=16K", "--sweep-config", path)
+    assert "no engine starts" in report["verdict"]
+
+
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
@@ -105,6 +128,20 @@ def test_other_files_are_never_changed(tmp_path, flags):
     assert (tmp_path / "link").read_text() == "threads = 1"
 
 
+@pytest.mark.parametrize("name", ["page.html", "tensorferry-tune.json", "saved"])
+def test_a_file_that_quotes_one_of_ours_is_not_ours(tmp_path, name):
+    flags = [".", *QUICK, "--report=page.html", "--log-dir=.", "--save"]
+    options = {"cwd": tmp_path, "env": os.environ | {"TENSORFERRY_SETTINGS": "saved"}}
+    tune(*flags, **options)
+    path = tmp_path / name
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    tune(*flags, **options)
+    notes = f"# My notes\n{path.read_text()}"
+    path.write_text(notes)
+    assert_refused(run("tune", *flags, **options), 1, name, "did not make it")
+    assert path.read_text() == notes
+
+
 def test_saving_again_keeps_the_other_settings(tmp_path):
     saved = tmp_path / "saved"
     variables = os.environ | {"TENSORFERRY_SETTINGS": str(saved)}
@@ -124,6 +161,7 @@ def test_saving_again_keeps_the_other_settings(tmp_path):
         (". --no_read --no_write", 2, "nothing to measure"),
         (". --report absent/page.html", 1, "No such file"),
         (". --report /dev/null", 1, "did not make it"),
+        (". --report .", 1, "is a directory"),
         (". --save", 1, "nowhere to save"),
         (". --sweep_config absent", 2, "No such file"),
         (". --engine torch_io", 2, "aio_handle"),
