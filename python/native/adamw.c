@@ -70,7 +70,7 @@ static int borrow_plain(call *this, PyObject *object, bool writable, ferry_segme
     if (object == Py_None)
         return 0;
     int rc = borrow_memory(object, writable, &this->loans[this->loan_count++], memory);
-    if (rc == 0 && memory->layout) {
+    if (rc == 0 && (memory->layout || this->loans[this->loan_count - 1].is_relayed)) {
         PyErr_SetString(PyExc_ValueError, "expected contiguous host memory");
         rc = -1;
     }

@@ -156,9 +156,10 @@ static int borrow_buffer(PyObject *object, bool writable, struct loan *loan, fer
     return segment_set_items(segment, &items);
 }
 
-/* Both are set once the program has imported torch and passed us something that needs them. */
+/* These are set once the program has imported torch and passed us something that needs them. */
 static PyObject *torch_tensor_type;
 static PyObject *locate_torch_tensor;
+static PyObject *relay_type;
 
 static int load_torch_support(void)
 {
@@ -169,7 +170,8 @@ static int load_torch_support(void)
     if (!support)
         return -1;
     locate_torch_tensor = PyObject_GetAttrString(support, "locate");
-    if (locate_torch_tensor)
+    relay_type = locate_torch_tensor ? PyObject_GetAttrString(support, "Relay") : NULL;
+    if (relay_type)
         torch_tensor_type = PyObject_GetAttrString(support, "Tensor");
     Py_DECREF(support);
     return torch_tensor_type ? 0 : -1;
@@ -199,6 +201,7 @@ static int borrow_torch(PyObject *tensor, bool writable, struct loan *loan, ferr
     if (!located)
         return -1;
     loan->owner = Py_NewRef(PyTuple_GetItem(located, 0));
+    loan->is_relayed = Py_IS_TYPE(loan->owner, (PyTypeObject *)relay_type);
     segment->data = PyLong_AsVoidPtr(PyTuple_GetItem(located, 1));
     segment->size = PyLong_AsSize_t(PyTuple_GetItem(located, 2));
     PyObject *layout = PyTuple_GetItem(located, 3);

@@ -10,6 +10,7 @@
 struct loan {
     Py_buffer view;
     PyObject *owner;
+    bool is_relayed; /* owner.deliver() passes what was read on to the real destination. */
 };
 
 /*

@@ -6,7 +6,7 @@
 static int borrow_plain(PyObject *object, bool writable, struct loan *loan, ferry_segment *segment)
 {
     int rc = borrow_memory(object, writable, loan, segment);
-    if (rc == 0 && segment->layout) {
+    if (rc == 0 && (segment->layout || loan->is_relayed)) {
         PyErr_SetString(PyExc_ValueError, "only contiguous host memory can be copied");
         rc = -1;
     }

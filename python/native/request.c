@@ -74,6 +74,8 @@ static PyObject *request_wait(request_object *self, PyObject *args, PyObject *ke
     if (rc == -ETIMEDOUT)
         return PyErr_Format(PyExc_TimeoutError, "the request on %R is still running after %S s",
                             self->path, timeout);
+    if (rc == 0 && transfer_deliver(self->transfer) < 0)
+        return NULL;
     PyObject *moved =
         rc < 0 ? raise_failure(self) : PyLong_FromUnsignedLongLong(self->transfer->size);
     transfer_end_loans(self->transfer);
@@ -85,6 +87,8 @@ static PyObject *request_wait(request_object *self, PyObject *args, PyObject *ke
 static PyObject *request_done(request_object *self, PyObject *Py_UNUSED(args))
 {
     bool done = ferry_request_done(self->transfer->request);
+    if (done && transfer_deliver(self->transfer) < 0)
+        return NULL;
     if (done)
         transfer_end_loans(self->transfer);
     return PyBool_FromLong(done);

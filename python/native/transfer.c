@@ -74,6 +74,9 @@ static void report_finished(void *context)
 void transfer_track(struct transfer *transfer, list_node *owners_list)
 {
     list_move_to_end(owners_list, &transfer->in_owner);
+    for (size_t i = 0; i < transfer->loan_count; i++)
+        if (transfer->loans[i].is_relayed)
+            transfer->relay_count = i + 1;
     transfer->serial = next_serial++;
     transfer->users++;
     /* Only a second callback is refused. */
@@ -89,6 +92,22 @@ void transfer_notify(struct transfer *transfer, struct notice *notice)
     notice_post(notice);
 }
 
+int transfer_deliver(struct transfer *transfer)
+{
+    if (!transfer->relay_count || ferry_request_wait(transfer->request, 0) < 0)
+        return 0;
+    for (struct loan *loan = transfer->loans; loan < transfer->loans + transfer->relay_count;
+         loan++) {
+        if (!loan->is_relayed)
+            continue;
+        PyObject *result = PyObject_CallMethod(loan->owner, "deliver", NULL);
+        if (!result)
+            return -1;
+        Py_DECREF(result);
+    }
+    return 0;
+}
+
 void transfer_end_loans(struct transfer *transfer)
 {
     list_remove(&transfer->in_owner);
@@ -96,8 +115,13 @@ void transfer_end_loans(struct transfer *transfer)
         return;
     /* Ending a loan can run finalizers and switch threads, and either may come back here. */
     saved_error pending = save_error();
-    while (transfer->loan_count > 0)
-        loan_end(&transfer->loans[--transfer->loan_count]);
+    if (transfer_deliver(transfer) < 0) /* A wait tries again, but there may be none. */
+        PyErr_WriteUnraisable(NULL);
+    while (transfer->loan_count > 0) {
+        struct loan *loan = &transfer->loans[--transfer->loan_count];
+        if (!loan->is_relayed || !transfer->relay_count)
+            loan_end(loan);
+    }
     restore_error(pending);
 }
 
@@ -105,6 +129,9 @@ void transfer_release(struct transfer *transfer)
 {
     if (--transfer->users > 0)
         return;
+    transfer_end_loans(transfer);
+    transfer->loan_count = transfer->relay_count; /* Now the relays too. */
+    transfer->relay_count = 0;
     transfer_end_loans(transfer);
     ferry_request_free(transfer->request);
     PyMem_Free(transfer);

@@ -24,6 +24,7 @@ struct transfer {
     uint64_t size;
     size_t users;
     bool is_write;
+    size_t relay_count; /* Loans up to here may be relayed. Those last as long as the transfer. */
     size_t loan_count;
     struct loan loans[];
 };
@@ -36,6 +37,9 @@ void transfer_track(struct transfer *transfer, list_node *owners_list);
 
 /* Post notice when the transfer has finished: at once if it has. */
 void transfer_notify(struct transfer *transfer, struct notice *notice);
+
+/* Once it is done: pass on what it read for devices that only torch reaches. Gives 0, or raises. */
+int transfer_deliver(struct transfer *transfer);
 
 /* Give the memory back. The request must be done, or never started. May be repeated. */
 void transfer_end_loans(struct transfer *transfer);

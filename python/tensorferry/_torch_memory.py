@@ -1,5 +1,7 @@
 """Where a torch tensor's values lie. The extension imports this only after torch."""
 
+import threading
+
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
@@ -11,8 +13,28 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _SIGN_BIT_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+def engine_reaches(device: torch.device) -> bool:
+    """Whether the engine moves this device's memory itself. torch calls ROCm "cuda" too."""
+    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+
+
+class Relay:
+    """Host memory that is read into in place of a tensor on a device that we don't reach."""
+
+    def __init__(self, target: Tensor) -> None:
+        self.host = torch.empty(target.shape, dtype=target.dtype, device="cpu")
+        self._target: Tensor | None = target.detach()
+        self._lock = threading.RLock()  # Whoever comes second must wait for the copy.
+
+    def deliver(self) -> None:
+        with self._lock:
+            if self._target is not None:
+                self._target.copy_(self.host)
+                self._target, self.host = None, self.host.new_empty(0)
+
+
 def locate(tensor: Tensor, writable: bool) -> tuple[object, int, int, Layout | None, int | None]:
-    """Give the storage to keep alive, the first item's address, the size, layout and stream.
+    """Give a storage or Relay to keep, the first item's address, the size, layout and stream.
 
     The layout is None for one plain run of bytes, and the stream for host memory.
     This runs once for each tensor of a batch.
@@ -26,13 +48,13 @@ def locate(tensor: Tensor, writable: bool) -> tuple[object, int, int, Layout | N
         or tensor.is_nested
     ):
         _refuse_unless_dense(tensor)
-        if tensor.is_cuda and torch.version.hip is None:
-            stream = torch.cuda.current_stream(tensor.device).cuda_stream
-        elif not tensor.is_cpu:
+        if not engine_reaches(tensor.device):
             if writable:
-                kind = "ROCm" if tensor.is_cuda else tensor.device.type
-                raise TypeError(f"cannot read into a {kind} tensor: read on the CPU, then copy_")
+                relay = Relay(tensor)
+                return relay, relay.host.data_ptr(), tensor.nbytes, None, None
             tensor = tensor.detach().cpu()
+        elif tensor.is_cuda:
+            stream = torch.cuda.current_stream(tensor.device).cuda_stream
 
     storage = tensor.untyped_storage()
     address = tensor.data_ptr()

@@ -108,16 +108,25 @@ int ferry_copier_settle(ferry_copier *copier, int status)
     return rc;
 }
 
+/* There is no later chance, and nobody to tell. A context that refuses twice is lost anyway. */
+static bool enters_to_release(int gpu)
+{
+    for (int tries = 0; tries < 2; tries++)
+        if (ferry_cuda_enter(gpu) == 0)
+            return true;
+    return false;
+}
+
 void ferry_copier_destroy(ferry_copier *copier)
 {
     if (!copier->has_tried_pinning || !ferry_cuda_is_usable())
         return;
     for (int gpu = 0; gpu < FERRY_MAX_GPUS; gpu++)
-        if (copier->streams[gpu] && ferry_cuda_enter(gpu) == 0) {
+        if (copier->streams[gpu] && enters_to_release(gpu)) {
             ferry_cuda.cuStreamDestroy_v2(copier->streams[gpu]);
             ferry_cuda_leave();
         }
-    if (copier->is_pinned && ferry_cuda_enter(copier->pinned_through) == 0) {
+    if (copier->is_pinned && enters_to_release(copier->pinned_through)) {
         ferry_cuda.cuMemHostUnregister(copier->staging);
         ferry_cuda_leave();
     }

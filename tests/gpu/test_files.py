@@ -5,6 +5,7 @@ import torch
 from tensors import MIB, as_bytes, random_bytes, random_floats
 
 import tensorferry as ferry
+import tensorferry.torch
 
 
 def file_holds(path, *tensors):
@@ -128,3 +129,22 @@ def test_writer(device, engine, path, side_stream, copy_late):
         copy_late(result, source)
         writer.write(result)
     assert file_holds(path, *(part for part in parts for _ in range(2)), late)
+
+
+def test_a_device_that_the_engine_cannot_reach_goes_through_torch(device, path, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.0")  # ROCm's tensors say that they are CUDA's.
+    data = random_floats(70, 90)
+    targets = [torch.zeros(90, 70, device=device).t() for _ in range(3)]
+    ferry.write(path, data.to(device))
+    ferry.read(path, targets[0])
+    with ferry.File(path) as file:
+        file.read_many([(targets[1], 0), (bytearray(1), 0)])
+        with pytest.raises(EOFError):
+            file.read(untouched := torch.zeros(70, 91, device=device)).wait()
+    with ferry.Store(path.parent) as store:
+        store.put(0, data.to(device))
+        store.get(0, targets[2]).wait()
+    tensorferry.torch.save_file({"data": data.to(device)}, path)
+    targets.append(tensorferry.torch.load_file(path, device)["data"])
+    assert all(each.device == device and torch.equal(each.cpu(), data) for each in targets)
+    assert not untouched.cpu().any()

@@ -13,7 +13,7 @@ from .._formats.batch import new_checksums
 from .._formats.zip_reader import Archive
 from .._native import File, Request, crc32, crc32_combine, empty
 from .._progress import wait
-from ..torch._tensors import engine_reaches
+from .._torch_memory import engine_reaches
 from ._item_pickle import Stored
 
 if TYPE_CHECKING:

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 from collections import deque
-from collections.abc import Callable
 
 from torch import Tensor
 
@@ -18,14 +17,13 @@ _MOST_HELD_READS = 32
 
 
 class OpenFile:
-    __slots__ = ("afterwards", "file", "has_held_reads", "is_writable", "name", "requests")
+    __slots__ = ("file", "has_held_reads", "is_writable", "name", "requests")
 
     def __init__(self, file: File, is_writable: bool, name: str | bytes) -> None:
         self.file = file
         self.is_writable = is_writable
         self.name = name
         self.requests: list[Request] = []
-        self.afterwards: dict[Request, Callable[[], object]] = {}  # Called on success.
         self.has_held_reads = False
 
 
@@ -147,8 +145,6 @@ class OpenFiles:
         for request in opened.requests:
             try:
                 request.wait()
-                if request in opened.afterwards:
-                    opened.afterwards[request]()
             except Exception as error:
                 of_requests.append(error)
         del self._open[identity]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._native import Engine, empty
+from .._torch_memory import engine_reaches
 from ._files import OpenFile, OpenFiles, Path
 from ._ranges import Ranges, extent
 from ._utils import require_tensor
@@ -40,15 +41,12 @@ class Queue:
         """Start a read. Its request is the last of the file that is returned."""
         opened, target = self._prepare_read(tensor, path)
         self._files.start_held_reads()
-        into = target if _engine_reaches(target) else _empty_on_host(target)
         try:
-            request = opened.file.read(into, offset, validate=validate)
+            request = opened.file.read(target, offset, validate=validate)
         except Exception:
             self._files.close_idle()
             raise
         opened.requests.append(request)
-        if into is not target:
-            opened.afterwards[request] = lambda: target.copy_(into)
         return opened
 
     def read_soon(self, tensor: Tensor, path: Path, offset: int, validate: bool) -> None:
@@ -80,7 +78,9 @@ class Queue:
         if operator.index(offset) < 0:
             raise ValueError(f"file_offset must not be negative, and is {offset}")
         size = tensor.nbytes
-        copies = not _engine_reaches(tensor) or (not in_place and size <= self._room_for_copies)
+        copies = not engine_reaches(tensor.device) or (
+            not in_place and size <= self._room_for_copies
+        )
         if self._destinations.overlaps(begin, end) or (
             copies and self._copied_bytes + size > self._room_for_copies
         ):
@@ -110,8 +110,6 @@ class Queue:
         request = opened.requests[-1]
         try:
             request.wait()
-            if request in opened.afterwards:
-                opened.afterwards.pop(request)()
         finally:
             request.cancel()  # After Ctrl-C, the caller must get its memory back.
             opened.requests.pop()
@@ -129,10 +127,6 @@ class Queue:
         self._destinations.clear()
         self._sources.clear()
         self._copied_bytes = 0
-
-
-def _engine_reaches(tensor: Tensor) -> bool:
-    return tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)
 
 
 def _empty_on_host(like: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ from .._formats.safetensors_header import Spec
 from .._formats.safetensors_open import OpenFile, check_backend
 from .._formats.safetensors_writer import SafetensorsWriter
 from .._progress import reporting
+from .._torch_memory import engine_reaches
 from ._async_save_queue import wait_for
 from ._safetensors_dtypes import spec_of
 from ._safetensors_loading import Device, Torch
-from ._tensors import engine_reaches
 
 if TYPE_CHECKING:
     from .._native import _Path

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .._formats.safetensors_header import Entry
 from .._formats.safetensors_reader import SafetensorsReader
+from .._torch_memory import engine_reaches
 from ._safetensors_dtypes import DTYPES, describe
-from ._tensors import CPU, empty_tensors, engine_reaches, tensor_over
+from ._tensors import CPU, empty_tensors, tensor_over
 
 Device = str | int | torch.device | None
 

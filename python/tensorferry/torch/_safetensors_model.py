@@ -12,12 +12,12 @@ from torch.nn import Module
 from .._formats.safetensors_open import check_backend
 from .._formats.shards import open_each
 from .._progress import reporting, skip
+from .._torch_memory import engine_reaches
 from ._async_save_queue import wait_for
 from ._safetensors import save_file
 from ._safetensors_dtypes import describe
 from ._safetensors_loading import Device, Torch
 from ._safetensors_sharing import Extent, overlapping, overwritten
-from ._tensors import engine_reaches
 
 if TYPE_CHECKING:
     from .._native import _Path

@@ -14,11 +14,6 @@ CPU = torch.device("cpu")
 _WIDEST_ITEM = 16
 
 
-def engine_reaches(device: torch.device) -> bool:
-    """Whether tensors on this device can be handed to a File. Others go through the CPU."""
-    return device.type in ("cpu", "cuda")
-
-
 def empty_tensors(
     wanted: Sequence[tuple[torch.dtype, Sequence[int], int]],
     device: torch.device,

@@ -22,6 +22,7 @@ from .._formats.zip_reader import Archive, Extent, Record
 from .._formats.zip_verify import check_records
 from .._native import File, Request
 from .._progress import wait
+from .._torch_memory import engine_reaches
 from ._tensors import empty_bytes
 
 _CPU = torch.device("cpu")
@@ -248,7 +249,7 @@ def _device_chooser(
 def _usable(location: str) -> torch.device:
     """The CUDA device that a location names, if there is one. Otherwise the CPU."""
     kind, _, number = location.partition(":")
-    if kind != "cuda":
+    if kind != "cuda" or not engine_reaches(torch.device(kind)):
         return _CPU
     index = int(number) if number.isdecimal() else torch.cuda.current_device()
     return torch.device("cuda", index) if index < torch.cuda.device_count() else _CPU

@@ -14,8 +14,7 @@ from torch.storage import TypedStorage
 
 from .._formats.zip_writer import LARGE, Content, ZipWriter
 from .._native import File
-from .._torch_memory import locate
-from ._tensors import engine_reaches
+from .._torch_memory import engine_reaches, locate
 
 _BYTE_ORDER = Content.of_bytes(sys.byteorder.encode())
 _VERSION = Content.of_bytes(b"3\n")
