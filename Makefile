@@ -35,7 +35,7 @@ help:
 	echo "make test-aarch64   the C suite, cross-built and emulated"
 	echo "make dist     the sdist and the wheel"
 	echo "make lint     lint-c and lint-python; make format fixes the layout"
-	echo "make bench    the engine beside the device's limit, fio and DeepNVMe"
+	echo "make bench    every benchmark beside its peers, and the README's chart"
 	echo "make clean    remove what was built, but keep .venv"
 
 demo: package extras needs-demo
@@ -43,7 +43,7 @@ demo: package extras needs-demo
 
 bench: package extras needs-bench
 	scripts/system-packages fio bench
-	$(VENV)/python -m benchmarks.transfers $(ARGS)
+	$(VENV)/python -m benchmarks $(ARGS)
 
 test: test-python test-c test-fuzz test-kernels test-example
 

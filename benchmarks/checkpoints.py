@@ -1,21 +1,23 @@
 """Measure saves and loads beside the stock libraries and the device's limit, and print ratios."""
 
 import argparse
-import fnmatch
 import importlib.util
+import json
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import tensorferry as ferry
-from benchmarks import checkpoints_memory, checkpoints_state, disk, harness, memory, report
+from benchmarks import checkpoints_memory, checkpoints_state, harness, memory, options, report
 from benchmarks.checkpoints_libraries import STOCK
 from benchmarks.checkpoints_memory import ASYNC
 from benchmarks.checkpoints_races import LIMIT, Races, Samples
 from benchmarks.limit import Limit
 from benchmarks.payload import GIB, MIB
-from benchmarks.transfers import ABSENT, parse_size, verdict
+from benchmarks.report import ABSENT, verdict
+from tensorferry._native import parse_size
 
 FORMATS = ("safetensors", "torch", "dcp")
 SPEED_WORK = {"save": "Save", "load": "Cold load", "warm": "Warm load"}
@@ -49,24 +51,23 @@ Lines = list[list[str]]
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.checkpoints", description=__doc__)
+    parser = options.parser("benchmarks.checkpoints", __doc__, rounds=5)
     add = parser.add_argument
-    add("--dir", type=Path, help="a directory on the drive to measure (default: build/)")
     add("--size", type=parse_size, default=10**9, help="of the transformer (default: 1 GB)")
-    add("--count", type=int, default=checkpoints_state.SMALL_COUNT, help="of the small tensors")
-    add("--rounds", type=int, default=5, help="timed turns of each contender (default: 5)")
-    add("--rows", nargs="+", default=["*"], help=f"names or patterns: {', '.join(ROW_NAMES)}")
+    add(
+        "--count",
+        type=options.count,
+        default=checkpoints_state.SMALL_COUNT,
+        help="of the small tensors",
+    )
+    options.add_rows(parser, ROW_NAMES)
     add("--peers", nargs="*", choices=PEERS, help="default: those that are installed")
+    add("--json", type=Path, help="also write the samples of saves and loads to this file")
     arguments = parser.parse_args(argv)
 
-    if arguments.dir and not arguments.dir.is_dir():
-        parser.error(f"--dir: {arguments.dir} is not a directory")
-    if min(arguments.size, arguments.count, arguments.rounds) < 1:
-        parser.error("--size, --count and --rounds must be at least 1")
-    for pattern in arguments.rows:
-        if not fnmatch.filter(ROW_NAMES, pattern):
-            parser.error(f"--rows: nothing matches {pattern!r} in {', '.join(ROW_NAMES)}")
-    arguments.rows = {name for each in arguments.rows for name in fnmatch.filter(ROW_NAMES, each)}
+    if not arguments.size:
+        parser.error("--size must be at least 1")
+    arguments.rows = {name for names in arguments.rows for name in names}
     installed = [name for name in PEERS if importlib.util.find_spec(name)]
     if arguments.peers is None:
         arguments.peers = installed
@@ -110,7 +111,11 @@ def stall_lines(samples: Samples) -> Iterator[list[str]]:
 
 
 def measure_speed(
-    directory: Path, limit: Limit, arguments: argparse.Namespace, prefix: str
+    directory: Path,
+    limit: Limit,
+    arguments: argparse.Namespace,
+    prefix: str,
+    results: dict[str, Any],
 ) -> tuple[Lines, Lines]:
     """The speed lines and the stall lines of the transformer or, with SMALL, the small tensors."""
     works = [work for work in (*SPEED_WORK, "stall") if chosen(arguments, prefix + work)]
@@ -130,6 +135,10 @@ def measure_speed(
             stall += stall_lines(races.stall(kinds))
             continue
         samples = races.save(kinds) if work == "save" else races.load(kinds, warm=work == "warm")
+        results[prefix + work] = {
+            "size": races.size,
+            "samples": {f"{name} {kind}".strip(): each for (kind, name), each in samples.items()},
+        }
         label = SPEED_WORK[work] + (f", {arguments.count:,} small" if prefix else "")
         speed += speed_lines(prefix + work, label, samples, races.size)
     return speed, stall
@@ -160,9 +169,8 @@ def measure_memory(directory: Path, arguments: argparse.Namespace) -> Iterator[l
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     limit = Limit()
-    with disk.scratch_directory(arguments.dir) as directory:
-        if not disk.takes_direct_io(directory):
-            sys.exit(f"{directory.parent} has no direct I/O, so no limit to measure: pass --dir")
+    results: dict[str, Any] = {}
+    with options.direct_scratch(arguments.dir) as directory:
         setup = {
             "Figures": f"median (lowest-highest) of {arguments.rounds} rounds after a warm-up",
             "Limit": limit.method,
@@ -170,8 +178,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         }
         # Memory first, while this process holds none of the large buffers.
         extra_memory = list(measure_memory(directory, arguments))
-        speed, stall = measure_speed(directory, limit, arguments, "")
-        speed += measure_speed(directory, limit, arguments, SMALL)[0]
+        speed, stall = measure_speed(directory, limit, arguments, "", results)
+        speed += measure_speed(directory, limit, arguments, SMALL, results)[0]
 
     tables = [
         (SPEED_HEADER, speed),
@@ -180,6 +188,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         (["Set-up", ""], [list(each) for each in setup.items()]),
     ]
     print("\n\n".join(report.table(header, lines) for header, lines in tables if lines))
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"setup": setup, "results": results}, default=vars))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import ctypes
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from benchmarks.checkpoints_libraries import OURS, STOCK
 from benchmarks.checkpoints_races import SUFFIXES, remove
 from benchmarks.checkpoints_state import State
 from benchmarks.jobs import WrongBytesError
-from benchmarks.memory import proc_bytes
+from benchmarks.memory import peak_during, resident
 from benchmarks.payload import MIB
 
 ASYNC = "async"
@@ -24,20 +24,10 @@ def extra_bytes(directory: Path, size: int, kinds: Sequence[str]) -> dict[str, t
         return child.submit(_measure, directory, size, kinds).result()
 
 
-def _resident() -> int:
-    return proc_bytes("/proc/self/status", "VmRSS")
-
-
-def _peak_during(work: Callable[[], object]) -> int:
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    work()
-    return proc_bytes("/proc/self/status", "VmHWM")
-
-
 def _measure(directory: Path, size: int, kinds: Sequence[str]) -> dict[str, tuple[int, int]]:
     _import_what_is_lazy(directory)
     # Before the engine starts, so that all of its staging counts in every reading.
-    baseline = _resident()
+    baseline = resident()
     state = checkpoints_state.transformer(size)
     expected, tensors = checkpoints_state.fingerprint(state), checkpoints_state.nbytes(state)
     return {
@@ -62,9 +52,9 @@ def _round_trip(
     path = directory / f"memory{SUFFIXES.get(kind, '.pt')}"
     if kind == ASYNC:
         baseline += checkpoints_state.nbytes(state)  # the snapshot, which is kept for next time
-        saving = _peak_during(lambda: tensorferry.torch.async_save(state, path).result())
+        saving = peak_during(lambda: tensorferry.torch.async_save(state, path).result())
     else:
-        saving = _peak_during(lambda: library.save(state, path))
+        saving = peak_during(lambda: library.save(state, path))
 
     if kind == "dcp":
         for name in state:
@@ -72,7 +62,7 @@ def _round_trip(
     else:
         state.clear()
         ctypes.CDLL(None).malloc_trim(0)  # or freed tensors would still count
-    loading = _peak_during(lambda: state.update(library.load(path, state)))
+    loading = peak_during(lambda: state.update(library.load(path, state)))
     remove(path)
     if checkpoints_state.fingerprint(state) != expected:
         raise WrongBytesError(f"the state changed on its way through {path}")

@@ -3,7 +3,6 @@
 Run `python -m benchmarks.deepspeed_ops`. Neither side syncs, because that API never does.
 """
 
-import argparse
 import functools
 import os
 import subprocess
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 import tensorferry.deepspeed
-from benchmarks import deepnvme, disk, harness, payload, report
+from benchmarks import deepnvme, disk, harness, options, payload, report
 from benchmarks.deepnvme import Settings
 from benchmarks.harness import Contender
 from benchmarks.jobs import PIECE, Job, Run, Work, Workspace, WrongBytesError
@@ -132,20 +131,18 @@ def first_use(directory: Path) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dir", type=Path, help="on the drive to measure (default: build/)")
+    parser = options.parser("benchmarks.deepspeed_ops", __doc__, rounds=5)
     parser.add_argument("--mib", type=int, default=256, help="the size of each transfer")
-    parser.add_argument("--rounds", type=int, default=5)
     everything = [*CASES, "first-use"]
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
-    options = parser.parse_args()
+    arguments = parser.parse_args()
 
-    with disk.scratch_directory(options.dir) as directory:
-        workspace = Workspace(directory, options.mib * MIB)
-        rows = [race(workspace, case, options.rounds) for case in options.only if case in CASES]
+    with disk.scratch_directory(arguments.dir) as directory:
+        workspace = Workspace(directory, arguments.mib * MIB)
+        rows = [race(workspace, case, arguments.rounds) for case in arguments.only if case in CASES]
         header = ["Work", "DeepNVMe, GB/s", "tensorferry, GB/s", "Ratio", "Target", "Its settings"]
         print(report.table(header, rows))
-        if "first-use" in options.only:
+        if "first-use" in arguments.only:
             print(f"\nFirst use: {first_use(directory):.3f} s")
         setup = report.machine(directory, ["tensorferry", "deepspeed", "torch"])
         print("\n" + report.table(["Set-up", ""], list(setup.items())))

@@ -18,7 +18,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import deepnvme, disk, harness, report
+from benchmarks import deepnvme, disk, harness, options, report
 from benchmarks.deepnvme import Settings
 from benchmarks.deepspeed_ops import UNTUNED, handle_types
 from benchmarks.harness import Contender, Sample, Spread
@@ -31,16 +31,16 @@ class Training:
     """One model and its DeepSpeed engine, on one kind of handle."""
 
     def __init__(
-        self, handle_type: Any, settings: Settings, folder: Path, options: argparse.Namespace
+        self, handle_type: Any, settings: Settings, folder: Path, arguments: argparse.Namespace
     ) -> None:
         import deepspeed
 
         self.losses: list[float] = []
         self.step_seconds: list[float] = []
         self._swap_seconds = 0.0
-        width = options.width
+        width = arguments.width
         swap = {"device": "nvme", "nvme_path": str(folder), "buffer_count": 4}
-        if options.pipelined:
+        if arguments.pipelined:
             swap |= {"pipeline_read": True, "pipeline_write": True, "buffer_count": 12}
         config = {
             "train_micro_batch_size_per_gpu": 1,
@@ -61,7 +61,7 @@ class Training:
             },
         }
         torch.manual_seed(0)
-        layers = (torch.nn.Linear(width, width, bias=False) for _ in range(options.layers))
+        layers = (torch.nn.Linear(width, width, bias=False) for _ in range(arguments.layers))
         model = torch.nn.Sequential(*layers)
         self._batch = torch.randn(1, width).bfloat16()
         calls = {name: self._timed(getattr(handle_type, name)) for name in TIMED_CALLS}
@@ -103,12 +103,12 @@ def join_a_group_of_one(directory: Path) -> None:
     deepspeed.init_distributed("gloo")
 
 
-def measure(directory: Path, options: argparse.Namespace) -> list[list[str]]:
+def measure(directory: Path, arguments: argparse.Namespace) -> list[list[str]]:
     their_type, our_type = handle_types()
     join_a_group_of_one(directory)
     settle = functools.partial(disk.settle, directory)
     candidates = {
-        settings: Training(their_type, settings, directory / f"candidate-{index}", options)
+        settings: Training(their_type, settings, directory / f"candidate-{index}", arguments)
         for index, settings in enumerate([UNTUNED, *deepnvme.SEQUENTIAL[1::2]])
     }
     best = harness.fastest(
@@ -117,12 +117,12 @@ def measure(directory: Path, options: argparse.Namespace) -> list[list[str]]:
     )
     # The winner itself goes on: its speed also depends on the pages that its buffers landed on.
     theirs = candidates[best]
-    ours = Training(our_type, UNTUNED, directory / "ours", options)
+    ours = Training(our_type, UNTUNED, directory / "ours", arguments)
     while len(ours.losses) < len(theirs.losses):
         ours.step()
     swaps = harness.interleave(
         {each: Contender(each.step) for each in (theirs, ours)},
-        rounds=options.rounds,
+        rounds=arguments.rounds,
         before_each=settle,
     )
     torch.distributed.destroy_process_group()
@@ -136,20 +136,18 @@ def measure(directory: Path, options: argparse.Namespace) -> list[list[str]]:
 
     return [
         row("Swapping", *([sample.seconds for sample in swaps[each]] for each in (theirs, ours))),
-        row("Whole step", *(each.step_seconds[-options.rounds :] for each in (theirs, ours))),
+        row("Whole step", *(each.step_seconds[-arguments.rounds :] for each in (theirs, ours))),
     ]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dir", type=Path, help="on the drive to measure (default: build/)")
+    parser = options.parser("benchmarks.deepspeed_step", __doc__, rounds=7)
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--layers", type=int, default=3)
     parser.add_argument("--pipelined", action="store_true")
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
-    with disk.scratch_directory(options.dir) as directory, contextlib.redirect_stdout(sys.stderr):
-        rows = measure(directory, options)
+    arguments = parser.parse_args()
+    with disk.scratch_directory(arguments.dir) as directory, contextlib.redirect_stdout(sys.stderr):
+        rows = measure(directory, arguments)
     header = ["ZeRO-3", "DeepNVMe, ms", "tensorferry, ms", "Ratio of times", "Its settings"]
     print(report.table(header, rows))
 

@@ -1,6 +1,5 @@
 """Move a GPU tensor to and from a drive, beside KvikIO, safetensors and a copy through the host."""
 
-import argparse
 import contextlib
 import importlib.util
 import itertools
@@ -15,11 +14,11 @@ from torch import Tensor
 
 import tensorferry as ferry
 import tensorferry.torch
-from benchmarks import disk, harness, payload, report
+from benchmarks import disk, harness, options, payload, report
 from benchmarks.harness import Contender, Sample
 from benchmarks.jobs import WrongBytesError
 from benchmarks.payload import GIB, MIB
-from benchmarks.transfers import parse_size
+from tensorferry._native import parse_size
 
 DRIVE = "drive alone"
 LINK = "PCIe alone"
@@ -170,21 +169,17 @@ def rows(samples: dict[str, list[Sample]], size: int) -> Iterator[list[str]]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--dir", type=Path, help="a directory on the drive (build/)")
+    parser = options.parser("benchmarks.gpu", __doc__, rounds=3)
     parser.add_argument("--size", type=parse_size, default=GIB, help="whole MiB (1G)")
-    parser.add_argument("--rounds", type=int, default=3, help="after one to warm up (3)")
     parser.add_argument("--device", type=torch.device, default="cuda:0")
     arguments = parser.parse_args(argv)
     size, device = arguments.size, arguments.device
-    if size < MIB or size % MIB or arguments.rounds < 1:
-        parser.error("--size must be whole MiB, and --rounds at least 1")
+    if size < MIB or size % MIB:
+        parser.error("--size must be whole MiB")
     if device.type == "cuda" and not torch.cuda.is_available():
         sys.exit("CUDA is missing: torch finds no GPU")
 
-    with disk.scratch_directory(arguments.dir) as directory, contextlib.ExitStack() as stack:
-        if not disk.takes_direct_io(directory):
-            sys.exit(f"{directory.parent} has no direct I/O, so no limit to measure: pass --dir")
+    with options.direct_scratch(arguments.dir) as directory, contextlib.ExitStack() as stack:
         race = Race(directory, size, device)
         setup = report.machine(directory, ["tensorferry", "torch", "safetensors"])
         if device.type == "cuda":

@@ -4,7 +4,7 @@ Each reading takes a fresh process, where nothing earlier can have raised the pe
 """
 
 import multiprocessing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,16 @@ def proc_bytes(path: str, field: str) -> int:
     return int(fields[field].split()[0]) * 1024
 
 
+def resident() -> int:
+    return proc_bytes("/proc/self/status", "VmRSS")
+
+
+def peak_during(work: Callable[[], object]) -> int:
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    work()
+    return proc_bytes("/proc/self/status", "VmHWM")
+
+
 def extra_bytes(directory: Path, size: int, knobs: Mapping[str, Any] | None) -> int:
     """Measure an engine with these knobs or, given none at all, DeepNVMe."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
@@ -39,18 +49,16 @@ def _round_trip(path: Path, size: int, knobs: Mapping[str, Any] | None) -> int:
     if knobs is None:
         deepnvme.pinned(payload.PAGE)  # loads its code, which is not to be counted
 
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = proc_bytes("/proc/self/status", "VmRSS")
+    before = resident()
     jobs = [Job(work, path, size) for work in (Work.NEW_FILE, Work.READ)]
     if knobs is None:
         write, read = (deepnvme.plan(deepnvme.SEQUENTIAL[0], tensor, job) for job in jobs)
     else:
         ours = ferry.Engine(**knobs)
         write, read = (engine.plan(ours, tensor, job) for job in jobs)
-    write()
+    writing = peak_during(write)
     data.fill(0)
-    read()
-    peak = proc_bytes("/proc/self/status", "VmHWM")
+    peak = max(writing, peak_during(read))
 
     path.unlink()
     if not np.array_equal(_sums(data), expected):

@@ -16,6 +16,7 @@ from benchmarks import (
     harness,
     optimizer_deepspeed,
     optimizer_memory,
+    options,
     payload,
     report,
 )
@@ -23,7 +24,7 @@ from benchmarks.harness import Contender, Sample
 from benchmarks.jobs import Job, Run, Work, WrongBytesError
 from benchmarks.limit import Limit, Settings
 from benchmarks.payload import GIB, MIB
-from benchmarks.transfers import parse_size
+from tensorferry._native import parse_size
 from tensorferry.optim import AdamW
 
 LIMIT, OURS, FUSED, DEEPSPEED = "The device's limit", "tensorferry", "Fused, in memory", "DeepSpeed"
@@ -144,23 +145,17 @@ def memory_table(directory: Path, sizes: Sequence[int], memory_limit: int) -> st
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.optimizer", description=__doc__)
+    parser = options.parser("benchmarks.optimizer", __doc__, rounds=6)
     add = parser.add_argument
-    add("--dir", type=Path, help="a directory on the drive to measure (default: build/)")
     add("--size", type=parse_size, default=2 * GIB, help="bytes of state (default: 2G)")
     add("--tensors", type=int, default=64, help="parameter tensors (default: 64)")
     add("--memory-limit", type=parse_size, default=256 * MIB, help="default: 256M")
-    add("--rounds", type=int, default=6, help="timed steps of each contender (default: 6)")
     add("--peers", nargs="*", choices=["deepspeed"], help="default: those that are installed")
     add("--memory", nargs="+", type=parse_size, help="measure memory instead, at these sizes")
     arguments = parser.parse_args(argv)
 
-    if arguments.dir and not arguments.dir.is_dir():
-        parser.error(f"--dir: {arguments.dir} is not a directory")
     if any(size == 0 or size % (8 * MIB) for size in [arguments.size, *(arguments.memory or [])]):
         parser.error("sizes must be multiples of 8M")
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
     if arguments.tensors < 1 or arguments.size // STATE_BYTES_PER_PARAMETER % arguments.tensors:
         parser.error("--tensors must divide the number of parameters, which is --size / 8")
     if arguments.peers is None:

@@ -8,6 +8,12 @@ from pathlib import Path
 
 from benchmarks import disk
 
+ABSENT = "-"
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]

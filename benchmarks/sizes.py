@@ -1,6 +1,5 @@
 """Measure one transfer of each size beside plain pread and pwrite doing the same job."""
 
-import argparse
 import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorferry as ferry
-from benchmarks import disk, harness, payload, report
+from benchmarks import disk, harness, options, payload, report
 from benchmarks.payload import GIB, MIB
 
 SIZES = [4096, 64 * 1024, 256 * 1024, MIB, 4 * MIB, 16 * MIB, 128 * MIB, GIB]
@@ -71,15 +70,16 @@ def measure(job: str, path: Path, size: int) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.sizes", description=__doc__)
-    parser.add_argument("--dir", type=Path, help="on the drive to measure (default: build/)")
-    parser.add_argument("--largest-mib", type=int, default=1024, help="default: 1024")
+    parser = options.parser("benchmarks.sizes", __doc__)
+    parser.add_argument(
+        "--largest-kib", type=options.count, default=GIB // 1024, help="default: 1 GiB"
+    )
     arguments = parser.parse_args(argv)
     with disk.scratch_directory(arguments.dir) as directory:
         rows = [
             [f"{size // 1024:,} KiB", *(measure(job, directory / "file", size) for job in JOBS)]
             for size in SIZES
-            if size <= arguments.largest_mib * MIB
+            if size <= arguments.largest_kib * 1024
         ]
     print(report.table(["Microseconds, tensorferry / plain", *JOBS], rows))
 

@@ -2,9 +2,7 @@
 
 import argparse
 import dataclasses
-import fnmatch
 import json
-import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -12,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import tensorferry as ferry
-from benchmarks import deepnvme, disk, fio, harness, memory, report
+from benchmarks import deepnvme, fio, harness, memory, options, report
 from benchmarks.jobs import Work, Workspace
 from benchmarks.limit import Limit
 from benchmarks.payload import GIB, MIB
 from benchmarks.race import BUFFER, TENSOR, Race, Result
+from benchmarks.report import ABSENT, verdict
+from tensorferry._native import parse_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +45,6 @@ MEMORY_ROWS = {"memory": 1, "memory-10x": 10}  # multiples of --size
 MEMORY_ALLOWANCE = 16 * MIB  # beyond staging_bytes
 ROW_NAMES = [*SPEED_ROWS, *CPU_ROWS, *MEMORY_ROWS]
 PEER_VERSIONS = {"fio": fio.version, "deepnvme": deepnvme.version}
-ABSENT = "-"
-
-
-def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)(?:([KMG])(?:I?B)?)?", text.upper())
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 256M")
-    return int(float(match[1]) * {None: 1, "K": 1024, "M": MIB, "G": GIB}[match[2]])
 
 
 def parse_knob(text: str) -> tuple[str, object]:
@@ -63,27 +55,18 @@ def parse_knob(text: str) -> tuple[str, object]:
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.transfers", description=__doc__)
+    parser = options.parser("benchmarks.transfers", __doc__, rounds=6)
     add = parser.add_argument
-    add("--dir", type=Path, help="a directory on the drive to measure (default: build/)")
     add("--size", type=parse_size, default=GIB, help="bytes per transfer (default: 1G)")
-    add("--rounds", type=int, default=6, help="timed turns of each contender (default: 6)")
-    add("--rows", nargs="+", default=["*"], help=f"names or patterns: {', '.join(ROW_NAMES)}")
+    options.add_rows(parser, ROW_NAMES)
     add("--peers", nargs="*", choices=PEER_VERSIONS, help="default: those that are installed")
     add("--engine", nargs="+", type=parse_knob, default=[], help="knobs, such as block_size=4M")
     add("--json", type=Path, help="also write every sample to this file")
     arguments = parser.parse_args(argv)
 
-    if arguments.dir and not arguments.dir.is_dir():
-        parser.error(f"--dir: {arguments.dir} is not a directory")
     if arguments.size == 0 or arguments.size % (8 * MIB):
         parser.error("--size must be a multiple of 8M, because DeepNVMe needs whole blocks")
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    for pattern in arguments.rows:
-        if not fnmatch.filter(ROW_NAMES, pattern):
-            parser.error(f"--rows: nothing matches {pattern!r} in {', '.join(ROW_NAMES)}")
-    arguments.rows = {name for each in arguments.rows for name in fnmatch.filter(ROW_NAMES, each)}
+    arguments.rows = {name for names in arguments.rows for name in names}
     if arguments.peers is None:
         arguments.peers = [name for name, version in PEER_VERSIONS.items() if version()]
     for name in arguments.peers:
@@ -126,10 +109,6 @@ def measure_memory(directory: Path, arguments: argparse.Namespace) -> dict[int, 
         if multiple == 1 and "deepnvme" in arguments.peers:
             readings[size]["DeepNVMe"] = memory.extra_bytes(directory, size, None)
     return readings
-
-
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
 
 
 def speed_line(row: Row, result: Result) -> list[str]:
@@ -208,9 +187,7 @@ def markdown(
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     limit = Limit()
-    with disk.scratch_directory(arguments.dir) as directory:
-        if not disk.takes_direct_io(directory):
-            sys.exit(f"{directory.parent} has no direct I/O, so no limit to measure: pass --dir")
+    with options.direct_scratch(arguments.dir) as directory:
         setup = {
             "Transfers": f"{arguments.size // MIB} MiB, cold cache",
             "Figures": f"median (lowest-highest) of {arguments.rounds} rounds after a warm-up",

@@ -1,6 +1,5 @@
 """Compare the defaults, and what `tensorferry tune` picks, with a sweep of tune's whole grid."""
 
-import argparse
 import itertools
 import json
 import subprocess
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import tensorferry as ferry
-from benchmarks import disk, harness, payload, report
+from benchmarks import disk, harness, options, payload, report
 from benchmarks.harness import Sample
 
 Setting = tuple[tuple[str, Any], ...]
@@ -71,17 +70,13 @@ def run_tune(program: Path, directory: Path, seconds: float) -> Any:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning", description=__doc__)
+    parser = options.parser("benchmarks.tuning", __doc__, rounds=32)
     add = parser.add_argument
-    add("--dir", type=Path, help="a directory on the drive to measure (default: build/)")
     add("--time", type=float, default=15, help="seconds for tune (default: 15)")
-    add("--rounds", type=int, default=32, help="turns in the last comparison (default: 32)")
     add("--program", type=Path, default=Path(sys.executable).with_name("tensorferry"))
     arguments = parser.parse_args(argv)
 
-    with disk.scratch_directory(arguments.dir) as directory:
-        if not disk.takes_direct_io(directory):
-            sys.exit(f"{directory.parent} has no direct I/O, so its reads would not be cold")
+    with options.direct_scratch(arguments.dir) as directory:
         tuned = run_tune(arguments.program, directory, arguments.time)
         size = tuned["workload"]["size"]
         drive = Drive(directory, size)

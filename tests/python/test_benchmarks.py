@@ -6,10 +6,24 @@ import itertools
 import json
 import os
 import zlib
+from pathlib import Path
 
 import pytest
 
-from benchmarks import fio, harness, jobs, limit, payload, transfers
+from benchmarks import __main__ as everything
+from benchmarks import (
+    chart,
+    fio,
+    harness,
+    jobs,
+    limit,
+    payload,
+    rest,
+    scale,
+    sizes,
+    transfers,
+    tuning,
+)
 from benchmarks.harness import Contender, Sample
 from benchmarks.jobs import Job, Work, Workspace, WrongBytesError
 from benchmarks.payload import MIB
@@ -158,3 +172,48 @@ def test_a_bad_argument_is_named(arguments, capsys):
         transfers.main(arguments)
     assert caught.value.code == 2
     assert arguments[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_scale_rest_and_sizes_print_their_rows(tmp_path, capsys):
+    scale.main(["--dir", str(tmp_path), "--divisor=1000", "--rounds=1", "--only", "requests"])
+    for make, usual, _ in scale.WORK.values():
+        harness.interleave({0: make(tmp_path / "file", usual // 1000)}, rounds=1)
+    rest.main(["--dir", str(tmp_path), "--rounds=1"])
+    sizes.main(["--dir", str(tmp_path), "--largest-kib=4"])
+    output = capsys.readouterr().out
+    assert all(words in output for words in ("10, 100", "import tensorferry", "| 4 KiB"))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_tuning_compares_tunes_choice_with_a_sweep(tmp_path, capsys, monkeypatch):
+    def sweep_a_corner(drive, grid, sweep=tuning.sweep):
+        return sweep(drive, {knob: values[-1:] for knob, values in grid.items()})
+
+    monkeypatch.setattr(tuning, "sweep", sweep_a_corner)
+    tuning.main(["--dir", str(tmp_path), "--time=2", "--rounds=1"])
+    assert "tune's choice / sweep's best" in capsys.readouterr().out
+
+
+def test_make_bench_leaves_no_benchmark_out():
+    folder = Path(everything.__file__).parent
+    programs = {p.stem for p in folder.glob("[a-z]*.py") if '"__main__"' in p.read_text()}
+    named = {each.split()[1] for each in everything.BENCHMARKS.values() if " " in each}
+    assert {f"benchmarks.{name}" for name in programs} <= named
+
+
+def test_the_chart_shows_the_ratios_of_the_samples(tmp_path):
+    def result(seconds):
+        return {"size": 10**9, "samples": {n: [{"seconds": s}] for n, s in seconds.items()}}
+
+    names = {"limit": 0.25}
+    for kind, peers in [("tensor", "DeepNVMe"), ("buffer", "DeepNVMe"), ("dcp", "DCP")]:
+        names |= {f"tensorferry {kind}": 0.5, f"{peers} {kind}": 1.5}
+    for kind in ("safetensors", "torch"):
+        names |= {f"tensorferry {kind}": 0.5, f"{kind} {kind}": 1}
+    results = dict.fromkeys(["read", "scattered", "new file", "load", "save"], result(names))
+    for name in ("transfers", "checkpoints"):
+        (tmp_path / f"{name}.json").write_text(json.dumps({"results": results}))
+    rows = chart.rows(tmp_path)
+    assert rows[-2] == ("Save a torch zip, synced", "torch.save", 2, 1, 4)
+    chart.draw(rows, tmp_path / "chart.svg")
+    assert (tmp_path / "chart.svg").read_text().count("3.0 \N{MULTIPLICATION SIGN} DeepNVMe") == 3

@@ -2,6 +2,9 @@
 
 import errno
 import os
+import re
+import time
+from pathlib import Path
 
 import pytest
 from support import (
@@ -185,3 +188,22 @@ def test_denied_io_uring_falls_back_and_says_why(backend, path, denial):
         assert os.strerror(denial) in engine.fallback_reason
         ferry.write(path, data, engine=engine)
         assert ferry.read(path, bytearray(len(data)), engine=engine) == data
+
+
+@in_new_process
+def test_an_idle_engine_never_wakes(backend, path):
+    def sleeps():
+        tasks = (task for task in Path("/proc/self/task").iterdir())
+        ours = [task for task in tasks if (task / "comm").read_text().startswith("ferry-")]
+        assert ours
+        return [re.findall(r"State.*|ctxt.*", (task / "status").read_text()) for task in ours]
+
+    def stays_asleep():
+        before = sleeps()
+        time.sleep(0.3)
+        return before == sleeps() and all("sleeping" in state for state, *_ in before)
+
+    with ferry.Engine(backend=backend) as engine:
+        ferry.write(path, noise(MIB), engine=engine)
+        ferry.read(path, bytearray(100), engine=engine)
+        eventually(stays_asleep)
