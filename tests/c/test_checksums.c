@@ -9,6 +9,12 @@ static void the_crc_is_zips(void **state)
     (void)state;
     assert_int_equal(ferry_crc32(ferry_crc32(0, "1234", 4), "56789", 5), 0xCBF43926);
     assert_int_equal(ferry_crc32(7, NULL, 0), 7);
+    char *data = random_bytes(6000, 1);
+    for (uint32_t size = 1; size < 5900; size += 3) {
+        const char *start = data + size % 64;
+        assert_int_equal(ferry_crc32(size, start, size), crc32(size, (const Bytef *)start, size));
+    }
+    free(data);
 }
 
 static void every_path_gives_each_segments_crc(void **state)
