@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from benchmarks.payload import GIB, MIB
 
 SIZES = [4096, 64 * 1024, 256 * 1024, MIB, 4 * MIB, 16 * MIB, 128 * MIB, GIB]
 JOBS = ["warm read", "cold read", "write and fsync"]
+REST_S = 0.002  # Long enough for the workers to fall asleep.
 ALLOWED_SHARE, ALLOWED_SECONDS = 0.10, 10e-6
 
 
@@ -36,6 +38,8 @@ def contenders(job: str, path: Path, data: payload.Bytes) -> Iterator[dict[str, 
             disk.drop_cache(path)
         if not writes:
             array[:] = 0
+        if data.size > 4 * MIB:
+            payload.warm_free_memory(data.size)  # For the page cache.
 
     def check() -> None:
         found = np.fromfile(path, np.uint8) if writes else array
@@ -58,12 +62,14 @@ def contenders(job: str, path: Path, data: payload.Bytes) -> Iterator[dict[str, 
         yield {run.__name__: harness.Contender(run, prepare, check) for run in (plain, ours)}
 
 
-def measure(job: str, path: Path, size: int) -> str:
+def measure(job: str, path: Path, size: int, rest_s: float) -> str:
     data = payload.huge_buffer(size)
     payload.fill(data)
     rounds = min(max(256 * MIB // size, 4), 100)
     with contenders(job, path, data) as both:
-        samples = harness.interleave(both, rounds=rounds)
+        samples = harness.interleave(
+            both, rounds=rounds, before_each=lambda: rest_s and time.sleep(rest_s)
+        )
     plain, ours = (statistics.median(s.seconds for s in samples[name]) for name in both)
     met = ours - plain <= max(ALLOWED_SHARE * plain, ALLOWED_SECONDS)
     return f"{ours * 1e6:,.0f} / {plain * 1e6:,.0f}{'' if met else ' MISSED'}"
@@ -76,9 +82,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     arguments = parser.parse_args(argv)
     with disk.scratch_directory(arguments.dir) as directory:
+        cases = [(size, 0.0) for size in SIZES] + [(size, REST_S) for size in SIZES[:3]]
         rows = [
-            [f"{size // 1024:,} KiB", *(measure(job, directory / "file", size) for job in JOBS)]
-            for size in SIZES
+            [
+                f"{size // 1024:,} KiB{', after a rest' if rest_s else ''}",
+                *(measure(job, directory / "file", size, rest_s) for job in JOBS),
+            ]
+            for size, rest_s in cases
             if size <= arguments.largest_kib * 1024
         ]
     print(report.table(["Microseconds, tensorferry / plain", *JOBS], rows))

@@ -49,6 +49,7 @@ struct ferry_engine {
     ferry_link busy_lanes;
     ferry_lane lanes[FERRY_LANES];
     unsigned devices_seen;
+    size_t unfinished; /* Requests, of all files. */
     ferry_stats stats;
     _Atomic bool has_gds_reason; /* From then on, the reason does not change. */
     char gds_reason[512];

@@ -19,6 +19,11 @@ int ferry_request_wait(ferry_request *request, int64_t timeout_ns)
     if (!request)
         return ferry_reject(-EINVAL, NULL, "request is NULL");
     refresh(request);
+    if (request->is_brief && timeout_ns) {
+        const ferry_vigil vigil = ferry_vigil_begin(timeout_ns);
+        while (!ferry_latch_is_open(&request->done) && ferry_vigil_goes_on(vigil)) {
+        }
+    }
     if (!ferry_latch_wait(&request->done, timeout_ns))
         return ferry_refuse(-ETIMEDOUT, NULL, "the request is still running");
     request->was_awaited = true;

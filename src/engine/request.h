@@ -26,6 +26,7 @@ struct ferry_request {
     uint32_t *checksums;
     bool spans_are_apart;
     bool uses_gpu;
+    bool is_brief;       /* Small, and alone: it should be over before a sleeper could be woken. */
     ferry_fence *fences; /* GPU work to follow. Its first job sees that out. */
     uint64_t sequence;
     uint64_t begin, end; /* Of all spans together. */

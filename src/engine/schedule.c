@@ -13,6 +13,7 @@ void ferry_schedule_reset(ferry_engine *engine)
 {
     ferry_list_init(&engine->hungry_workers);
     ferry_list_init(&engine->busy_lanes);
+    engine->unfinished = 0;
     for (unsigned i = 0; i < FERRY_LANES; i++) {
         ferry_list_init(&engine->lanes[i].turn);
         ferry_list_init(&engine->lanes[i].requests);
@@ -74,6 +75,7 @@ static void start(ferry_request *request)
 static void open_latch(ferry_request *request, ferry_link *finished)
 {
     request->phase = FERRY_FINISHED;
+    request->engine->unfinished--;
     request->has_sleepers = ferry_latch_open(&request->done);
     ferry_list_push_back(finished, &request->in_lane);
 }
@@ -104,6 +106,7 @@ static void fail(ferry_request *request, int code)
 
 void ferry_schedule_add(ferry_request *request, ferry_link *finished)
 {
+    request->engine->unfinished++;
     if (request->span_count)
         ferry_order_add(request, start);
     else

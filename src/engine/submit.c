@@ -12,6 +12,8 @@
 #include "engine/schedule.h"
 #include "engine/shortcut.h"
 
+#define LARGEST_BRIEF (512 * FERRY_KIB)
+
 static const char *name_of_device(int64_t type)
 {
     static const char *const names[] = {
@@ -131,6 +133,7 @@ static int hand_over(ferry_file *file, ferry_request *request)
     if (rc == 0) {
         if (ferry_request_writes(request))
             note_write(file, request);
+        request->is_brief = request->bytes <= LARGEST_BRIEF && !file->engine->unfinished;
         request->references++;
         ferry_schedule_add(request, &finished);
         ferry_shortcut_try(request, &finished);

@@ -6,8 +6,11 @@
 #include "base/error.h"
 #include "engine/schedule.h"
 
-/* Nothing rings when a lock comes free, a GPU catches up or the kernel has room again. */
-enum { RETRY_NS = 200000, MAX_REFUSALS = 50000 };
+/*
+ * Nothing rings when a lock comes free, a GPU catches up or the kernel has room again.
+ * While the drive has work there is less hurry, and its completions bring a look anyway.
+ */
+enum { RETRY_NS = 200000, BUSY_RETRY_NS = 2000000, MAX_REFUSALS = 50000 };
 
 static ferry_job *job_of(ferry_io *io)
 {
@@ -124,6 +127,7 @@ static appetite take_jobs(ferry_worker *worker)
 
         worker->job_count++;
         job->tools = &worker->tools;
+        worker->expects_news = job->request->is_brief;
         worker->news.overlapped_blocks += is_busy && job->phase == FERRY_MOVING;
         /* The device gets each copied block at once, rather than after a batch of copies. */
         if (start(worker, job) && overlaps)
@@ -169,11 +173,41 @@ static int offer(ferry_worker *worker, ferry_io *const *ios, unsigned count)
     return taken;
 }
 
+static uint64_t staged_length(const ferry_job *job)
+{
+    return job->staging ? job->block.length : 0;
+}
+
+static void set_in_flight(ferry_worker *worker, ferry_job *job, bool is_in_flight)
+{
+    if (job->is_in_flight != is_in_flight)
+        worker->staged_in_flight += is_in_flight ? staged_length(job) : -staged_length(job);
+    job->is_in_flight = is_in_flight;
+}
+
+/*
+ * A drive may report a whole queue at once. If that held all the staging, the drive would then
+ * idle during the copies. So it gets half, and the other half is ready when that comes back.
+ */
+static unsigned count_sendable(const ferry_worker *worker, unsigned first)
+{
+    const uint64_t most = ferry_engine_staging_share(worker->engine) / 2;
+    uint64_t staged = worker->staged_in_flight;
+    unsigned end = first;
+    for (; end < worker->ready_count; end++) {
+        const uint64_t length = staged_length(job_of(worker->ready[end]));
+        if (length && staged && staged + length > most)
+            break;
+        staged += length;
+    }
+    return end - first;
+}
+
 static void submit_ready(ferry_worker *worker)
 {
     unsigned sent = 0;
-    while (sent < worker->ready_count) {
-        int taken = offer(worker, worker->ready + sent, worker->ready_count - sent);
+    for (unsigned count; (count = count_sendable(worker, sent));) {
+        int taken = offer(worker, worker->ready + sent, count);
         if (taken == 0)
             break;
         if (taken < 0) {
@@ -181,7 +215,7 @@ static void submit_ready(ferry_worker *worker)
             continue;
         }
         for (int i = 0; i < taken; i++)
-            job_of(worker->ready[sent++])->is_in_flight = true;
+            set_in_flight(worker, job_of(worker->ready[sent++]), true);
         worker->in_flight += (unsigned)taken;
         worker->news.device_requests += (unsigned)taken;
         worker->news.submit_calls++;
@@ -198,28 +232,44 @@ static void abandon_queue(ferry_worker *worker, int code)
     set_queue(worker, NULL);
     worker->engine->backend->close(queue);
     for (unsigned i = 0; i < worker->engine->options.queue_depth; i++)
-        if (worker->jobs[i].is_in_flight)
+        if (worker->jobs[i].is_in_flight) {
+            set_in_flight(worker, &worker->jobs[i], false);
             land(worker, &worker->jobs[i].io, code);
+        }
     worker->in_flight = 0;
 }
 
-static void await_news(ferry_worker *worker, int64_t timeout_ns)
+/* Returns whether anything is known to have happened. */
+static bool receive(ferry_worker *worker, int64_t timeout_ns)
 {
-    if (!worker->in_flight) {
-        if (timeout_ns)
-            ferry_bell_wait(worker->bell, timeout_ns);
-        return;
-    }
+    if (!worker->in_flight)
+        return ferry_bell_wait(worker->bell, timeout_ns);
     worker->landed_next = worker->landed_count = 0;
     int count = worker->engine->backend->reap(worker->queue, worker->landed, timeout_ns);
     if (count < 0) {
         abandon_queue(worker, count);
-        return;
+        return true;
     }
     worker->landed_count = (unsigned)count;
     worker->in_flight -= (unsigned)count;
     for (int i = 0; i < count; i++)
-        job_of(worker->landed[i])->is_in_flight = false;
+        set_in_flight(worker, job_of(worker->landed[i]), false);
+    return count > 0;
+}
+
+static void await_news(ferry_worker *worker, int64_t timeout_ns)
+{
+    if (!worker->expects_news || !timeout_ns) {
+        if (timeout_ns || worker->in_flight)
+            receive(worker, timeout_ns);
+        return;
+    }
+    /* A backend may use up a ring of the bell in silence, so a fruitless vigil ends the wait too.
+     */
+    const ferry_vigil vigil = ferry_vigil_begin(timeout_ns);
+    while (!receive(worker, 0))
+        if (!(worker->expects_news = ferry_vigil_goes_on(vigil)))
+            return;
 }
 
 /* Stops after a heavy job, so that the queue is refilled between copies. */
@@ -227,7 +277,6 @@ static void resume_landed(ferry_worker *worker)
 {
     while (worker->landed_next < worker->landed_count) {
         ferry_job *job = job_of(worker->landed[worker->landed_next++]);
-        job->is_in_flight = false;
         if (provide(worker, job, ferry_job_resume(job)))
             return;
     }
@@ -249,7 +298,10 @@ void ferry_worker_serve(ferry_worker *worker)
         submit_ready(worker);
         if (worker->landed_next < worker->landed_count)
             continue;
-        const bool must_poll = worker->ready_count || !ferry_list_empty(&worker->time_waiters);
-        await_news(worker, state == PAUSED ? 0 : must_poll ? RETRY_NS : FERRY_FOREVER);
+        const bool must_poll =
+            count_sendable(worker, 0) || !ferry_list_empty(&worker->time_waiters);
+        const int64_t retry_ns = worker->in_flight ? BUSY_RETRY_NS : RETRY_NS;
+        await_news(worker, state == PAUSED ? 0 : must_poll ? retry_ns : FERRY_FOREVER);
+        submit_ready(worker); /* Before any copy, so that the drive does not wait for that. */
     }
 }

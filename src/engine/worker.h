@@ -27,11 +27,13 @@ struct ferry_worker {
     unsigned ready_count;
     unsigned refusals;
     unsigned in_flight;
-    ferry_io **landed; /* Back from the backend, and not looked at from landed_next on. */
+    uint64_t staged_in_flight; /* Bytes. */
+    ferry_io **landed;         /* Back from the backend, and not looked at from landed_next on. */
     unsigned landed_next, landed_count;
     ferry_stats news; /* Not yet added to the engine's. */
     uint64_t peak_staging;
     bool has_worked;
+    bool expects_news; /* Of a brief request: its end, or the next one. */
 };
 
 /* Run jobs until the engine stops. */

@@ -3,10 +3,10 @@
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "os/wait.h"
 
 #define SMALLEST_BUFFER (256 * FERRY_KIB)
 #define LARGEST_BUFFER (4 * FERRY_MIB)
@@ -51,9 +51,7 @@ static int poll_if_due(progress *run)
     const ferry_adamw_hooks *hooks = run->pass->hooks;
     if (!hooks->poll)
         return 0;
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    const int64_t now_ns = (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+    const int64_t now_ns = ferry_now_ns();
     if (now_ns < run->next_poll_ns)
         return 0;
     run->next_poll_ns = now_ns + POLL_INTERVAL_NS;

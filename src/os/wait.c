@@ -4,11 +4,12 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { SECOND_NS = 1000000000 };
+enum { SECOND_NS = 1000000000, VIGIL_NS = 250000 };
 enum { SHUT, SHUT_WITH_SLEEPERS, OPEN };
 
 const struct timespec *ferry_deadline(int64_t timeout_ns, struct timespec *storage)
@@ -20,6 +21,13 @@ const struct timespec *ferry_deadline(int64_t timeout_ns, struct timespec *stora
     storage->tv_sec += timeout_ns / SECOND_NS + nanoseconds / SECOND_NS;
     storage->tv_nsec = nanoseconds % SECOND_NS;
     return storage;
+}
+
+int64_t ferry_now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * SECOND_NS + now.tv_nsec;
 }
 
 int ferry_bell_open(void)
@@ -39,12 +47,14 @@ void ferry_bell_silence(int bell)
     eventfd_read(bell, &rings);
 }
 
-void ferry_bell_wait(int bell, int64_t timeout_ns)
+bool ferry_bell_wait(int bell, int64_t timeout_ns)
 {
     struct pollfd watched = {.fd = bell, .events = POLLIN};
     struct timespec timeout = {timeout_ns / SECOND_NS, timeout_ns % SECOND_NS};
-    if (ppoll(&watched, 1, timeout_ns < 0 ? NULL : &timeout, NULL) > 0)
+    const bool has_rung = ppoll(&watched, 1, timeout_ns < 0 ? NULL : &timeout, NULL) > 0;
+    if (has_rung)
         ferry_bell_silence(bell);
+    return has_rung;
 }
 
 bool ferry_latch_open(ferry_latch *latch)
@@ -94,4 +104,16 @@ bool ferry_condition_wait(pthread_cond_t *condition, pthread_mutex_t *lock,
         return pthread_cond_timedwait(condition, lock, deadline) != ETIMEDOUT;
     pthread_cond_wait(condition, lock);
     return true;
+}
+
+ferry_vigil ferry_vigil_begin(int64_t timeout_ns)
+{
+    const bool is_shorter = timeout_ns >= 0 && timeout_ns < VIGIL_NS;
+    return (ferry_vigil){ferry_now_ns() + (is_shorter ? timeout_ns : VIGIL_NS)};
+}
+
+bool ferry_vigil_goes_on(ferry_vigil vigil)
+{
+    sched_yield();
+    return ferry_now_ns() < vigil.end_ns;
 }

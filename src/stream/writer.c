@@ -3,12 +3,12 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/sized.h"
+#include "os/wait.h"
 #include "stream/ring.h"
 
 enum { DEFAULT_BUFFERS = 4, MOST_BUFFERS = 1024 };
@@ -117,17 +117,10 @@ static int check_can_append(ferry_writer *writer)
     return remember(writer, ferry_ring_check_bypassed(&writer->ring));
 }
 
-static int64_t now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 static int append(ferry_writer *writer, const char *source, size_t size, int64_t timeout_ns,
                   size_t *taken)
 {
-    const int64_t start_ns = timeout_ns > 0 ? now_ns() : 0;
+    const int64_t start_ns = timeout_ns > 0 ? ferry_now_ns() : 0;
     for (int64_t left_ns = timeout_ns; *taken < size;) {
         size_t more;
         int rc = ferry_ring_fill(&writer->ring, source + *taken, size - *taken, left_ns, &more);
@@ -135,7 +128,7 @@ static int append(ferry_writer *writer, const char *source, size_t size, int64_t
         if (rc < 0)
             return remember_unless_timed_out(writer, rc);
         if (timeout_ns > 0)
-            left_ns = timeout_ns - (now_ns() - start_ns);
+            left_ns = timeout_ns - (ferry_now_ns() - start_ns);
         if (timeout_ns >= 0 && left_ns <= 0 && *taken < size)
             return ferry_refuse(-ETIMEDOUT, writer->path, "the time is up, with bytes to go");
     }

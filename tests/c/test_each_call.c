@@ -187,8 +187,10 @@ static void sweep(const char *backend, void (*work)(ferry_engine *), void (*chec
 
 static void sweep_all(void (*work)(ferry_engine *), void (*check)(void))
 {
+    skip_syncs(false);
     put_old_file();
     put_cold_file("settings", "threads = 2", 11);
+    skip_syncs(true);
     for (const char *const *name = real_backends(); *name; name++)
         sweep(*name, work, check);
     use_plain_file_system(true);
@@ -214,7 +216,6 @@ int main(void)
     old_data = random_numbers(SIZE, 1);
     new_data = random_numbers(SIZE, 2);
     found = random_bytes(PATCH_AT + PATCH_SIZE, 3);
-    skip_syncs(true);
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(starting_an_engine),
         SCRATCH_TEST(loading),

@@ -117,7 +117,7 @@ void put_cold_file(const char *path, const void *data, size_t size)
     int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0666);
     assert_true(fd >= 0);
     assert_int_equal(write(fd, data, size), size);
-    assert_int_equal(fdatasync(fd), 0);
+    assert_int_equal(fsync(fd), 0);
     assert_int_equal(posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED), 0);
     close(fd);
 }
