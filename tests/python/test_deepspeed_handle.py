@@ -356,3 +356,23 @@ def test_on_a_faulty_device(device, path):
     with pytest.raises(OSError, match="limited") as caught:
         handle.sync_pwrite(large[: 4 * MIB], path.with_name("limited"))
     assert caught.value.errno == errno.EFBIG
+
+
+def test_a_long_run_of_small_reads_keeps_its_order_with_writes_and_renames(tmp_path):
+    from tensorferry.deepspeed._async_io import aio_handle
+
+    handle, paths = aio_handle(), [tmp_path / str(number) for number in range(200)]
+    for number, each in enumerate(paths):
+        each.write_bytes(bytes([number]) * 100)
+    found = torch.zeros(203, 100, dtype=torch.uint8)
+    for into, each in zip(found, paths, strict=False):
+        handle.async_pread(into, each)
+    paths[0].replace(paths[198])
+    handle.async_pread(found[200], paths[198])
+    (tmp_path / "alias").hardlink_to(paths[199])
+    handle.async_pwrite(torch.full([100], 255, dtype=torch.uint8), tmp_path / "alias")
+    handle.async_pread(found[201], paths[199])
+    (tmp_path / "another").hardlink_to(paths[199])
+    handle.async_pread(found[202], tmp_path / "another")
+    assert handle.wait() == 204
+    assert found.tolist() == [[value] * 100 for value in [*range(200), 0, 255, 255]]

@@ -81,12 +81,17 @@ class ZipWriter:
             name, header_at = text.encode(), self._position
             header = _local_header(name, size, crc or 0, header_at)
             self._append(header, len(header))
+            if (
+                size >= LARGE
+            ):  # Batches that meet on a page's boundary need not wait for each other.
+                self._submit_if_full()
             if crc is None:
                 places = [header_at + layout.LOCAL_CRC_AT]
                 self._unknown.append(_Unknown(self._checksums, len(self._batch), places))
                 unknown_in_directory.append((places, len(directory) + layout.CENTRAL_CRC_AT))
             self._append(source, size)
-            self._submit_if_full()
+            if size < LARGE:
+                self._submit_if_full(most_bytes=2 * _BATCH_BYTES)
             directory += _central_header(name, size, crc or 0, header_at - start)
             count += 1
 
@@ -125,11 +130,11 @@ class ZipWriter:
             wait(self._in_flight.popleft())
         self._borrows = False
 
-    def _submit_if_full(self) -> None:
+    def _submit_if_full(self, most_bytes: int = _BATCH_BYTES) -> None:
         """Batches let the device start early, and let go of sources that are temporary copies."""
         size = self._position - self._batch_start
         if (
-            size >= _BATCH_BYTES
+            size >= most_bytes
             or self._batch_copied >= _BATCH_COPIED_BYTES
             or len(self._batch) >= _BATCH_SEGMENTS
         ):

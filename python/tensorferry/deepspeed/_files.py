@@ -10,7 +10,8 @@ from torch import Tensor
 from .._native import Engine, File, Request, default_engine
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-_Identity = tuple[int, int]
+# A device and an inode, or the name of a file that was opened without looking those up.
+_Identity = tuple[int, int] | str | bytes
 
 _MOST_OPEN_FILES = 96
 _MOST_HELD_READS = 32
@@ -36,6 +37,8 @@ class OpenFiles:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._open: dict[_Identity, OpenFile] = {}
+        self._names: set[str | bytes] = set()  # Of all that were opened since `finish_all`.
+        self._has_writers = False  # Likewise.
         self._held: deque[tuple[OpenFile, Tensor, int]] = deque()
         self._failure: Exception | None = None
         self._failure_count = 0
@@ -43,6 +46,19 @@ class OpenFiles:
     def by_path(self, path: Path, writable: bool) -> OpenFile:
         path = os.fspath(path)
         return self._get(path, path, writable)
+
+    def for_small_read(self, path: Path) -> OpenFile:
+        """Looking up the inode costs a third of such a read, and matters only beside writes."""
+        path = os.fspath(path)
+        if self._has_writers or path in self._names:
+            return self._get(path, path, False)
+        self._make_room()
+        try:
+            opened = self._open[path] = OpenFile(self._open_file(path, False), False, path)
+        except OSError:
+            return self._get(path, path, False)  # Which knows what to do about it.
+        self._names.add(path)
+        return opened
 
     def by_descriptor(self, fd: int) -> OpenFile:
         """For writing. It is opened again, as a write-only descriptor can't read an edge block."""
@@ -83,11 +99,15 @@ class OpenFiles:
         self.start_held_reads()
         while self._open:
             self._finish(next(iter(self._open)))
+        self._names.clear()
+        self._has_writers = False
 
     def close_idle(self) -> None:
         self.start_held_reads()
         for identity in [key for key, opened in self._open.items() if not opened.requests]:
             self._finish(identity)
+        if not self._open:
+            self.finish_all()
 
     def raise_failure(self) -> None:
         failure, others = self._failure, self._failure_count - 1
@@ -101,6 +121,9 @@ class OpenFiles:
                 del failure  # Or its traceback would keep the caller's tensors in a cycle.
 
     def _get(self, path: str | bytes, name: str | bytes, writable: bool) -> OpenFile:
+        if writable and not self._has_writers:
+            for unidentified in [key for key in self._open if not isinstance(key, tuple)]:
+                self._finish(unidentified)
         while True:
             try:
                 identity = _identify(path, create=writable)
@@ -109,8 +132,7 @@ class OpenFiles:
                     if opened.is_writable or not writable:
                         return opened
                     self._finish(identity)
-                elif len(self._open) >= _MOST_OPEN_FILES:
-                    self._finish(next(iter(self._open)))
+                self._make_room()
                 opened = OpenFile(self._open_file(path, writable), writable, name)
             except OSError as error:
                 if error.errno not in (errno.EMFILE, errno.ENFILE) or not self._open:
@@ -119,8 +141,14 @@ class OpenFiles:
                 continue
             if _identify(path, create=writable) == identity:
                 self._open[identity] = opened
+                self._names.add(path)
+                self._has_writers |= writable
                 return opened
             opened.file.close()  # Replaced meanwhile: this could be either file.
+
+    def _make_room(self) -> None:
+        if len(self._open) >= _MOST_OPEN_FILES:
+            self._finish(next(iter(self._open)))
 
     def _open_file(self, path: str | bytes, writable: bool) -> File:
         try:

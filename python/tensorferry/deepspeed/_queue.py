@@ -39,7 +39,8 @@ class Queue:
 
     def read(self, tensor: Tensor, path: Path, offset: int, validate: bool) -> OpenFile:
         """Start a read. Its request is the last of the file that is returned."""
-        opened, target = self._prepare_read(tensor, path)
+        target = self._destination(tensor)
+        opened = self._files.by_path(path, False)
         self._files.start_held_reads()
         try:
             request = opened.file.read(target, offset, validate=validate)
@@ -57,18 +58,18 @@ class Queue:
             and require_tensor(tensor).is_cpu
             and tensor.nbytes <= _SMALL_READ
         ):
-            opened, target = self._prepare_read(tensor, path)
-            self._files.hold_read(opened, target, offset)
+            target = self._destination(tensor)
+            self._files.hold_read(self._files.for_small_read(path), target, offset)
         else:
             self.read(tensor, path, offset, validate)
 
-    def _prepare_read(self, tensor: Tensor, path: Path) -> tuple[OpenFile, Tensor]:
+    def _destination(self, tensor: Tensor) -> Tensor:
         begin, end = extent(require_tensor(tensor))
         if self._destinations.overlaps(begin, end) or self._sources.overlaps(begin, end):
             self._settle()
         self._destinations.add(begin, end)
         # Through .data, autograd does not take every view of a shared pool to have changed.
-        return self._files.by_path(path, False), tensor.data
+        return tensor.data
 
     def write(
         self, tensor: Tensor, file: Path | int, offset: int, validate: bool, *, in_place: bool
