@@ -1,6 +1,5 @@
 """Peak memory beyond the tensors while a checkpoint is saved and loaded, in a fresh process."""
 
-import ctypes
 import multiprocessing
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -12,7 +11,7 @@ from benchmarks.checkpoints_libraries import OURS, STOCK
 from benchmarks.checkpoints_races import SUFFIXES, remove
 from benchmarks.checkpoints_state import State
 from benchmarks.jobs import WrongBytesError
-from benchmarks.memory import peak_during, resident
+from benchmarks.memory import forget_freed, peak_during, resident
 from benchmarks.payload import MIB
 
 ASYNC = "async"
@@ -61,7 +60,7 @@ def _round_trip(
             state[name].zero_()
     else:
         state.clear()
-        ctypes.CDLL(None).malloc_trim(0)  # or freed tensors would still count
+        forget_freed()
     loading = peak_during(lambda: state.update(library.load(path, state)))
     remove(path)
     if checkpoints_state.fingerprint(state) != expected:

@@ -12,7 +12,7 @@ import torch
 
 import tensorferry.torch
 from benchmarks import checkpoints_libraries as libraries
-from benchmarks import checkpoints_state, disk, harness, payload
+from benchmarks import checkpoints_state, disk, harness, memory, payload
 from benchmarks.checkpoints_libraries import OURS, STOCK, Load, Save
 from benchmarks.checkpoints_state import State
 from benchmarks.harness import Contender, Sample
@@ -127,6 +127,7 @@ class Races:
                     _read_through_cache(each)
                 else:
                     disk.drop_cache(each)
+            memory.forget_freed()
             # For its tensors, and for the page cache if it reads through that.
             payload.warm_free_memory(2 * self.size)
 

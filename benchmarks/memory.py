@@ -3,6 +3,7 @@
 Each reading takes a fresh process, where nothing earlier can have raised the peak.
 """
 
+import ctypes
 import multiprocessing
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -21,6 +22,11 @@ def proc_bytes(path: str, field: str) -> int:
     """Read a line such as "VmRSS:  1234 kB"."""
     fields = dict(line.split(":", 1) for line in Path(path).read_text().splitlines())
     return int(fields[field].split()[0]) * 1024
+
+
+def forget_freed() -> None:
+    """Make malloc give back what it kept of freed tensors, which a new process would not have."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def resident() -> int:

@@ -1,6 +1,5 @@
 """Measure how time and memory grow when the work is ten times the usual size."""
 
-import ctypes
 import multiprocessing
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -75,7 +74,7 @@ WORK = {
 
 def _extra_bytes(name: str, path: Path, amount: int) -> int:
     contender = WORK[name][0](path, amount)
-    ctypes.CDLL(None).malloc_trim(0)
+    memory.forget_freed()
     before = memory.resident()
     peak = memory.peak_during(contender.run)
     contender.finish()
