@@ -14,6 +14,15 @@ void ferry_plan_start(ferry_plan *plan, const ferry_geometry *geometry, ferry_in
     *plan = (ferry_plan){*geometry, intent, spans, spans, spans + count, spans->begin};
 }
 
+/*
+ * Blocks end on multiples of their size in the file. Storage has larger units of its own, such as
+ * stripes, and blocks that all straddled those cost one drive a third of its speed in writing.
+ */
+static uint64_t next_boundary(uint64_t offset, uint64_t block_size)
+{
+    return offset - offset % block_size + block_size;
+}
+
 /* Whether span and the one after it can share a staged block. */
 static bool joins_next(const ferry_plan *plan, const ferry_span *span)
 {
@@ -52,7 +61,7 @@ static bool has_zero_copy_body(const ferry_plan *plan, const ferry_span *span)
 static uint64_t staged_reach(const ferry_plan *plan, uint64_t offset, const ferry_span **last)
 {
     const uint64_t alignment = plan->geometry.alignment;
-    const uint64_t limit = offset + plan->geometry.staged_size;
+    const uint64_t limit = next_boundary(offset, plan->geometry.staged_size);
     for (const ferry_span *span = plan->next;; span++) {
         *last = span;
         uint64_t body = ferry_align_up(span->begin, alignment);
@@ -90,7 +99,7 @@ ferry_block ferry_plan_next(ferry_plan *plan)
 
     if (is_aligned && block.begin < body_end && has_zero_copy_body(plan, last)) {
         block.route = FERRY_ZERO_COPY;
-        block.end = ferry_min(body_end, block.begin + plan->geometry.zero_copy_size);
+        block.end = ferry_min(body_end, next_boundary(block.begin, plan->geometry.zero_copy_size));
     } else if (plan->intent != FERRY_WRITING) {
         block.route = FERRY_STAGED;
         block.end = staged_reach(plan, block.offset, &last);

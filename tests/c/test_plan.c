@@ -72,12 +72,13 @@ static void check_block(const ferry_plan *plan, const ferry_block *block, uint64
         assert_int_equal(block->spans->region->kind, FERRY_MEMORY_HOST);
         assert_int_equal(block->span_count, 1);
         assert_int_equal(payload, block->length);
-        assert_true(block->length <= geometry->zero_copy_size);
+        assert_true(block->offset % geometry->zero_copy_size + block->length <=
+                    geometry->zero_copy_size);
     } else if (block->route == FERRY_EDGE) {
         assert_int_equal(plan->intent, FERRY_WRITING);
         assert_int_equal(block->length, geometry->alignment);
     } else {
-        assert_true(block->length <= geometry->staged_size);
+        assert_true(block->offset % geometry->staged_size + block->length <= geometry->staged_size);
         if (plan->intent == FERRY_WRITING)
             assert_int_equal(payload, block->length);
     }
