@@ -344,9 +344,9 @@ static int settle(file_object *self, int (*step)(ferry_file *))
     PyEval_RestoreThread(thread);
     if (rc < 0)
         raise_last_error(self->path);
-    transfers_end_done_loans(&self->transfers);
+    rc = transfers_end_done_loans(&self->transfers);
     transfers_reap();
-    return rc < 0 ? -1 : 0;
+    return rc;
 }
 
 /* Needs a pin. */

@@ -94,6 +94,15 @@ static PyObject *request_done(request_object *self, PyObject *Py_UNUSED(args))
     return PyBool_FromLong(done);
 }
 
+static PyObject *request_ends_within(request_object *self, PyObject *timeout)
+{
+    int64_t timeout_ns;
+    if (parse_timeout(timeout, &timeout_ns) < 0)
+        return NULL;
+    const int rc = wait_interruptibly(wait_for_outcome, self->transfer->request, timeout_ns);
+    return rc == WAIT_INTERRUPTED ? NULL : PyBool_FromLong(rc != -ETIMEDOUT);
+}
+
 static PyObject *request_bytes_moved(request_object *self, PyObject *Py_UNUSED(args))
 {
     return PyLong_FromUnsignedLongLong(ferry_request_bytes_moved(self->transfer->request));
@@ -171,6 +180,8 @@ static PyMethodDef request_methods[] = {
      "cancel($self, /)\n--\n\n"
      "Stop the request, and return once nothing touches its memory.\n\n"
      "True if it ended cancelled; False if it had already finished or failed."},
+    {"_ends_within", AS_METHOD(request_ends_within), METH_O,
+     "Wait for up to these seconds. Follow True with wait(), which reports the outcome."},
     {"_bytes_moved", AS_METHOD(request_bytes_moved), METH_NOARGS, "How many, so far."},
     {"_size", AS_METHOD(request_size), METH_NOARGS, "How many bytes it is to move."},
     {"_start_cancel", AS_METHOD(request_start_cancel), METH_NOARGS,

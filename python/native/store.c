@@ -313,7 +313,7 @@ static int shut(store_object *self)
     int rc = WITHOUT_GIL(ferry_store_close(self->handle));
     if (rc < 0)
         store_raise_last_error();
-    transfers_end_done_loans(&self->transfers);
+    rc = transfers_end_done_loans(&self->transfers);
     transfers_reap();
     return rc;
 }

@@ -110,13 +110,23 @@ int transfer_deliver(struct transfer *transfer)
 
 void transfer_end_loans(struct transfer *transfer)
 {
-    list_remove(&transfer->in_owner);
-    if (transfer->loan_count == 0)
+    if (transfer->loan_count == 0) {
+        list_remove(&transfer->in_owner);
         return;
-    /* Ending a loan can run finalizers and switch threads, and either may come back here. */
+    }
+    /* All of this can run finalizers and switch threads, and either may come back here. */
     saved_error pending = save_error();
-    if (transfer_deliver(transfer) < 0) /* A wait tries again, but there may be none. */
-        PyErr_WriteUnraisable(NULL);
+    if (!transfer->is_given_up && transfer_deliver(transfer) < 0) {
+        /* Nobody may ever wait for it, so it stays for its owner to try again and report. */
+        PyErr_Clear();
+        transfer->users += !transfer->is_overdue;
+        transfer->is_overdue = true;
+        restore_error(pending);
+        return;
+    }
+    list_remove(&transfer->in_owner);
+    transfer->users -= transfer->is_overdue;
+    transfer->is_overdue = false;
     while (transfer->loan_count > 0) {
         struct loan *loan = &transfer->loans[--transfer->loan_count];
         if (!loan->is_relayed || !transfer->relay_count)
@@ -152,7 +162,7 @@ bool transfers_done_before(const list_node *owners_list, uint64_t serial)
     return true;
 }
 
-void transfers_end_done_loans(list_node *owners_list)
+int transfers_end_done_loans(list_node *owners_list)
 {
     /* Choose first, since ending a loan lets other threads change the owner's list. */
     list_node done;
@@ -162,12 +172,20 @@ void transfers_end_done_loans(list_node *owners_list)
         if (ferry_request_done(LIST_ITEM(node, struct transfer, in_owner)->request))
             list_move_to_end(&done, node);
     }
+    saved_error first = save_error();
     while (!list_is_empty(&done)) {
         struct transfer *each = LIST_ITEM(done.next, struct transfer, in_owner);
         each->users++;
+        each->is_given_up = transfer_deliver(each) < 0;
+        if (first.type)
+            PyErr_Clear();
+        else
+            first = save_error();
         transfer_end_loans(each);
         transfer_release(each);
     }
+    restore_error(first);
+    return first.type ? -1 : 0;
 }
 
 void transfers_reap(void)

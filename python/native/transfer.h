@@ -24,6 +24,7 @@ struct transfer {
     uint64_t size;
     size_t users;
     bool is_write;
+    bool is_overdue, is_given_up; /* Delivering failed: unheard, so it is a user; or reported. */
     size_t relay_count; /* Loans up to here may be relayed. Those last as long as the transfer. */
     size_t loan_count;
     struct loan loans[];
@@ -52,8 +53,11 @@ uint64_t transfers_next_serial(void);
 /* Whether all on an owner's list that were tracked before serial are done. */
 bool transfers_done_before(const list_node *owners_list, uint64_t serial);
 
-/* End the loans of those on an owner's list that are done, even if no worker has said so yet. */
-void transfers_end_done_loans(list_node *owners_list);
+/*
+ * End the loans of those on an owner's list that are done, even if no worker has said so yet.
+ * Gives -1 if an exception is set: the caller's own, or else that of a failed delivery.
+ */
+int transfers_end_done_loans(list_node *owners_list);
 
 /* End the loans of every transfer that workers have reported, at constant cost for each. */
 void transfers_reap(void);

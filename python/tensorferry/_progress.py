@@ -36,20 +36,19 @@ class _Meter:
             if self.total and time.monotonic() >= self._due:
                 # The last byte is kept for when the work is whole, checked and synced.
                 self.show(min(self.finished + request._bytes_moved(), self.total - 1))
-            try:
-                size = request.wait(_INTERVAL_S)
-            except TimeoutError:
-                continue
-            self.finished += size
-            return size
+            if request._ends_within(_INTERVAL_S):
+                size = request.wait()
+                self.finished += size
+                return size
 
     def show(self, done: int) -> None:
         more, self._shown = done - self._shown, done
-        if callable(self._progress):
-            self._progress(done, self.total)
-        else:
-            self._progress.total = self.total
-            self._progress.update(more)
+        with reporting(None):  # What it reads or writes itself is no part of the work.
+            if callable(self._progress):
+                self._progress(done, self.total)
+            else:
+                self._progress.total = self.total
+                self._progress.update(more)
         self._due = time.monotonic() + _INTERVAL_S
 
 

@@ -148,3 +148,18 @@ def test_a_device_that_the_engine_cannot_reach_goes_through_torch(device, path, 
     targets.append(tensorferry.torch.load_file(path, device)["data"])
     assert all(each.device == device and torch.equal(each.cpu(), data) for each in targets)
     assert not untouched.cpu().any()
+
+
+def test_a_failed_copy_through_torch_is_never_silent(device, path, monkeypatch):
+    monkeypatch.setattr("tensorferry._torch_memory.engine_reaches", lambda device: False)
+    monkeypatch.setattr("tensorferry._torch_memory.Relay.deliver", lambda relay: 1 / 0)
+    # A subclass, so that the device is asked about even if it is the CPU.
+    target = torch.zeros(1, device=device).as_subclass(type("Subclass", (torch.Tensor,), {}))
+    path.write_bytes(bytes(4))
+    with pytest.raises(ZeroDivisionError):
+        ferry.read(path, target)
+    with pytest.raises(ZeroDivisionError), ferry.File(path) as file:
+        file.read(target)
+    with pytest.raises(ZeroDivisionError), ferry.Store(path.parent) as store:
+        store.put(0, bytes(4))
+        store.get(0, target)

@@ -104,7 +104,7 @@ def test_a_load_waits_for_the_saves_that_it_would_read(tmp_path, monkeypatch, na
     index = shard.with_name("a.safetensors.index.json")
     index.write_text('{"weight_map": {"a": "shard.safetensors"}}')
     (tmp_path / "link").symlink_to(shard)
-    monkeypatch.setattr(_async_save, "save_file", lambda *a: (time.sleep(0.1), write(*a)))
+    monkeypatch.setattr(_async_save, "save_file", lambda *a, **_: (time.sleep(0.1), write(*a)))
     async_save({"a": torch.tensor(1)}, shard)
     assert load_file(tmp_path / name) == {"a": 1}
 

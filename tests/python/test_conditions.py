@@ -16,6 +16,7 @@ import tempfile
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -268,17 +269,16 @@ def test_data_loader_workers_are_forked_under_load(tmp_path):
             do_everything(busy, len(editions))
             editions.append(None)
 
-    thread = threading.Thread(target=keep_saving)
-    thread.start()
     loader = torch.utils.data.DataLoader(
         Examples(tmp_path), None, num_workers=2, multiprocessing_context="fork", timeout=60
     )
+    saving = ThreadPoolExecutor().submit(keep_saving)
     try:
         for _ in range(4):
             assert list(loader) == [1] * len(KINDS)
     finally:
         stop.set()
-        thread.join()
+        saving.result()
     assert_all_hold(busy, len(editions) - 1)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 
 import pytest
 from support import MIB, require
@@ -95,9 +96,18 @@ def test_an_exception_from_it_stops_a_save_and_keeps_the_old_file(path):
 
 
 def test_work_inside_the_callback_is_not_counted(path, tmp_path):
+    ours.save_file({"a": torch.ones(1)}, tmp_path / "other")
+
     def note(done, total):
         assert total == SIZE
         ferry.write(tmp_path / "log", str(done).encode())
+        ferry.verify(tmp_path / "other")
 
     ferry.write(path, bytes(SIZE), progress=note)
     assert (tmp_path / "log").read_text() == str(SIZE)
+
+
+def test_a_dcp_writer_with_a_callback_can_be_pickled(path):
+    writer = pickle.loads(pickle.dumps(our_dcp.Writer(path, progress=lambda done, total: 1 / 0)))
+    dcp.save({"a": torch.ones(1)}, storage_writer=writer)
+    assert ferry.verify(path).items == 1

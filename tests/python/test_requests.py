@@ -125,3 +125,17 @@ def test_progress_moves_within_one_long_request(device, path):
     engine = ferry.Engine(backend="threads", threads=1, queue_depth=1, block_size="64K")
     ferry.write(path, ferry.empty(2 * MIB), engine=engine, progress=lambda done, _: heard.add(done))
     assert len(heard - {0, 2 * MIB - 1, 2 * MIB}) >= 1
+
+
+@in_new_process
+def test_progress_lets_a_watchdogs_timeout_through(device, path):
+    def give_up(*_):
+        device.stalled = False
+        raise TimeoutError("watchdog")
+
+    signal.signal(signal.SIGALRM, give_up)
+    device.stalled = True
+    with pytest.raises(TimeoutError, match="watchdog"):
+        ferry.write(
+            path, bytes(MIB), progress=lambda *_: signal.setitimer(signal.ITIMER_REAL, 0.03)
+        )

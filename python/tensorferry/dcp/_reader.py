@@ -38,6 +38,8 @@ _LONGEST_PLAIN_PICKLE = 4096
 class Reader(FileSystemReader):
     """Loads what Writer or FileSystemWriter saved, checking every chunk that is read whole."""
 
+    _progress: Progress = None
+
     def __init__(self, path: _Path, *, progress: Progress = None) -> None:
         super().__init__(local_folder(path))
         self._progress = progress

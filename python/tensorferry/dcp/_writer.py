@@ -55,6 +55,8 @@ class Writer(FileSystemWriter):
     `thread_count` and `per_thread_copy_ahead`, so they have no effect.
     """
 
+    _progress: Progress = None
+
     def __init__(
         self,
         path: _Path,
@@ -85,6 +87,10 @@ class Writer(FileSystemWriter):
         self._thread = _PerThread()
         self._progress = progress
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process could not reach this one's bar."""
+        return vars(self) | {"_progress": None}
+
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         super().reset(local_folder(checkpoint_id) if checkpoint_id else None)
 
@@ -109,21 +115,9 @@ class Writer(FileSystemWriter):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         name = dcp_folder.new_data_name(self.rank or 0)
-        results = []
-        may_reuse_memory = not _resolves_as_default(planner)
-        if plan.items:
-            with (
-                reporting(self._progress),
-                open_replacement(Path(self.path, name), durable=self.sync_files) as file,
-            ):
-                expect(lambda: _tensor_bytes(plan))
-                writer = ZipWriter(file)
-                for item in plan.items:
-                    place = _add(writer, name, planner.resolve_data(item))
-                    results.append(WriteResult(item.index, place.length, place))
-                    if may_reuse_memory:
-                        writer.release_sources()
-                writer.finish()
+        with reporting(self._progress):
+            expect(lambda: _tensor_bytes(plan))
+            results = self._write_file(name, plan, planner) if plan.items else []
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
         return done
@@ -134,6 +128,19 @@ class Writer(FileSystemWriter):
         metadata.storage_meta = self.storage_meta()
         save, self._thread.save = self._thread.save or self._begin(), None
         save.publish(pickle.dumps(metadata), self.sync_files)
+
+    def _write_file(self, name: str, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
+        results = []
+        may_reuse_memory = not _resolves_as_default(planner)
+        with open_replacement(Path(self.path, name), durable=self.sync_files) as file:
+            writer = ZipWriter(file)
+            for item in plan.items:
+                place = _add(writer, name, planner.resolve_data(item))
+                results.append(WriteResult(item.index, place.length, place))
+                if may_reuse_memory:
+                    writer.release_sources()
+            writer.finish()
+        return results
 
     def _begin(self) -> dcp_folder.Save:
         return dcp_folder.Save(Path(self.path), self._lone_rank())
