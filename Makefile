@@ -86,7 +86,11 @@ test-example: extras
 	build/extras/examples/roundtrip build/extras/roundtrip.bin
 	rm build/extras/roundtrip.bin
 
-test-python: package extras needs-test
+# The longest job. With its set-up as prerequisites, a parallel make would start it last.
+test-python: toolchain
+	scripts/python-packages test
+	scripts/install-package
+	scripts/cmake-build extras -DFERRY_EXTRAS=ON
 	scripts/system-packages fio bench mounts clang
 	$(VENV)/python -m pytest $(ARGS)
 

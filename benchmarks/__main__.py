@@ -11,15 +11,15 @@ RESULTS = disk.BUILD_DIRECTORY / "bench"
 CHART = disk.BUILD_DIRECTORY.parent / "docs/speed.svg"
 # A module and its arguments, or a program. Each is given the directory last.
 BENCHMARKS = {
-    "transfers": "-m benchmarks.transfers --json {results}/transfers.json --dir",
+    "transfers": "-m benchmarks.transfers --rounds 5 --json {results}/transfers.json --dir",
     "sizes": "-m benchmarks.sizes --dir",
     "rest": "-m benchmarks.rest --dir",
     "array": "{build}/extras/benchmarks/simulated_array",
     "checkpoints": "-m benchmarks.checkpoints --rows save-* load-* warm-* stall-* "
     "--json {results}/checkpoints.json --dir",
-    "small-checkpoints": "-m benchmarks.checkpoints --rows small-* --rounds 3 --dir",
+    "small-checkpoints": "-m benchmarks.checkpoints --rows small-* --rounds 2 --dir",
     "checkpoint-memory": "-m benchmarks.checkpoints --rows memory* --dir",
-    "optimizer": "-m benchmarks.optimizer --dir",
+    "optimizer": "-m benchmarks.optimizer --rounds 3 --dir",
     "store": "-m benchmarks.swap store --dir",
     "offload": "-m benchmarks.swap speed --dir",
     "deepspeed-ops": "-m benchmarks.deepspeed_ops --dir",

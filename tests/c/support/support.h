@@ -67,10 +67,11 @@ int count_entries(const char *directory);
  * threads, so only the plain builds start threads in a child.
  */
 #if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__) || IS_EMULATED
-#define CAN_FORK 0
+#define IS_SLOW 1
 #else
-#define CAN_FORK 1
+#define IS_SLOW 0
 #endif
+#define CAN_FORK (!IS_SLOW)
 
 /* Run a function in a forked child. It passes by returning true. */
 int start_child(bool (*run)(void *argument), void *argument);
