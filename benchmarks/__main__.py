@@ -11,7 +11,7 @@ RESULTS = disk.BUILD_DIRECTORY / "bench"
 CHART = disk.BUILD_DIRECTORY.parent / "docs/speed.svg"
 # A module and its arguments, or a program. Each is given the directory last.
 BENCHMARKS = {
-    "transfers": "-m benchmarks.transfers --rounds 5 --json {results}/transfers.json --dir",
+    "transfers": "-m benchmarks.transfers --json {results}/transfers.json --dir",
     "sizes": "-m benchmarks.sizes --dir",
     "rest": "-m benchmarks.rest --dir",
     "array": "{build}/extras/benchmarks/simulated_array",
@@ -27,7 +27,7 @@ BENCHMARKS = {
     "gpu-overlap": "-m tests.gpu.overlap",
     "gpu": "-m benchmarks.gpu --dir",
     "tuning": "-m benchmarks.tuning --dir",
-    "scale": "-m benchmarks.scale --dir",
+    "scale": "-m benchmarks.scale --rounds 5 --dir",
 }
 
 

@@ -1,30 +1,34 @@
 """The README's chart, from the samples that the benchmarks saved."""
 
 import json
-import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
 
+from benchmarks.harness import Sample, gb_per_s, speed_ratio
+
 OURS, THEIRS, INK = "#0b6e99", "#b0b7bf", "#24292f"
 
 
 class Row(NamedTuple):
-    """Speeds are in GB/s."""
+    """Speeds are in GB/s. The ratio pairs the turns of each round, as the tables do."""
 
     label: str
     peer: str
     ours: float
     theirs: float
     limit: float
+    ratio: float
 
 
 def _row(label: str, peer: str, result: dict[str, Any], *contenders: str) -> Row:
-    turns = (result["samples"][name] for name in (*contenders, "limit"))
-    seconds = (statistics.median(each["seconds"] for each in samples) for samples in turns)
-    return Row(label, peer, *(result["size"] / 1e9 / each for each in seconds))
+    ours, theirs, limit = (
+        [Sample(**each) for each in result["samples"][name]] for name in (*contenders, "limit")
+    )
+    speeds = [gb_per_s(turns, result["size"]).median for turns in (ours, theirs, limit)]
+    return Row(label, peer, speeds[0], speeds[1], speeds[2], speed_ratio(ours, theirs).median)
 
 
 def rows(folder: Path) -> list[Row]:
@@ -58,11 +62,11 @@ def draw(chosen: list[Row], path: Path) -> None:
         axes.barh(place - 0.2, row.ours, 0.38, color=OURS, label="tensorferry")
         axes.barh(place + 0.2, row.theirs, 0.38, color=THEIRS, label="what it replaces")
         axes.vlines(row.limit, place - 0.45, place + 0.45, INK, label="the drive's limit")
-        note = f"  {row.ours / row.theirs:.1f} \N{MULTIPLICATION SIGN} {row.peer}"
+        note = f"  {row.ratio:.1f} \N{MULTIPLICATION SIGN} {row.peer}"
         axes.text(max(row.ours, row.theirs, row.limit), place, note, va="center", color=INK)
     axes.set_yticks(range(len(chosen)), [row.label for row in chosen])
     axes.set_ylim(len(chosen) - 0.4, -0.6)
-    axes.set_xlim(0, 1.32 * max(max(row[2:]) for row in chosen))
+    axes.set_xlim(0, 1.32 * max(max(row.ours, row.theirs, row.limit) for row in chosen))
     axes.set_xlabel("GB/s")
     axes.spines[["top", "right"]].set_visible(False)
     handles, labels = axes.get_legend_handles_labels()

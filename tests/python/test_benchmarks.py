@@ -203,7 +203,7 @@ def test_make_bench_leaves_no_benchmark_out():
 
 def test_the_chart_shows_the_ratios_of_the_samples(tmp_path):
     def result(seconds):
-        return {"size": 10**9, "samples": {n: [{"seconds": s}] for n, s in seconds.items()}}
+        return {"size": 10**9, "samples": {n: [vars(Sample(s, 0))] for n, s in seconds.items()}}
 
     names = {"limit": 0.25}
     for kind, peers in [("tensor", "DeepNVMe"), ("buffer", "DeepNVMe"), ("dcp", "DCP")]:
@@ -214,6 +214,6 @@ def test_the_chart_shows_the_ratios_of_the_samples(tmp_path):
     for name in ("transfers", "checkpoints"):
         (tmp_path / f"{name}.json").write_text(json.dumps({"results": results}))
     rows = chart.rows(tmp_path)
-    assert rows[-2] == ("Save a torch zip, synced", "torch.save", 2, 1, 4)
+    assert rows[-2] == ("Save a torch zip, synced", "torch.save", 2, 1, 4, 2)
     chart.draw(rows, tmp_path / "chart.svg")
     assert (tmp_path / "chart.svg").read_text().count("3.0 \N{MULTIPLICATION SIGN} DeepNVMe") == 3

@@ -358,10 +358,8 @@ def test_on_a_faulty_device(device, path):
     assert caught.value.errno == errno.EFBIG
 
 
-def test_a_long_run_of_small_reads_keeps_its_order_with_writes_and_renames(tmp_path):
-    from tensorferry.deepspeed._async_io import aio_handle
-
-    handle, paths = aio_handle(), [tmp_path / str(number) for number in range(200)]
+def test_a_long_run_of_small_reads_keeps_its_order_with_writes_and_renames(handle, tmp_path):
+    paths = [tmp_path / str(number) for number in range(200)]
     for number, each in enumerate(paths):
         each.write_bytes(bytes([number]) * 100)
     found = torch.zeros(203, 100, dtype=torch.uint8)

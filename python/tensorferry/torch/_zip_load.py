@@ -26,7 +26,8 @@ from .._torch_memory import engine_reaches
 from ._tensors import empty_bytes
 
 _CPU = torch.device("cpu")
-_BATCH_BYTES = 32 << 20
+# Within one turn of the engine's, so that batches arrive in the order that the pickle needs them.
+_BATCH_BYTES = 24 << 20
 _BATCH_RECORDS = 1024
 _BATCHES_AHEAD = 4
 # Versions of torch that have it validate sparse tensors only when told.
@@ -89,7 +90,6 @@ def load_archive(
         options["weights_only"] = weights_only
     reader = _Reader(archive, map_location)
     try:
-        reader.read_ahead(0)
         module = pickle_module or torch._weights_only_unpickler
         return torch.serialization._load(reader, map_location, module, **options)  # type: ignore[no-untyped-call]
     except pickle.UnpicklingError as error:
@@ -114,15 +114,15 @@ class _Batch:
         self.tensors: list[Tensor] = []
         self.checksums: array[int] = new_checksums(2 * len(records))
 
-    def start(self, file: File, device_of: Callable[[Record], torch.device]) -> None:
-        offsets = [record.likely_offset for record in self.records]
-        ranges = [(at, record.size) for at, record in zip(offsets, self.records, strict=True)]
-        self.tensors = empty_bytes(ranges, device_of(self.records[0]))
+    def allocate(self, device: torch.device) -> None:
+        ranges = [(record.likely_offset, record.size) for record in self.records]
+        self.tensors = empty_bytes(ranges, device)
         self.headers = [bytearray(record.header_size) for record in self.records]
-        pairs: list[tuple[Any, int]] = [
-            *zip(self.tensors, offsets, strict=True),
-            *zip(self.headers, (record.header_offset for record in self.records), strict=True),
-        ]
+
+    def start(self, file: File) -> None:
+        pairs: list[tuple[Any, int]] = []
+        for record, tensor, header in zip(self.records, self.tensors, self.headers, strict=True):
+            pairs += (tensor, record.likely_offset), (header, record.header_offset)
         self.request = file._read_checksummed(pairs, self.checksums)
 
 
@@ -134,7 +134,7 @@ class _Reader:
         self._pickled = bytes(archive.read("data.pkl"))
         self._device_of = _device_chooser(self._pickled, map_location, archive.extent.label)
         self._batches = [_Batch(records) for records in self._group()]
-        self._ahead = len(self._batches) if _stays_in_place(map_location) else _BATCHES_AHEAD
+        self._ahead = _BATCHES_AHEAD * (4 if _stays_in_place(map_location) else 1)
         self._places = {
             record.name: (number, index)
             for number, batch in enumerate(self._batches)
@@ -168,10 +168,14 @@ class _Reader:
             raise archive.mismatch(record, zip_outline.tensor_names(self._pickled, key))
         return tensor if size == record.size else tensor[:size].clone()
 
-    def read_ahead(self, number: int) -> None:
-        for batch in self._batches[number : number + self._ahead + 1]:
-            if not batch.request:
-                batch.start(self._archive.extent.file, self._device_of)
+    def _read_ahead(self, number: int) -> None:
+        """Not before the first storage is wanted: torch's own small reads would queue behind it."""
+        due = [b for b in self._batches[number : number + self._ahead + 1] if not b.request]
+        # All the memory first: mapping any waits for the workers that are faulting pages in.
+        for batch in due:
+            batch.allocate(self._device_of(batch.records[0]))
+        for batch in due:
+            batch.start(self._archive.extent.file)
 
     def stop(self) -> None:
         """torch's loader keeps its reader in a cycle, so let go of the memory now."""
@@ -183,14 +187,14 @@ class _Reader:
         number, index = self._places.pop(record.name)
         batch = self._batches[number]
         if not batch.has_arrived:
-            self.read_ahead(number)
+            self._read_ahead(number)
             assert batch.request
             wait(batch.request)
             batch.has_arrived = True
         tensor, batch.tensors[index] = batch.tensors[index], _TAKEN
         if self._archive.data_offset(record, batch.headers[index]) != record.likely_offset:
             return tensor, self._read_now(record, tensor)
-        return tensor, batch.checksums[index]
+        return tensor, batch.checksums[2 * index]
 
     def _read_now(self, record: Record, into: Tensor) -> int:
         offset = self._archive.data_offset(record)
@@ -203,7 +207,7 @@ class _Reader:
         size = 0
         for record in sorted(wanted, key=lambda record: (len(record.name), record.name)):
             if group and (
-                size >= _BATCH_BYTES
+                size + record.size > _BATCH_BYTES
                 or len(group) == _BATCH_RECORDS
                 or self._device_of(record) != self._device_of(group[0])
             ):
