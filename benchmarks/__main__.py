@@ -27,7 +27,7 @@ BENCHMARKS = {
     "gpu-overlap": "-m tests.gpu.overlap",
     "gpu": "-m benchmarks.gpu --dir",
     "tuning": "-m benchmarks.tuning --dir",
-    "scale": "-m benchmarks.scale --rounds 5 --dir",
+    "scale": "-m benchmarks.scale --dir",
 }
 
 

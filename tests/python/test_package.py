@@ -26,7 +26,8 @@ def test_import_is_quiet_and_starts_nothing(path):
         tensorferry.write(sys.argv[1], b"round trip")
         assert tensorferry.read(sys.argv[1], bytearray(10)) == b"round trip"
         imported = {name.partition(".")[0] for name in set(sys.modules) - before[0]}
-        assert imported <= {"tensorferry", "atexit", "__future__", "contextvars", "_contextvars"}, imported
+        allowed = {"tensorferry", "atexit", "__future__", "contextvars", "_contextvars"}
+        assert imported <= allowed, imported
         """
     child = run_python(code, path, PYTHONWARNINGS="error")
     assert (child.returncode, child.stdout, child.stderr) == (0, "", "")
