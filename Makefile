@@ -53,11 +53,9 @@ $(C_TESTS): test-c-%: toolchain
 	scripts/system-packages c-test
 	scripts/c-tests $* $(options.$*)
 
-test-fuzz: package needs-fuzz
+test-fuzz: package
 	scripts/system-packages fuzz
-	FERRY_TARGET=fuzzers scripts/cmake-build fuzz -DFERRY_TESTS=ON -DFERRY_WERROR=ON \
-		-DCMAKE_C_COMPILER=clang-$(LLVM_VERSION) -DFERRY_SANITIZE=fuzzer-no-link,address,undefined
-	$(VENV)/python tests/fuzz/run.py $(FUZZ)
+	scripts/fuzz $(FUZZ)
 
 soak: package needs-test
 	scripts/system-packages c-test

@@ -264,8 +264,7 @@ static void await_news(ferry_worker *worker, int64_t timeout_ns)
             receive(worker, timeout_ns);
         return;
     }
-    /* A backend may use up a ring of the bell in silence, so a fruitless vigil ends the wait too.
-     */
+    /* A backend may silence the bell without saying so, so a fruitless vigil ends the wait. */
     const ferry_vigil vigil = ferry_vigil_begin(timeout_ns);
     while (!receive(worker, 0))
         if (!(worker->expects_news = ferry_vigil_goes_on(vigil)))

@@ -1,6 +1,8 @@
 /* Preloaded by the tests: makes the device under the "threads" backend stall, fail or lie. */
 #include <errno.h>
 #include <stdatomic.h>
+#include <stdbool.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -13,6 +15,7 @@ atomic_long device_most_bytes;     /* Longer transfers come up short. */
 atomic_long device_loses_writes;   /* Writes succeed without happening. */
 atomic_long device_garbles_a_read; /* The next read has a wrong bit. */
 atomic_long device_fsync_errno;
+atomic_long device_close_errno; /* For files that have no name yet. */
 
 /* Read by the test. */
 atomic_long device_held_transfers;
@@ -69,5 +72,16 @@ int fsync(int fd)
     if (!device_fsync_errno)
         return (int)syscall(SYS_fsync, fd);
     errno = (int)device_fsync_errno;
+    return -1;
+}
+
+int close(int fd)
+{
+    struct stat status;
+    const bool fails = device_close_errno && fstat(fd, &status) == 0 && status.st_nlink == 0;
+    const int rc = (int)syscall(SYS_close, fd);
+    if (!fails)
+        return rc;
+    errno = (int)device_close_errno;
     return -1;
 }

@@ -28,7 +28,7 @@ def peak_growth(call):
 def test_a_full_disk_leaves_the_old_file(path, device):
     save_file(state(1), path)
     old = path.read_bytes()
-    for fault, offset in [("errno", 2 * MIB), ("errno", 0), ("fsync_errno", 0)]:
+    for fault, offset in [("errno", 2 * MIB), ("errno", 0), ("fsync_errno", 0), ("close_errno", 0)]:
         device.bad_offset = offset
         setattr(device, fault, errno.ENOSPC)
         with pytest.raises(OSError) as caught:
