@@ -1,5 +1,6 @@
 """Measure one transfer of each size beside plain pread and pwrite doing the same job."""
 
+import functools
 import os
 import statistics
 import time
@@ -66,10 +67,9 @@ def measure(job: str, path: Path, size: int, rest_s: float) -> str:
     data = payload.huge_buffer(size)
     payload.fill(data)
     rounds = min(max(256 * MIB // size, 4), 100)
+    rest = functools.partial(time.sleep, rest_s) if rest_s else harness.nothing
     with contenders(job, path, data) as both:
-        samples = harness.interleave(
-            both, rounds=rounds, before_each=lambda: rest_s and time.sleep(rest_s)
-        )
+        samples = harness.interleave(both, rounds=rounds, before_each=rest)
     plain, ours = (statistics.median(s.seconds for s in samples[name]) for name in both)
     met = ours - plain <= max(ALLOWED_SHARE * plain, ALLOWED_SECONDS)
     return f"{ours * 1e6:,.0f} / {plain * 1e6:,.0f}{'' if met else ' MISSED'}"
