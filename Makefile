@@ -71,7 +71,7 @@ test-aarch64: toolchain
 	scripts/system-packages emulation
 	scripts/test-aarch64
 
-test-gpu: package extras needs-test
+test-gpu:
 	scripts/test-gpu $(ARGS)
 
 dist: needs-packages
