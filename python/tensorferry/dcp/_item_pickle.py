@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat.serialization import dtype_of_storage_class, rebuild_tensor
 from .._formats.zip_outline import Inert, Storage, outline
 
 
@@ -44,7 +45,7 @@ def row_major_pickle(dtype: torch.dtype, shape: torch.Size) -> bytes:
         def __reduce__(self) -> tuple[Any, ...]:
             hooks: OrderedDict[int, Any] = OrderedDict()
             arguments = (storage, 0, tuple(shape), tuple(strides), False, hooks, dtype)
-            return torch._utils._rebuild_tensor_v3, arguments
+            return rebuild_tensor, arguments
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, obj: object) -> object:
@@ -84,7 +85,7 @@ def stored_tensor(pickled: bytes) -> Stored | None:
 
 def _dtype_of_storage(storage: Storage) -> object:
     name = _torch_name(storage.arguments[1]) if len(storage.arguments) > 1 else ""
-    return torch.storage._storage_type_to_dtype_map().get(name)
+    return dtype_of_storage_class(name)
 
 
 def _torch_name(named: object) -> str:

@@ -16,6 +16,8 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
+from .._compat.dcp import is_transformed
+from .._compat.serialization import CAN_UNPICKLE
 from .._errors import FormatError
 from .._formats import dcp_folder
 from .._formats.dcp_items import Item, extents, read_bytes_item
@@ -65,7 +67,7 @@ class Reader(FileSystemReader):
         transformed = []
         for item in plan.items:
             place = self.storage_data[item.storage_index]
-            if place.transform_descriptors:  # Compressed, for one.
+            if is_transformed(place):
                 dcp_folder.data_path(Path(self.path), place.relative_path)
                 transformed.append(item)
             else:
@@ -128,7 +130,7 @@ def _load_tensor(filler: Filler, extent: Extent, item: ReadItem, planner: LoadPl
 
 def _load_whole(archive: Archive, plain: bool) -> Tensor:
     extent = archive.extent
-    if plain:
+    if plain and CAN_UNPICKLE:
         loaded = load_archive(archive, "cpu", None, {})
     else:
         check_records(archive)

@@ -14,17 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import (
-    CURRENT_DCP_VERSION,
-    FileSystemWriter,
-    SerializationFormat,
-    _StorageInfo,
-)
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from .._compat.dcp import SerializationFormat, assume_collectives, set_version, storage_info
+from .._compat.serialization import rebuild_tensor
 from .._formats import dcp_folder
 from .._formats.zip_writer import ZipWriter
 from .._native import crc32, open_replacement
@@ -78,6 +75,7 @@ class Writer(FileSystemWriter):
             )
         if _extensions:
             raise ValueError("_extensions are not supported: torch's FileSystemWriter takes them")
+        assume_collectives(self)
         super().__init__(
             local_folder(path),
             sync_files=sync_files,
@@ -123,7 +121,7 @@ class Writer(FileSystemWriter):
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        metadata.version = CURRENT_DCP_VERSION
+        set_version(metadata)
         metadata.storage_data = {each.index: each.storage_data for rank in results for each in rank}
         metadata.storage_meta = self.storage_meta()
         save, self._thread.save = self._thread.save or self._begin(), None
@@ -162,17 +160,18 @@ def _resolves_as_default(planner: SavePlanner) -> bool:
     )
 
 
-def _add(writer: ZipWriter, file_name: str, data: Tensor | io.BytesIO) -> _StorageInfo:
+def _add(writer: ZipWriter, file_name: str, data: Tensor | io.BytesIO) -> Any:
     if isinstance(data, io.BytesIO):
         value = data.getvalue()
-        place = _StorageInfo(file_name, *writer.add_bytes(value))
+        place = storage_info(file_name, *writer.add_bytes(value))
         setattr(place, dcp_folder.CRC_ATTRIBUTE, crc32(value))
         return place
 
     tensor = data.detach()
-    if is_dense(tensor):
+    if is_dense(tensor) and rebuild_tensor:
         pickled, contents = row_major_pickle(tensor.dtype, tensor.shape), [content_of(tensor)]
     else:
-        pickled, storages = pickle_apart(tensor.cpu(), pickle, 2)
+        # A view would take all of its storage along.
+        pickled, storages = pickle_apart(tensor.to("cpu", copy=is_dense(tensor)), pickle, 2)
         contents = [content_of(storage) for storage in storages]
-    return _StorageInfo(file_name, *writer.add_archive(records(pickled, contents)))
+    return storage_info(file_name, *writer.add_archive(records(pickled, contents)))

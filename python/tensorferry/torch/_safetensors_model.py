@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.nn import Module
 
+from .._compat.modules import may_customize_loading
 from .._formats.safetensors_open import check_backend
 from .._formats.shards import open_each
 from .._progress import reporting, skip
@@ -130,11 +131,8 @@ def _check(filename: _Path) -> set[str]:
 
 def _loads_plainly(model: Module) -> bool:
     """Whether no hook or override could want the old values, or send the new ones elsewhere."""
-    return type(model).load_state_dict is Module.load_state_dict and all(
-        not module._load_state_dict_pre_hooks
-        and not module._state_dict_hooks
-        and type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules.")
-        for module in model.modules()
+    return type(model).load_state_dict is Module.load_state_dict and not any(
+        map(may_customize_loading, model.modules())
     )
 
 

@@ -9,6 +9,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
+from .._compat.serialization import is_skipping_data, maps_by_default
 from .._native import File, open_replacement
 from .._progress import expect, reporting
 from .._writer import Writer
@@ -53,7 +54,7 @@ def save(
         if not _use_new_zipfile_serialization:
             with Writer(f, durable=durable) as out:
                 torch.save(obj, out, *options)  # type: ignore[arg-type]
-        elif torch.serialization._serialization_tls.skip_data:
+        elif is_skipping_data():
             torch.save(obj, os.fsdecode(f), *options)
         else:
             with open_replacement(f, durable=durable) as file:
@@ -91,11 +92,9 @@ def load(
 
 
 def _wants_owned_data(map_location: MapLocation, mmap: bool | None) -> bool:
-    from torch.utils.serialization import config
-
     return not (
-        (config.load.mmap if mmap is None else mmap)
+        (maps_by_default() if mmap is None else mmap)
         or str(map_location).partition(":")[0] == "meta"
-        or torch.serialization._serialization_tls.skip_data
-        or torch._guards.detect_fake_mode(None)
+        or type(torch.empty(0, device="cpu")) is not torch.Tensor  # Under FakeTensorMode.
+        or is_skipping_data()
     )

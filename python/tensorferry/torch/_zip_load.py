@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import pickle
 import sys
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.serialization import CAN_UNPICKLE, unpickle
 from .._errors import FormatError
 from .._formats import zip_outline
 from .._formats.batch import new_checksums, read_checksummed
@@ -30,8 +30,6 @@ _CPU = torch.device("cpu")
 _BATCH_BYTES = 24 << 20
 _BATCH_RECORDS = 1024
 _BATCHES_AHEAD = 4
-# Versions of torch that have it validate sparse tensors only when told.
-_TAKES_WEIGHTS_ONLY = "weights_only" in inspect.signature(torch.serialization._load).parameters
 
 
 def open_archive(file: File, path: str) -> Archive | None:
@@ -45,7 +43,7 @@ def open_archive(file: File, path: str) -> Archive | None:
     if "constants.pkl" in archive.records:  # TorchScript
         return None
     archive.record("data.pkl")
-    if is_plain(archive):
+    if CAN_UNPICKLE and is_plain(archive):
         return archive
     check_records(archive)  # torch would not.
     return None
@@ -84,16 +82,12 @@ def load_archive(
     archive: Archive, map_location: Any, pickle_module: Any, pickle_load_args: dict[str, Any]
 ) -> Any:
     """Load a plain archive. With no pickle_module, only weights are allowed."""
-    weights_only = pickle_module is None
-    options: dict[str, Any] = {"encoding": "utf-8", **pickle_load_args}
-    if _TAKES_WEIGHTS_ONLY:
-        options["weights_only"] = weights_only
+    options = {"encoding": "utf-8", **pickle_load_args}
     reader = _Reader(archive, map_location)
     try:
-        module = pickle_module or torch._weights_only_unpickler
-        return torch.serialization._load(reader, map_location, module, **options)  # type: ignore[no-untyped-call]
+        return unpickle(reader, map_location, pickle_module, options)
     except pickle.UnpicklingError as error:
-        if not weights_only:
+        if pickle_module is not None:
             raise
         raise pickle.UnpicklingError(
             f"Weights only load failed for {archive.extent.label}. If you trust the file to run "

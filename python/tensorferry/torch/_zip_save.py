@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.storage import TypedStorage
 
+from .._compat.serialization import storage_identity, unwrap_storage
 from .._formats.zip_writer import LARGE, Content, ZipWriter
 from .._native import File
 from .._torch_memory import engine_reaches, locate
@@ -30,12 +31,12 @@ class _StorageTable:
 
     def persistent_id(self, obj: TypedStorage | UntypedStorage) -> tuple[object, ...]:
         if isinstance(obj, TypedStorage):
-            storage, dtype = obj._untyped_storage, obj.dtype
-            kind = getattr(torch, obj._pickle_storage_type())  # type: ignore[no-untyped-call]
+            (storage, kind), dtype = unwrap_storage(obj), obj.dtype
             length = storage.nbytes() // dtype.itemsize
         else:
             storage, dtype, kind, length = obj, torch.uint8, UntypedStorage, obj.nbytes()
-        key, first_dtype = self._known.setdefault(storage._cdata, (str(len(self._known)), dtype))
+        identity = storage_identity(storage)
+        key, first_dtype = self._known.setdefault(identity, (str(len(self._known)), dtype))
         if len(self._known) > len(self.storages):
             self.storages.append(storage)
         elif dtype != first_dtype and length:

@@ -1,0 +1,15 @@
+"""The insides of torch.nn.Module."""
+
+from torch.nn import Module
+
+
+def may_customize_loading(module: Module) -> bool:
+    """Whether it has state dict hooks or a loader of its own. True if that can't be told."""
+    try:
+        return bool(
+            module._load_state_dict_pre_hooks
+            or module._state_dict_hooks
+            or not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules.")
+        )
+    except AttributeError:
+        return True
