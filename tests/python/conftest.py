@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from fork_server import start as start_fork_server
+from mounts import needs_mounts
 from support import BACKENDS, missing
 
 import tensorferry as ferry
@@ -54,6 +55,11 @@ def backend(request):
 def engine(backend):
     with ferry.Engine(backend=backend) as engine:
         yield engine
+
+
+@pytest.fixture
+def may_mount():
+    needs_mounts("mkfs.ext4", "bindfs")
 
 
 def _compile(name, tmp_path_factory):

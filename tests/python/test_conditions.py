@@ -1,16 +1,13 @@
 """Every kind of work under the conditions that real machines impose. Each test is a process."""
 
 import contextlib
-import ctypes
 import errno
 import gc
 import logging
 import os
 import random
 import resource
-import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -22,14 +19,13 @@ from pathlib import Path
 import pytest
 from fork_server import in_forked_process
 from kills import kill_while_saving
+from mounts import formatted, mounted, needs_root
 from saves import KINDS, NBYTES, assert_tidy, do_everything, patch_and_swap, torch
 from support import (
     MIB,
     count_descriptors,
     deny_io_uring,
-    eventually,
     fork,
-    missing,
     noise,
     run_python,
 )
@@ -38,39 +34,6 @@ import tensorferry as ferry
 from tensorferry._native import default_engine
 
 NOBODY = 65534
-NEW_MOUNT_NAMESPACE = 0x20000
-
-
-def needs_root(*programs):
-    if os.geteuid() != 0:
-        missing("root")
-    for program in programs:
-        if not shutil.which(program):
-            missing(program)
-
-
-@pytest.fixture
-def may_mount():
-    needs_root("mount", "mkfs.ext4", "bindfs")
-    if subprocess.run(["unshare", "--mount", "true"]).returncode:
-        missing("the right to mount")
-
-
-@contextlib.contextmanager
-def mounted(folder, *arguments):
-    """Only this process sees the mount, and so it can't outlive the test."""
-    assert ctypes.CDLL(None).unshare(NEW_MOUNT_NAMESPACE) == 0
-    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
-    folder.mkdir()
-    with subprocess.Popen([*arguments, folder]) as mounter:
-        try:
-            eventually(lambda: mounter.poll() or os.path.ismount(folder))
-            assert os.path.ismount(folder)
-            yield folder
-        finally:
-            gc.collect()
-            if subprocess.run(["umount", folder]).returncode:
-                mounter.kill()
 
 
 def assert_each_is_refused(folder, error, edition):
@@ -95,13 +58,8 @@ def assert_all_hold(folder, edition):
 @in_forked_process
 def test_a_full_disk(tmp_path, file_system):
     warnings.filterwarnings("ignore", ".*memory")
-    command = ["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs"]
-    if file_system == "ext4":
-        subprocess.run(
-            ["mkfs.ext4", "-q", tmp_path / "image", "32M"], check=True, stdout=subprocess.DEVNULL
-        )
-        command = ["mount", "-o", "loop", tmp_path / "image"]
-    with mounted(tmp_path / "mount", *command) as folder:
+    in_memory = mounted(tmp_path / "mount", "mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs")
+    with in_memory if file_system == "tmpfs" else formatted(tmp_path, file_system, 32) as folder:
         do_everything(folder, 1)
         gc.collect()
         with tempfile.TemporaryFile(dir=folder, buffering=0) as ballast:
