@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
+from .._compat.optim import unscales_in_step
 from .._progress import reporting
 from ._adamw_bounce import gather
 from ._adamw_disk import (
@@ -42,6 +43,7 @@ _Addresses = dict[int, tuple[Any, str]]
 _NOT_IN_A_GRAPH = "a step that swaps can be neither capturable nor differentiable"
 
 
+@unscales_in_step
 class AdamW(torch.optim.AdamW):
     """torch.optim.AdamW, with its float32 state in `swap_dir`: one directory or several.
 
@@ -49,9 +51,6 @@ class AdamW(torch.optim.AdamW):
     bfloat16 and float16 parameters get float32 master weights, on disk too.
     `foreach` and `fused` are accepted and change nothing.
     """
-
-    # Makes GradScaler set `grad_scale` and `found_inf`, and leave the unscaling to the step.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .._compat.tensors import distribute_own_copy
 from ._offload_shelf import Sharding
 from ._swapping import is_sharded, local_shard
 
@@ -16,9 +17,7 @@ def shard_for(param: Any, tensor: Any) -> Tensor:
         elif tensor.placements != param.placements:
             tensor = tensor.redistribute(placements=param.placements)
     elif is_sharded(param) and tensor.shape == param.shape != local_shard(param).shape:
-        from torch.distributed.tensor import distribute_tensor
-
-        tensor = distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)
+        tensor = distribute_own_copy(tensor, param.device_mesh, param.placements)
     return local_shard(tensor)
 
 

@@ -6,15 +6,16 @@ import functools
 import math
 import os
 import threading
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._compat.optim import hand_over_hooks, is_asked_to_keep_dtypes, keeping_dtypes
 from .._native import Engine, Store
 from .._progress import reporting
 from ._offload_conveyor import Batch, Conveyor, Item
@@ -24,7 +25,6 @@ from ._offload_loading import (
     Incoming,
     describe_shardings,
     file_key,
-    is_asked_to_keep_dtypes,
     params_by_index,
     plan_loading,
     read_sources,
@@ -41,9 +41,6 @@ if TYPE_CHECKING:
 
 # Until a parameter has state, it is assumed to get this much: three float32 tensors.
 _GUESSED_BYTES_PER_ELEMENT = 12
-
-# Without this, which older releases lack, torch casts a state's scalars to the parameter's dtype.
-_keeping_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)
 
 
 def offload(
@@ -93,13 +90,7 @@ class Offloaded(Optimizer):
         # Nothing above has changed the optimizer, so it is still usable after a refusal.
         optimizer.state.update(on_disk)
         self._share()
-        self._patch_step_function()
-        for name, hooks in list(vars(optimizer).items()):
-            if name.startswith("_optimizer_") and name.endswith("_hooks"):
-                setattr(self, name, hooks)
-        # Step hooks are to run once a step, not once a batch.
-        optimizer._optimizer_step_pre_hooks = OrderedDict()
-        optimizer._optimizer_step_post_hooks = OrderedDict()
+        hand_over_hooks(optimizer, self)  # Step hooks are to run once a step, not once a batch.
         self._piecewise = Piecewise(optimizer)
 
     def _share(self) -> None:
@@ -166,6 +157,7 @@ class Offloaded(Optimizer):
                 self.param_groups.pop()
                 raise
 
+    @Optimizer.profile_hook_step  # Runs the step hooks.
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return the closure's result.
 
@@ -284,7 +276,7 @@ class Offloaded(Optimizer):
             if is_adamws:
                 for state in file.state_dict["state"].values():
                     state.pop("master_weight", None)
-            with _keeping_dtypes(keep_dtypes or not is_adamws):
+            with keeping_dtypes(keep_dtypes or not is_adamws):
                 self._load(file.state_dict, file, keep_dtypes)
 
     def _load(

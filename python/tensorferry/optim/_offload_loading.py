@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._compat.tensors import distribute_own_copy
 from .._errors import FormatError
 from .._native import empty
 from ..torch._tensors import tensor_over
@@ -23,12 +23,6 @@ from ._swapping import is_sharded, local_shard
 SHARDINGS = "shardings"
 # Beside it too, but not in AdamW's files: the dtype that each parameter had.
 PARAM_DTYPES = "param_dtypes"
-
-
-def is_asked_to_keep_dtypes() -> bool:
-    """Whether the caller is within torch.optim.preserve_state_dtype_on_load()."""
-    choice = getattr(sys.modules[Optimizer.__module__], "_preserve_state_dtype_on_load", None)
-    return choice is not None and bool(choice.get())
 
 
 def file_key(route: Route) -> Hashable:
@@ -169,10 +163,7 @@ def read_sources(batch: Iterable[Incoming], file: StateReader | None) -> dict[An
                 shard = _empty(saved)
                 reads.append((incoming.position, file_key(route), shard, 0))
             elif sharding and not is_sharded(saved):
-                from torch.distributed.tensor import distribute_tensor
-
-                mesh, placements = sharding.mesh, sharding.placements
-                shard = local_shard(distribute_tensor(saved, mesh, placements, src_data_rank=None))
+                shard = local_shard(distribute_own_copy(saved, sharding.mesh, sharding.placements))
             else:
                 shard = local_shard(saved)
             shards[incoming.position, route] = shard

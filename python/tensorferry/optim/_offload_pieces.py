@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._compat.optim import step_pre_hooks
+
 Group = dict[str, Any]
 
 _MEMBERS = ("params", "param_names")
@@ -42,7 +44,7 @@ def check_per_parameter(optimizer: Optimizer) -> None:
             raise refusal(optimizer, _REFUSED[kind.__name__])
         if kind.__module__.startswith(f"{__package__}."):
             raise refusal(optimizer, "its state is on disk already")
-    if any(isinstance(hook, _Guard) for hook in optimizer._optimizer_step_pre_hooks.values()):
+    if any(isinstance(hook, _Guard) for hook in step_pre_hooks(optimizer)):
         raise refusal(optimizer, "its state is on disk already")
     try:
         inspect.signature(type(optimizer).step).bind(optimizer)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat.tensors import dtensor_around
 from .._native import Request, Store, empty
 from ._swapping import is_sharded, local_shard
 
@@ -73,13 +74,7 @@ class Sharding(NamedTuple):
         return Sharding(tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())
 
     def around(self, shard: Tensor) -> Tensor:
-        """The shard stays where it is. DTensor.from_local would move it to the mesh's device."""
-        from torch.distributed.tensor import DTensor
-        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
-        meta = TensorMeta(self.shape, self.stride, shard.dtype)
-        spec = DTensorSpec(self.mesh, self.placements, tensor_meta=meta)
-        return DTensor(shard, spec, requires_grad=False)
+        return dtensor_around(shard, self.mesh, self.placements, self.shape, self.stride)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from .._compat.tensors import sparse_parts
 from .._errors import FormatError
 from .._formats.safetensors_reader import SafetensorsReader
 from .._formats.safetensors_writer import SafetensorsWriter
@@ -76,7 +77,7 @@ class StateWriter:
         if isinstance(value, numbers.Real):
             return float(value) if math.isfinite(value) else {"float": str(float(value))}
         if isinstance(value, Tensor) and value.is_sparse:
-            parts = [value._indices(), value._values(), list(value.shape)]
+            parts = [*sparse_parts(value), list(value.shape)]
             return {"sparse": self._encode(parts, route)}
         if isinstance(value, Tensor | OnDisk):
             return self._add_tensor(value, route)

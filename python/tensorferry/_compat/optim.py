@@ -1,0 +1,68 @@
+"""The insides of torch.optim."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from .lookup import find
+
+_Class = TypeVar("_Class", bound=type)
+
+_preserve_dtypes = find("torch.optim", "preserve_state_dtype_on_load")
+_dtype_choice = find("torch.optim.optimizer", "_preserve_state_dtype_on_load")
+_REGISTERS = [name for name in vars(Optimizer) if name.startswith("register_") and "hook" in name]
+
+
+def unscales_in_step(kind: _Class) -> _Class:
+    """Make GradScaler set `grad_scale` and `found_inf`, and leave the unscaling to the step."""
+    kind._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+    return kind
+
+
+def keeping_dtypes(keep: bool) -> AbstractContextManager[object]:
+    """In a release that can't be told to, loading casts state to its parameter's dtype."""
+    return _preserve_dtypes(keep) if _preserve_dtypes else nullcontext()
+
+
+def is_asked_to_keep_dtypes() -> bool:
+    """Whether the caller is within torch.optim.preserve_state_dtype_on_load()."""
+    if not _preserve_dtypes:
+        return False
+    if _dtype_choice is not None:
+        return bool(_dtype_choice.get())
+    param = torch.zeros(1, dtype=torch.float32, device="cpu")
+    trial = torch.optim.SGD([param])
+    saved = trial.state_dict() | {"state": {0: {"momentum_buffer": param.double()}}}
+    with warnings.catch_warnings(action="ignore"):  # torch warns when it casts.
+        trial.load_state_dict(saved)
+    return trial.state[param]["momentum_buffer"].dtype is torch.float64
+
+
+def step_pre_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    return list(vars(optimizer)[_table_of(optimizer, "register_step_pre_hook")].values())
+
+
+def hand_over_hooks(optimizer: Optimizer, wrapper: Optimizer) -> None:
+    """Step hooks move to the wrapper, and the two share the others. Handles stay good."""
+    for register in _REGISTERS:
+        name = _table_of(optimizer, register)
+        table = vars(wrapper)[name] = vars(optimizer)[name]
+        if register.startswith("register_step_"):
+            vars(optimizer)[name] = type(table)()
+
+
+def _table_of(optimizer: Optimizer, register: str) -> str:
+    """The attribute in which a method such as register_step_pre_hook keeps its hooks."""
+
+    def marker(*_: object) -> None:
+        pass
+
+    with getattr(Optimizer, register)(optimizer, marker) as handle:
+        tables = ((name, each) for name, each in vars(optimizer).items() if isinstance(each, dict))
+        return next(name for name, table in tables if table.get(handle.id) is marker)
