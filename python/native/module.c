@@ -9,6 +9,7 @@
 #include "engine.h"
 #include "file.h"
 #include "gpu.h"
+#include "guard.h"
 #include "mailbox.h"
 #include "plot.h"
 #include "request.h"
@@ -56,6 +57,7 @@ PyMODINIT_FUNC PyInit__native(void)
                                                engine_add_to_module,
                                                file_add_to_module,
                                                gpu_add_to_module,
+                                               guard_add_to_module,
                                                mailbox_add_to_module,
                                                plot_add_to_module,
                                                request_add_to_module,

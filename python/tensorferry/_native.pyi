@@ -1,5 +1,5 @@
 from array import array
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from os import PathLike
 from typing import (
     Any,
@@ -233,3 +233,11 @@ class AdamW:
     def chunk_elements(self) -> int: ...
     @staticmethod
     def kernel() -> str: ...
+
+_Action: TypeAlias = Callable[[], object]
+
+@final
+class Guard:
+    def __new__(cls, *pairs: tuple[_Action, _Action], then: _Action | None = None) -> Self: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...

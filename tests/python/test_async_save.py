@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import mmap
 import os
 import random
 import signal
@@ -229,3 +230,12 @@ def test_on_a_faulty_device(path, device):
     check_order_and_bound(path, device)
     check_a_full_disk(path, device)
     ferry.verify(path.with_name("folder"))
+
+
+def test_a_python_that_lacks_the_names_of_madvises_options(path, monkeypatch):
+    for name in dir(mmap):
+        if name.startswith("MADV_"):
+            monkeypatch.delattr(mmap, name)
+    monkeypatch.setattr(_async_save, "_idle", [])
+    async_save(torch.ones(3), path).result()
+    assert load(path).tolist() == [1, 1, 1]

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 _ALIGNMENT = 64
 _COPIED_AT_ONCE = 1 << 30  # Ctrl-C is heard in between.
+# Linux's numbers. A Python that was built against old headers, as conda-forge's is, lacks names.
+_MADV_FREE, _MADV_HUGEPAGE = 8, 14
 # Memory from earlier snapshots. Fresh pages would cost several times the copy itself.
 _idle: list[mmap.mmap] = []
 
@@ -65,7 +67,7 @@ def async_save(
     if metadata is not None and not is_safetensors:
         raise ValueError("only a .safetensors file holds metadata")
 
-    with queue.room():
+    def snapshot() -> Callable[[], None]:
         if is_safetensors:
             sources, write = _as_safetensors(obj, target, metadata, progress)
         else:
@@ -78,7 +80,9 @@ def async_save(
             finally:
                 _release(memory)
 
-        return queue.start(target, write_and_release)
+        return write_and_release
+
+    return queue.submit(target, snapshot)
 
 
 _Plan = tuple[list[Tensor], Callable[[list[Tensor]], None]]
@@ -152,12 +156,12 @@ def _acquire(size: int) -> mmap.mmap:
         except OSError as error:
             raise MemoryError(f"no memory for a snapshot of {size:,} bytes") from error
         with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(_MADV_HUGEPAGE)
     return memory
 
 
 def _release(memory: mmap.mmap) -> None:
     """Keep the pages, but let the kernel take them if it runs short."""
     with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_FREE)
+        memory.madvise(_MADV_FREE)
     _idle.append(memory)

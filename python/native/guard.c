@@ -1,0 +1,118 @@
+#include "guard.h"
+
+#include "errors.h"
+#include "types.h"
+
+typedef struct guard_object {
+    PyObject base;
+    PyObject *pairs; /* A tuple of (begin, end). */
+    PyObject *then;
+    Py_ssize_t begun;
+} guard_object;
+
+static PyObject *guard_new(PyTypeObject *type, PyObject *pairs, PyObject *keywords)
+{
+    static char *names[] = {"then", NULL};
+    PyObject *then = Py_None, *nothing = PyTuple_New(0);
+    const int parsed =
+        nothing && PyArg_ParseTupleAndKeywords(nothing, keywords, "|$O:Guard", names, &then);
+    Py_XDECREF(nothing);
+    if (!parsed)
+        return NULL;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(pairs); i++) {
+        PyObject *pair = PyTuple_GetItem(pairs, i);
+        if (!PyTuple_Check(pair) || PyTuple_Size(pair) != 2)
+            return raise_wrong_type("expected a pair of functions", pair);
+    }
+    guard_object *self = (guard_object *)PyType_GenericAlloc(type, 0);
+    if (!self)
+        return NULL;
+    self->pairs = Py_NewRef(pairs);
+    self->then = Py_NewRef(then);
+    return &self->base;
+}
+
+static int call(PyObject *function)
+{
+    PyObject *result = PyObject_CallNoArgs(function);
+    const int rc = result ? 0 : -1;
+    Py_XDECREF(result);
+    return rc;
+}
+
+/* Gives -1 if an exception is set: that of the last end to fail, or else the caller's own. */
+static int end_all(guard_object *self)
+{
+    saved_error last = save_error();
+    while (self->begun > 0) {
+        if (call(PyTuple_GetItem(PyTuple_GetItem(self->pairs, --self->begun), 1)) < 0) {
+            const saved_error earlier = last;
+            last = save_error();
+            discard_error(earlier);
+        }
+    }
+    restore_error(last);
+    return last.type ? -1 : 0;
+}
+
+static PyObject *guard_enter(guard_object *self, PyObject *Py_UNUSED(args))
+{
+    for (; self->begun < PyTuple_Size(self->pairs); self->begun++) {
+        if (call(PyTuple_GetItem(PyTuple_GetItem(self->pairs, self->begun), 0)) < 0) {
+            end_all(self);
+            return NULL;
+        }
+    }
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *guard_exit(guard_object *self, PyObject *args)
+{
+    PyObject *type, *value, *traceback;
+    if (!PyArg_UnpackTuple(args, "__exit__", 3, 3, &type, &value, &traceback) ||
+        end_all(self) < 0 || (type == Py_None && self->then != Py_None && call(self->then) < 0))
+        return NULL;
+    return Py_NewRef(Py_None);
+}
+
+/* An exception can come between a block's last line and __exit__. Unwinding then gets here. */
+static void guard_dealloc(guard_object *self)
+{
+    saved_error pending = save_error();
+    if (end_all(self) < 0)
+        PyErr_WriteUnraisable(NULL);
+    Py_DECREF(self->pairs);
+    Py_DECREF(self->then);
+    restore_error(pending);
+    free_instance(&self->base);
+}
+
+static PyMethodDef guard_methods[] = {
+    {"__enter__", (PyCFunction)guard_enter, METH_NOARGS, NULL},
+    {"__exit__", (PyCFunction)guard_exit, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyType_Slot guard_slots[] = {
+    {Py_tp_doc, "Guard(*pairs, then=None)\n--\n\n"
+                "Calls each pair's begin() before a with block, and its end() after, in reverse.\n"
+                "If the block raised nothing, then() follows.\n\n"
+                "Python code can be interrupted anywhere, so the pairs must be written in C,\n"
+                "and only the with statement may refer to the guard."},
+    {Py_tp_new, guard_new},
+    {Py_tp_dealloc, guard_dealloc},
+    {Py_tp_methods, guard_methods},
+    {0},
+};
+
+static PyType_Spec guard_spec = {
+    .name = "tensorferry._native.Guard",
+    .basicsize = sizeof(guard_object),
+    .flags = FINAL_TYPE,
+    .slots = guard_slots,
+};
+
+int guard_add_to_module(PyObject *module)
+{
+    return add_type(module, &guard_spec) ? 0 : -1;
+}
