@@ -201,6 +201,7 @@ void ferry_file_inherit(ferry_file *file)
     ferry_file_forget_failures(file);
     ferry_list_init(&file->claims);
     ferry_order_reset(file);
+    file->size_queries = 0;
     file->is_syncing = false;
 
     if (file->state == FERRY_FILE_CLOSING) {

@@ -50,6 +50,7 @@ struct ferry_file {
     ferry_link unreported;  /* Failed writes, each holding a reference. */
     int ruin;               /* A failure that nothing can make good, and its details. */
     ferry_error *ruin_error;
+    unsigned size_queries; /* Calls that are using the descriptor outside the lock. */
     bool is_syncing;
     bool name_needs_sync;
 

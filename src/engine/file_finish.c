@@ -33,6 +33,12 @@ static void await_sync(ferry_file *file)
         pthread_cond_wait(&file->engine->file_changed, &file->engine->lock);
 }
 
+static void await_descriptor(ferry_file *file)
+{
+    while (file->is_syncing || file->size_queries)
+        pthread_cond_wait(&file->engine->file_changed, &file->engine->lock);
+}
+
 /* Returns the first failure that has to be reported; the others count as reported with it. */
 static int take_failure(ferry_file *file)
 {
@@ -55,7 +61,7 @@ static bool begin_closing(ferry_file *file)
         return false;
     file->state = FERRY_FILE_CLOSING;
     drain(file, NULL);
-    await_sync(file);
+    await_descriptor(file);
     return true;
 }
 
@@ -74,10 +80,16 @@ int ferry_file_size(ferry_file *file, uint64_t *size)
         return file ? ferry_reject(-EINVAL, file->path, "size is NULL") : reject_null();
     pthread_mutex_lock(&file->engine->lock);
     int rc = ferry_file_require_open(file);
-    if (rc == 0 && file->is_private)
+    if (rc == 0 && file->is_private) {
         *size = file->known_size;
-    else if (rc == 0)
+    } else if (rc == 0) {
+        file->size_queries++;
+        pthread_mutex_unlock(&file->engine->lock);
         rc = ferry_fd_size(file->fd, file->path, size);
+        pthread_mutex_lock(&file->engine->lock);
+        if (--file->size_queries == 0 && file->state == FERRY_FILE_CLOSING)
+            pthread_cond_broadcast(&file->engine->file_changed);
+    }
     pthread_mutex_unlock(&file->engine->lock);
     return rc;
 }
@@ -188,7 +200,7 @@ void ferry_file_abort(ferry_file *file)
     pthread_mutex_lock(&file->engine->lock);
     drain(file, NULL);
     if (is_ours) {
-        await_sync(file);
+        await_descriptor(file);
         ferry_file_forget_failures(file);
         end_closing(file);
     }

@@ -128,7 +128,7 @@ void ferry_group_start(ferry_request *request, int status)
         pthread_mutex_lock(&request->engine->lock);
         fail(request, status);
         cancel_parts(request, &finished);
-        ferry_schedule_unlock(request->engine);
+        pthread_mutex_unlock(&request->engine->lock);
         ferry_requests_announce(&finished);
     }
     request->references += (unsigned)group->count;
@@ -160,7 +160,7 @@ bool ferry_group_cancel(ferry_request *request)
         if (culprit && culprit != request)
             fail(request, ferry_error_restore(culprit->error, culprit->status));
     }
-    ferry_schedule_unlock(request->engine);
+    pthread_mutex_unlock(&request->engine->lock);
     ferry_requests_announce(&finished);
     return was_running && request->status == -ECANCELED;
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "engine/callbacks.h"
 #include "engine/file.h"
 #include "engine/group.h"
 #include "engine/schedule.h"
@@ -55,10 +56,10 @@ bool ferry_request_cancel(ferry_request *request)
     bool was_running = request->phase != FERRY_FINISHED;
     if (was_running) {
         ferry_schedule_cancel(request, &finished);
-        if (request->jobs)
-            ferry_schedule_alert_workers(request->engine);
+        /* Before unlocking: a request does not keep the workers, and they may be gone by then. */
+        ferry_schedule_alert_workers(request->engine);
     }
-    ferry_schedule_unlock(request->engine);
+    pthread_mutex_unlock(&request->engine->lock);
     ferry_requests_announce(&finished);
     return was_running && request->status == -ECANCELED;
 }
@@ -87,9 +88,7 @@ void ferry_requests_announce(ferry_link *finished)
         ferry_request *request = FERRY_OWNER(link, ferry_request, in_lane);
         if (request->has_sleepers)
             ferry_latch_wake(&request->done);
-        if (request->callback)
-            request->callback(request->callback_context);
-        ferry_request_free(request);
+        ferry_callbacks_run(request);
     }
     ferry_list_init(finished);
 }

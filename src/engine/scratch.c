@@ -69,7 +69,7 @@ int ferry_scratch_allocate(ferry_file *file, uint64_t offset, uint64_t size)
     if (end > ferry_file_size_limit()) {
         rc = -EFBIG;
     } else if (offset < file->allocated) {
-        rc = FERRY_SYSCALL(fallocate(file->fd, 0, (off_t)offset, (off_t)size));
+        rc = ferry_fd_allocate(file->fd, offset, size);
         if (rc < 0)
             (void)ferry_scratch_punch(file, offset, size);
     } else {

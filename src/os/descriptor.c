@@ -61,15 +61,21 @@ int ferry_fd_resize(int fd, const char *path, uint64_t size)
     return rc < 0 ? ferry_fail_at(rc, path, size, "cannot set the size to %" PRIu64, size) : 0;
 }
 
+int ferry_fd_allocate(int fd, uint64_t offset, uint64_t size)
+{
+    int rc = FERRY_SYSCALL(fallocate(fd, FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size));
+    /* There the writes take their own space. Some, like ext3, can still punch holes. */
+    return rc == -EOPNOTSUPP || rc == -ENOSYS || rc == -EINVAL ? 0 : rc;
+}
+
 int ferry_fd_grow(int fd, const char *path, uint64_t old_size, uint64_t start, uint64_t new_size)
 {
     /*
      * Two steps, because a plain fallocate that fails halfway leaves the file half grown,
      * and another writer could put bytes there before we cut it back.
      */
-    int rc =
-        FERRY_SYSCALL(fallocate(fd, FALLOC_FL_KEEP_SIZE, (off_t)start, (off_t)(new_size - start)));
-    if (rc == 0 || rc == -EOPNOTSUPP || rc == -ENOSYS || rc == -EINVAL)
+    int rc = ferry_fd_allocate(fd, start, new_size - start);
+    if (rc == 0)
         rc = FERRY_SYSCALL(ftruncate(fd, (off_t)new_size));
     if (rc == 0)
         return 0;

@@ -30,6 +30,9 @@ int ferry_open_regular(const char *path, int flags, struct stat *status);
 int ferry_fd_size(int fd, const char *path, uint64_t *size);
 int ferry_fd_resize(int fd, const char *path, uint64_t size);
 
+/* Give a range disk space, where the file system can, and leave the size. Returns 0 or -errno. */
+int ferry_fd_allocate(int fd, uint64_t offset, uint64_t size);
+
 /* Grow a file of old_size to new_size, with blocks allocated from start on. All or nothing. */
 int ferry_fd_grow(int fd, const char *path, uint64_t old_size, uint64_t start, uint64_t new_size);
 

@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/sized.h"
+#include "engine/callbacks.h"
 #include "os/wait.h"
 #include "stream/ring.h"
 
@@ -87,7 +88,7 @@ static int lock(ferry_writer *writer)
         return ferry_reject(-EINVAL, NULL, "writer is NULL");
     if (writer->opener != getpid())
         return ferry_reject(-EBADF, writer->path, "the writer was opened before fork");
-    pthread_mutex_lock(&writer->lock);
+    ferry_lock_deferring_callbacks(&writer->lock);
     return 0;
 }
 
@@ -149,7 +150,7 @@ int ferry_writer_write_some(ferry_writer *writer, const void *source, size_t siz
     rc = check_can_append(writer);
     if (rc == 0)
         rc = append(writer, source, size, timeout_ns, taken);
-    pthread_mutex_unlock(&writer->lock);
+    ferry_unlock_running_callbacks(&writer->lock);
     return rc;
 }
 
@@ -175,7 +176,7 @@ int ferry_writer_submit(ferry_writer *writer, const ferry_segment *segment, ferr
     rc = send_buffered(writer);
     if (rc == 0)
         rc = ferry_ring_bypass(&writer->ring, *segment, request);
-    pthread_mutex_unlock(&writer->lock);
+    ferry_unlock_running_callbacks(&writer->lock);
     return rc;
 }
 
@@ -192,7 +193,7 @@ int ferry_writer_drain(ferry_writer *writer, int64_t timeout_ns)
     rc = send_buffered(writer);
     if (rc == 0)
         rc = remember_unless_timed_out(writer, ferry_ring_drain(&writer->ring, timeout_ns));
-    pthread_mutex_unlock(&writer->lock);
+    ferry_unlock_running_callbacks(&writer->lock);
     return rc;
 }
 
@@ -210,7 +211,7 @@ int ferry_writer_close(ferry_writer *writer)
         if (rc < 0) /* Cancelling the other buffers has replaced the thread's latest error. */
             rc = check_can_append(writer);
     }
-    pthread_mutex_unlock(&writer->lock);
+    ferry_unlock_running_callbacks(&writer->lock);
     return rc;
 }
 
@@ -220,7 +221,7 @@ void ferry_writer_abort(ferry_writer *writer)
         return;
     writer->is_aborted = !writer->is_published && !writer->failure;
     ferry_ring_close(&writer->ring);
-    pthread_mutex_unlock(&writer->lock);
+    ferry_unlock_running_callbacks(&writer->lock);
 }
 
 void ferry_writer_free(ferry_writer *writer)

@@ -10,6 +10,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/sized.h"
+#include "engine/callbacks.h"
 #include "engine/scratch.h"
 #include "swap/table.h"
 #include "swap/value_io.h"
@@ -129,9 +130,9 @@ static int enter(ferry_store *store)
         return ferry_reject(-EINVAL, NULL, "store is NULL");
     if (is_inherited(store))
         return ferry_reject(-EBADF, NULL, "the store belongs to the process that forked this one");
-    pthread_mutex_lock(&store->lock);
+    ferry_lock_deferring_callbacks(&store->lock);
     if (store->is_closed) {
-        pthread_mutex_unlock(&store->lock);
+        ferry_unlock_running_callbacks(&store->lock);
         return ferry_reject(-EBADF, NULL, "the store is closed");
     }
     retire_finished(store);
@@ -141,7 +142,7 @@ static int enter(ferry_store *store)
 static int leave(ferry_store *store, int rc)
 {
     ferry_space_trim(&store->space);
-    pthread_mutex_unlock(&store->lock);
+    ferry_unlock_running_callbacks(&store->lock);
     return rc;
 }
 
@@ -165,7 +166,7 @@ static int enter_known(ferry_store *store, const void *key, size_t key_size, fer
     int rc = enter_at(store, key, key_size, entry);
     if (rc < 0 || *entry)
         return rc;
-    pthread_mutex_unlock(&store->lock);
+    ferry_unlock_running_callbacks(&store->lock);
     return ferry_reject(-ENOENT, NULL, "the store has no such key");
 }
 
@@ -390,7 +391,7 @@ int ferry_store_drain(ferry_store *store, int64_t timeout_ns)
         return ferry_reject(-EINVAL, NULL, "store is NULL");
     if (is_inherited(store))
         return 0;
-    pthread_mutex_lock(&store->lock);
+    ferry_lock_deferring_callbacks(&store->lock);
     const bool drained = drain(store, timeout_ns);
     return leave(store, drained ? 0 : ferry_refuse(-ETIMEDOUT, NULL, "requests are still running"));
 }

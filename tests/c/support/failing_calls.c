@@ -29,6 +29,8 @@ static const char *victim, *latest_victim;
 static unsigned to_skip;
 static int victim_error;
 static char trace[256];
+static const char *_Atomic preceded;
+static void (*_Atomic prelude)(void);
 
 void fail_call(const char *name, unsigned skipped, int error)
 {
@@ -38,6 +40,19 @@ void fail_call(const char *name, unsigned skipped, int error)
     victim_error = error;
     is_armed = true;
     pthread_mutex_unlock(&lock);
+}
+
+void precede_call(const char *name, void (*run)(void))
+{
+    prelude = run;
+    preceded = name;
+}
+
+static void run_prelude(const char *name)
+{
+    const char *awaited = preceded;
+    if (awaited && strcmp(awaited, name) == 0 && atomic_exchange(&preceded, NULL))
+        prelude();
 }
 
 bool stop_failing(void)
@@ -89,6 +104,7 @@ static void note(const char *event)
 
 static bool fails(const char *name)
 {
+    run_prelude(name);
     if (!is_armed)
         return false;
     pthread_mutex_lock(&lock);
@@ -244,6 +260,15 @@ WRAP(int, fcntl, int fd, int command, ...)
 {
     TAKE_WORDS(words, 1, command);
     return fails("fcntl") ? -1 : __real_fcntl(fd, command, words[0]);
+}
+
+WRAP(int, eventfd_write, int fd, uint64_t value)
+{
+    run_prelude("eventfd_write");
+    const int rc = __real_eventfd_write(fd, value);
+    if (rc < 0 && errno == EBADF) /* With worse luck, another file would have had its number. */
+        abort();
+    return rc;
 }
 
 WRAP(int, close, int fd)

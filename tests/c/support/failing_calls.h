@@ -7,6 +7,9 @@
 /* Fail the named call (NULL for any) once with error, after letting skipped of them through. */
 void fail_call(const char *name, unsigned skipped, int error);
 
+/* Run a function just before the next such call, on its thread, as if the call were slow. */
+void precede_call(const char *name, void (*run)(void));
+
 /* Stop, and return whether the call was reached. */
 bool stop_failing(void);
 
