@@ -49,8 +49,9 @@ int ferry_copy_many(const ferry_copy_range *ranges, size_t count)
         copy.total += ranges[i].size;
     }
 
-    const uint64_t wanted =
-        ferry_min(ferry_min(ferry_processor_count(), MOST_THREADS), copy.total / WORTH_A_THREAD);
+    uint64_t wanted = ferry_min(MOST_THREADS, copy.total / WORTH_A_THREAD);
+    if (wanted > 1)
+        wanted = ferry_min(wanted, ferry_processor_count());
     pthread_t helpers[MOST_THREADS];
     size_t started = 0;
     /* The steps of a thread that can't start fall to the others. */

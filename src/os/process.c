@@ -10,6 +10,8 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include "os/affinity.h"
+
 enum { STACK_BYTES = 1 << 20 };
 
 int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)
@@ -23,11 +25,16 @@ int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *)
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    cpu_set_t processors;
+    if (ferry_affinity_before_openmp(&processors))
+        pthread_attr_setaffinity_np(&attributes, sizeof processors, &processors);
 
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int error = pthread_create(thread, &attributes, run, argument);
-    if (error == EINVAL) /* The program's thread-local data does not fit in so small a stack. */
+    if (error == EINVAL || error == EPERM) {
+        /* The program's thread-local data needs a larger stack, or those processors are denied. */
         error = pthread_create(thread, NULL, run, argument);
+    }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 
     pthread_attr_destroy(&attributes);
@@ -39,7 +46,8 @@ int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *)
 unsigned ferry_processor_count(void)
 {
     cpu_set_t allowed;
-    long count = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+    long count = ferry_affinity_before_openmp(&allowed) ||
+                         sched_getaffinity(0, sizeof allowed, &allowed) == 0
                      ? CPU_COUNT(&allowed)
                      : sysconf(_SC_NPROCESSORS_ONLN);
     return count > 0 ? (unsigned)count : 1;

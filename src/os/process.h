@@ -12,7 +12,7 @@
  */
 int ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 
-/* How many processors this thread may run on. */
+/* How many processors the threads that this one starts may run on. */
 unsigned ferry_processor_count(void);
 
 bool ferry_kernel_at_least(long major, long minor);

@@ -211,6 +211,8 @@ WRAP(int, pthread_join, pthread_t thread, void **result)
 
 /* clang-format off */
 MAY_FAIL(int, access, (const char *path, int mode), (path, mode))
+MAY_FAIL(int, dl_iterate_phdr, (void *visit, void *context), (visit, context))
+MAY_FAIL(int, dlclose, (void *library), (library))
 MAY_FAIL(int, eventfd, (unsigned count, int flags), (count, flags))
 MAY_FAIL(int, fchmod, (int fd, mode_t mode), (fd, mode))
 MAY_FAIL(int, fchown, (int fd, uid_t user, gid_t group), (fd, user, group))
