@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from older_torch import SAVES_WITHOUT_COLLECTIVES
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from zip_support import randn
 
@@ -45,11 +46,12 @@ def main(folder, rank):
         for axis in (0, 1):
             check(path, reader, axis)
 
-    for scale in (2, 1):
-        own = sharded(0, scale) | {"step": 7}
-        dcp.save(own, storage_writer=Writer(folder / "local"), use_collectives=False)
-    check(folder / "local", Reader, 0)
-    check(folder / "local", dcp.FileSystemReader, 0)
+    if SAVES_WITHOUT_COLLECTIVES:
+        for scale in (2, 1):
+            own = sharded(0, scale) | {"step": 7}
+            dcp.save(own, storage_writer=Writer(folder / "local"), use_collectives=False)
+        check(folder / "local", Reader, 0)
+        check(folder / "local", dcp.FileSystemReader, 0)
 
     save(state, folder / f"{rank}.pt")
     assert torch.equal(load(folder / f"{rank}.pt")["large"].to_local(), state["large"].to_local())

@@ -16,6 +16,7 @@ from adamw_support import (
     set_gradients,
     train,
 )
+from older_torch import needs
 from support import count_descriptors, fork, missing
 
 import tensorferry as ferry
@@ -104,6 +105,7 @@ def test_every_16_bit_weight_set_by_the_user_outranks_its_master(on_disk, dtype)
     torch.testing.assert_close(param.data, everything, rtol=0, atol=0, equal_nan=True)
 
 
+@needs(hasattr(torch.Tensor, "grad_dtype"), "grad_dtype")
 def test_float32_gradients_for_a_bfloat16_parameter(on_disk):
     (ours,) = make_params([(1001,)], torch.bfloat16)
     theirs = ours.detach().float().requires_grad_()

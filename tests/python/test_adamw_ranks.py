@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from adamw_support import assert_close, assert_equal
+from older_torch import let_fsdp_run_on_cpus
 from support import run_python
 
 from tensorferry.optim import AdamW
@@ -52,6 +53,7 @@ def check_fsdp(directory):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    let_fsdp_run_on_cpus()
     mesh = init_device_mesh("cpu", (2,))
     runs = pair(lambda model: fully_shard(model, mesh=mesh), directory)
     (model, ours), (other_model, theirs) = runs

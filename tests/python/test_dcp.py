@@ -15,9 +15,16 @@ import dcp_jobs
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from older_torch import (
+    CACHES_PLANS,
+    SAVES_WITHOUT_COLLECTIVES,
+    SerializationFormat,
+    StreamTransformExtension,
+    needs,
+    takes,
+)
 from support import MIB, fork, run_python
-from torch.distributed.checkpoint._extension import StreamTransformExtension
-from torch.distributed.checkpoint.filesystem import SerializationFormat
+from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 from zip_support import (
     DATA,
@@ -36,7 +43,10 @@ from tensorferry._formats import dcp_folder
 from tensorferry._native import default_engine
 from tensorferry.dcp import Reader, Writer, _fill
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.distributed is disabled|existing check).*")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(torch.distributed is (disabled|unavail)|existing check).*"
+)
+without_collectives = needs(SAVES_WITHOUT_COLLECTIVES, "use_collectives")
 each_writer = pytest.mark.parametrize("writer", [Writer, dcp.FileSystemWriter])
 
 
@@ -144,7 +154,8 @@ def test_two_ranks_reshard_and_save_in_the_background(tmp_path):
     folder, state = tmp_path / "not/yet/there", dcp_jobs.whole_state()
     assert_equal(load(blank(state), folder), state)
     assert ferry.verify(folder).files == len(os.listdir(folder)) == 3
-    assert ferry.verify(tmp_path / "local").files == len(os.listdir(tmp_path / "local")) == 4
+    if SAVES_WITHOUT_COLLECTIVES:
+        assert ferry.verify(tmp_path / "local").files == len(os.listdir(tmp_path / "local")) == 4
 
 
 def test_a_crash_at_any_step_leaves_one_whole_checkpoint(tmp_path):
@@ -208,6 +219,7 @@ def test_saves_may_overlap_through_one_writer(tmp_path):
     assert len(os.listdir(tmp_path)) == 2
 
 
+@without_collectives
 def test_without_collectives_a_rank_removes_only_its_own_leftovers(tmp_path):
     own, others = tmp_path / "__0_5.distcp", tmp_path / "__1_5.distcp"
     old, recent = (tmp_path / f".tensorferry-{n:016x}-0.tmp" for n in range(2))
@@ -218,15 +230,17 @@ def test_without_collectives_a_rank_removes_only_its_own_leftovers(tmp_path):
     assert [path.exists() for path in (own, others, old, recent)] == [False, True, False, True]
 
 
-@pytest.mark.parametrize("use_collectives", [False, True])
-def test_without_locks_only_the_replaced_checkpoint_goes(tmp_path, monkeypatch, use_collectives):
+@pytest.mark.parametrize(
+    "options", [pytest.param({"use_collectives": False}, marks=without_collectives), {}]
+)
+def test_without_locks_only_the_replaced_checkpoint_goes(tmp_path, monkeypatch, options):
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "no locks")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
     (tmp_path / "__0_5.distcp").touch()
     for step in range(2):
-        save({"a": step}, tmp_path, use_collectives=use_collectives)
+        save({"a": step}, tmp_path, **options)
     assert (tmp_path / "__0_5.distcp").exists()
     assert len(os.listdir(tmp_path)) == 3
 
@@ -240,6 +254,7 @@ def test_temporary_files_are_removed_once_their_writer_is_dead(tmp_path):
     assert (dead.exists(), live.exists()) == (False, True)
 
 
+@needs(SerializationFormat, "SerializationFormat")
 def test_only_torchs_own_format_is_written(tmp_path):
     save(
         {"a": 1}, tmp_path, lambda p: Writer(p, serialization_format=SerializationFormat.TORCH_SAVE)
@@ -273,12 +288,18 @@ def test_metadata_is_not_published_without_its_data(tmp_path):
     assert_equal(load(blank(sample_state()), tmp_path), sample_state())
 
 
-def test_what_a_save_may_replace(tmp_path):
+@without_collectives
+def test_only_a_save_with_collectives_replaces_the_other_kind(tmp_path):
     save({"a": 1}, tmp_path, use_collectives=False)
     save({"a": 2}, tmp_path)
     assert len(os.listdir(tmp_path)) == 2
     with pytest.raises(FileExistsError, match="use_collectives"):
         save({"a": 3}, tmp_path, use_collectives=False)
+    assert load({"a": 0}, tmp_path) == {"a": 2}
+
+
+def test_what_a_save_may_replace(tmp_path):
+    save({"a": 2}, tmp_path)
     with pytest.raises(RuntimeError, match="overwrite"):
         save({"a": 4}, tmp_path, lambda path: Writer(path, overwrite=False))
     with pytest.raises(ValueError, match="URL"):
@@ -288,7 +309,8 @@ def test_what_a_save_may_replace(tmp_path):
 
 def test_a_writer_can_be_pickled_reused_and_given_cached_plans(tmp_path):
     writer = pickle.loads(pickle.dumps(Writer(tmp_path / "unused")))
-    planner = type("Caching", (dcp.DefaultSavePlanner,), {})(enable_plan_caching=True)
+    options = {"enable_plan_caching": True} if CACHES_PLANS else {}
+    planner = type("Caching", (dcp.DefaultSavePlanner,), {})(**options)
     for step in range(3):
         state = {"a": torch.full((3,), step)}
         dcp.save(state, checkpoint_id=tmp_path / "used", storage_writer=writer, planner=planner)
@@ -318,6 +340,7 @@ def test_untied_weights_into_tied_ones(tmp_path):
     assert_equal(load({"a": tied, "b": tied}, tmp_path)["a"], randn(MIB, seed=1))
 
 
+@needs(StreamTransformExtension, "stream transforms")
 def test_transformed_items_go_to_torch(tmp_path):
     class Unchanged(StreamTransformExtension):
         registry_name = staticmethod(lambda: "unchanged")
@@ -445,6 +468,7 @@ def test_views_and_casts_need_no_second_copy(tmp_path):
 
 
 def test_a_folder_from_the_first_release():
-    for reader in (Reader, dcp.FileSystemReader):
+    # torch 2.16 wrote its metadata, which torch's own reader can't read in an earlier release.
+    for reader in [Reader] + [dcp.FileSystemReader] * takes(TensorProperties, "strides"):
         assert_equal(load(blank(sample_state()), DATA / "0.1.0-dcp", reader), sample_state())
     assert ferry.verify(DATA / "0.1.0-dcp").checksummed == 4

@@ -12,6 +12,8 @@ from support import MIB, count_descriptors, require
 
 torch = require("torch")
 
+from older_torch import has  # noqa: E402
+
 from tensorferry.optim import offload  # noqa: E402
 
 optim = torch.optim
@@ -28,10 +30,11 @@ KINDS = {
     "NAdam": optim.NAdam,
     "RAdam": optim.RAdam,
     "Rprop": optim.Rprop,
-    "Muon": optim.Muon,
     "foreach Adam": partial(optim.Adam, foreach=True, amsgrad=True),
     "fused AdamW": partial(optim.AdamW, fused=True, lr=torch.tensor(0.01)),
 }
+if has(hasattr(optim, "Muon")):
+    KINDS["Muon"] = optim.Muon
 
 
 def make_params(shapes=SHAPES, dtype=torch.float32):
@@ -389,9 +392,10 @@ def test_state_that_is_wider_than_its_parameter_is_not_narrowed(tmp_path, path):
     torch.testing.assert_close(momentum(second), wide, rtol=0, atol=0)
     second.load_state_dict(first.state_dict())
     assert momentum(second).dtype is torch.bfloat16
-    with optim.preserve_state_dtype_on_load():
-        second.load_state_dict(first.state_dict())
-    torch.testing.assert_close(momentum(second), wide, rtol=0, atol=0)
+    if has(hasattr(optim, "preserve_state_dtype_on_load")):
+        with optim.preserve_state_dtype_on_load():
+            second.load_state_dict(first.state_dict())
+        torch.testing.assert_close(momentum(second), wide, rtol=0, atol=0)
 
     converted = make(torch.float64)
     converted.load_state(path)

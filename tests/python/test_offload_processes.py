@@ -12,6 +12,7 @@ from support import GIB, MIB, fork, in_new_process, memory_status, require, run_
 
 torch = require("torch")
 
+from older_torch import let_fsdp_run_on_cpus  # noqa: E402
 from test_offload import KINDS, assert_identical, build, make_params, params_of, train  # noqa: E402
 
 from tensorferry.optim import offload  # noqa: E402
@@ -129,6 +130,7 @@ def run_rank(rank, directory):
     )
     from torch.distributed.fsdp import fully_shard
 
+    let_fsdp_run_on_cpus()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed = torch.distributed
     distributed.init_process_group("gloo", f"file://{directory}/meeting", rank=rank, world_size=2)

@@ -10,6 +10,7 @@ import safetensors
 import safetensors.numpy
 import safetensors.torch
 import torch
+from older_torch import has
 from safetensors_support import assert_same, engine_count, forge, random_tensor
 from support import KIB, MIB, count_descriptors, fork
 
@@ -30,7 +31,9 @@ def stock_metadata(path):
 
 
 def test_every_dtype_passes_both_ways(path):
-    assert set(BITS) - set(DTYPES) == {"F6_E2M3", "F6_E3M2"}
+    recent = {"F4": "float4_e2m1fn_x2", "F8_E8M0": "float8_e8m0fnu"}
+    lacking = {code for code, name in recent.items() if not has(hasattr(torch, name))}
+    assert set(BITS) - set(DTYPES) == {"F6_E2M3", "F6_E3M2"} | lacking
     tensors = {
         f"{code} {shape}": random_tensor(dtype, *shape, seed=len(shape))
         for code, dtype in DTYPES.items()

@@ -60,6 +60,10 @@ def test_agrees_with_the_stock_library(path):
     save_file(tensors | {"scalar": torch.tensor(2.0), "empty": torch.ones(0, 3)}, path)
     mask = torch.arange(6) > 2
     indexes = [1, slice(2, 4), (..., slice(0, 8, 3)), (2, 3), mask, torch.tensor([4, 1]), []]
+    # torch 2.6 can't gather float8 values, so neither library can.
+    usable = dict.fromkeys(tensors, indexes)
+    if torch.__version__ < "2.7":
+        usable["fp8"] = indexes[:4]
     with safe_open(path, framework="pt") as ours, safetensors.safe_open(path, "pt") as stock:
         assert (ours.keys(), ours.offset_keys()) == (stock.keys(), stock.offset_keys())
         assert_same(ours.get_tensors(), stock.get_tensors())
@@ -67,7 +71,7 @@ def test_agrees_with_the_stock_library(path):
             mine, theirs = ours.get_slice(name), stock.get_slice(name)
             assert (mine.get_shape(), mine.get_dtype()) == (theirs.get_shape(), theirs.get_dtype())
             assert_same({name: mine[...]}, {name: stock.get_tensor(name)})
-            for index in indexes if name in tensors else []:
+            for index in usable.get(name, []):
                 assert_same({name: mine[index]}, {name: theirs[index]})
 
 

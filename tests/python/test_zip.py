@@ -11,6 +11,7 @@ import zipfile
 
 import pytest
 import torch
+from older_torch import has, needs, serialization_config
 from support import GIB, KIB, MIB, require
 from zip_support import (
     DATA,
@@ -116,10 +117,18 @@ def test_other_zip_readers_agree_and_equal_saves_give_equal_files(tmp_path, size
         assert local == (record.CRC, record.file_size, record.file_size)
 
 
+def test_our_file_can_be_mapped(path):
+    state = {"small": randn(7), "large": randn(100_000), "last": randn(9)}
+    save(state, path)
+    for loader in (load, torch.load):
+        assert_equal(loader(path, mmap=True), state)
+
+
+@needs(serialization_config, "offsets of storages")
 def test_torch_can_map_our_file_and_find_its_offsets(path):
     state = {"small": randn(7), "large": randn(100_000), "last": randn(9)}
     save(state, path)
-    with torch.utils.serialization.config.patch("load.calculate_storage_offsets", True):
+    with serialization_config.patch("load.calculate_storage_offsets", True):
         assert_equal(torch.load(path, mmap=True), state)
     assert_equal(load(path, mmap=True), state)
     for name, tensor in load(path, "meta").items():
@@ -132,8 +141,11 @@ def test_files_that_other_writers_made(tmp_path):
     state = {str(index): randn(index**3 * 50, seed=index) for index in range(13)}
     stock = tmp_path / "stock.pt"
     torch.save(state, stock)
-    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+    torch.serialization.set_crc32_options(False)
+    try:
         torch.save(state, tmp_path / "zero.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
     torch.save(state, tmp_path / "legacy.pt", _use_new_zipfile_serialization=False)
     save(state, tmp_path / "our legacy.pt", _use_new_zipfile_serialization=False)
     rezip(stock, tmp_path / "stored.pt")
@@ -274,7 +286,9 @@ def test_small_tensors_share_device_requests(path, saver):
     state = {str(index): torch.full((8389,), float(index)) for index in range(2000)}
     assert growth_of("device_requests", lambda: saver(state, path)) <= 110
     drop_cache(path)
-    assert growth_of("device_requests", lambda: assert_equal(load(path), state)) <= 110
+    # torch 2.6 stores data/10 before data/2, which scatters the records that are needed together.
+    most = 110 if saver is save or has(serialization_config) else 330
+    assert growth_of("device_requests", lambda: assert_equal(load(path), state)) <= most
 
 
 def test_more_records_than_a_plain_zip_can_count(path):
@@ -353,7 +367,8 @@ def test_copies_of_small_records_do_not_pile_up(path):
 
 def test_torchs_rarer_options(path, monkeypatch):
     torch.save(sample_state(), path)
-    assert load(path, map_location=torch.device("meta", 0))["weight"].is_meta
+    meta = torch.device("meta", 0 if has(serialization_config) else None)  # 2.6 refuses an index.
+    assert load(path, map_location=meta)["weight"].is_meta
     monkeypatch.setenv("TORCH_SERIALIZATION_DEBUG", "1")
     assert_equal(load(path), sample_state())
 

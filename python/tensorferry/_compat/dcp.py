@@ -3,18 +3,46 @@
 from __future__ import annotations
 
 import enum
+import io
+import pickle
 from types import SimpleNamespace
 from typing import Any
+
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 from .lookup import find
 
 _FILESYSTEM = "torch.distributed.checkpoint.filesystem"
 _StorageInfo = find(_FILESYSTEM, "_StorageInfo")
+_KNOWS_STRIDES = hasattr(TensorProperties, "strides")
 _VERSION = find(_FILESYSTEM, "CURRENT_DCP_VERSION")
 
 SerializationFormat: Any = find(_FILESYSTEM, "SerializationFormat") or enum.Enum(
     "SerializationFormat", {"TORCH_SAVE": "torch_save"}
 )
+
+
+class _LaterProperties(TensorProperties):
+    """Later releases pickle the strides too, and earlier ones then fail to unpack the state."""
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        properties: Any = self
+        properties.__class__ = TensorProperties
+        properties.__setstate__(state[:5])
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (_FILESYSTEM, "_StorageInfo"):
+            return _StorageInfo or SimpleNamespace
+        found = super().find_class(module, name)
+        return _LaterProperties if found is TensorProperties and not _KNOWS_STRIDES else found
+
+
+def unpickle_metadata(pickled: bytes) -> Any:
+    """Also that of a later release."""
+    return _MetadataUnpickler(io.BytesIO(pickled)).load()
 
 
 def storage_info(relative_path: str, offset: int, length: int) -> Any:
@@ -29,6 +57,18 @@ def storage_info(relative_path: str, offset: int, length: int) -> Any:
 def is_transformed(place: object) -> bool:
     """Whether the item is compressed, or otherwise not as torch.save wrote it."""
     return bool(getattr(place, "transform_descriptors", None))
+
+
+def resolves_in_batches(planner: object) -> bool:
+    """Whether several tensors may be resolved before the first is committed."""
+    declared = getattr(planner, "supports_batched_resolve", None)
+    if declared is not None:
+        return bool(declared)
+    return all(
+        getattr(getattr(planner, name), "__func__", None) is getattr(DefaultLoadPlanner, name)
+        for name in ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
+        if hasattr(planner, name)
+    )
 
 
 def set_version(metadata: Any) -> None:

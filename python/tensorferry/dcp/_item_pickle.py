@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat.serialization import dtype_of_storage_class, rebuild_tensor
+from .._compat import serialization
 from .._formats.zip_outline import Inert, Storage, outline
 
 
@@ -45,7 +45,7 @@ def row_major_pickle(dtype: torch.dtype, shape: torch.Size) -> bytes:
         def __reduce__(self) -> tuple[Any, ...]:
             hooks: OrderedDict[int, Any] = OrderedDict()
             arguments = (storage, 0, tuple(shape), tuple(strides), False, hooks, dtype)
-            return rebuild_tensor, arguments
+            return serialization.rebuild_tensor, arguments
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, obj: object) -> object:
@@ -67,9 +67,9 @@ def stored_tensor(pickled: bytes) -> Stored | None:
     if not isinstance(call, Inert):
         return None
     match call.maker, call.arguments:
-        case "torch._utils._rebuild_tensor_v2", (Storage() as storage, *layout, _, _):
+        case serialization.REBUILD_TYPED, (Storage() as storage, *layout, _, _):
             dtype = _dtype_of_storage(storage)
-        case "torch._utils._rebuild_tensor_v3", (Storage() as storage, *layout, _, _, named):
+        case serialization.REBUILD_UNTYPED, (Storage() as storage, *layout, _, _, named):
             dtype = vars(torch).get(_torch_name(named))
         case _:
             return None
@@ -85,7 +85,7 @@ def stored_tensor(pickled: bytes) -> Stored | None:
 
 def _dtype_of_storage(storage: Storage) -> object:
     name = _torch_name(storage.arguments[1]) if len(storage.arguments) > 1 else ""
-    return dtype_of_storage_class(name)
+    return serialization.dtype_of_storage_class(name)
 
 
 def _torch_name(named: object) -> str:

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
-from .._compat.dcp import is_transformed
+from .._compat.dcp import is_transformed, resolves_in_batches, unpickle_metadata
 from .._compat.serialization import CAN_UNPICKLE
 from .._errors import FormatError
 from .._formats import dcp_folder
@@ -53,7 +53,7 @@ class Reader(FileSystemReader):
         path = Path(self.path, dcp_folder.metadata_name(kwargs.get("rank")))
         pickled = dcp_folder.read_metadata(path)
         try:
-            metadata = pickle.loads(pickled)
+            metadata = unpickle_metadata(pickled)
         except (pickle.UnpicklingError, EOFError) as error:
             raise FormatError(f"{path}: damaged pickle: {error}") from None
         if not isinstance(metadata, Metadata):
@@ -86,7 +86,7 @@ class Reader(FileSystemReader):
             for item, place in zip(items, places, strict=True)
         ]
         # Other planners may hand out the same scratch tensor every time.
-        one_at_a_time = not getattr(planner, "supports_batched_resolve", False)
+        one_at_a_time = not resolves_in_batches(planner)
         with (
             File(path) as file,
             contextlib.closing(Filler(file)) as filler,
