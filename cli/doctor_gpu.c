@@ -1,4 +1,5 @@
 /* doctor: CUDA and GPUDirect Storage. Host transfers need neither, so neither can fail it. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "doctor_checks.h"
@@ -37,14 +38,20 @@ static const char *remedy_for_gds(const char *reason)
     if (strstr(reason, "force"))
         return "GPU tensors are staged through host memory. Unset CUFILE_FORCE_COMPAT_MODE, and "
                "force_compat_mode in cufile.json.";
+    if (strstr(reason, "/proc/modules"))
+        return "GPU tensors are staged through host memory. GPUDirect needs a kernel with "
+               "modules, outside any sandbox such as gVisor.";
     if (strstr(reason, "nvidia-fs"))
         return "GPU tensors are staged through host memory. For GPUDirect: modprobe nvidia-fs";
     return "GPU tensors are staged through host memory. GPUDirect needs direct I/O on a file "
-           "system and drive that it supports: see gdscheck -p and cufile.log.";
+           "system and drive that it supports: see gdscheck -p, or name a log in "
+           "CUFILE_LOGFILE_PATH.";
 }
 
 void check_gpu(findings *all, const scratch_file *file)
 {
+    /* cuFile would leave its log in the current directory. */
+    setenv("CUFILE_LOGFILE_PATH", "/dev/null", 0);
     bool has_cuda = check_cuda(all, file);
     finding *found = findings_add(all, "gpudirect", "GPUDirect");
     bool works = has_cuda && round_trip_from_gpu(found, file, FERRY_ON);

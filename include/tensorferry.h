@@ -120,9 +120,11 @@ typedef struct ferry_engine_options {
     /** On (default): refill the queue as blocks finish. Off: finish each batch first. */
     ferry_switch overlap_events;
     /**
-     * GPUDirect Storage. Default: use it where it is truly active, which compatibility mode
-     * is not. On: fail where it is not. Off: never use it. Whatever this says, GPU memory that
-     * is strided, managed or checksummed is staged, as are small pieces and partial blocks.
+     * GPUDirect Storage. On: open cuFile, which puts a context on every visible GPU, and fail
+     * where GPUDirect is not truly active, as in compatibility mode. Default: use it where it is
+     * active, once such an engine or ferry_gpu_register() has opened cuFile. Off: never use it.
+     * Whatever this says, GPU memory that is strided, managed or checksummed is staged, as are
+     * small pieces and partial blocks.
      */
     ferry_switch gds;
 } ferry_engine_options;
@@ -185,7 +187,7 @@ FERRY_API int ferry_engine_get_options(ferry_engine *engine, ferry_engine_option
 /** Why "auto" passed over each faster backend, or "". Valid for the engine's life. */
 FERRY_API const char *ferry_engine_fallback_reason(ferry_engine *engine);
 
-/** Why GPUDirect was first tried and passed over, or "". Valid for the engine's life. */
+/** Why GPUDirect was first passed over, or "". Valid for the engine's life. */
 FERRY_API const char *ferry_engine_gds_reason(ferry_engine *engine);
 
 /** Totals since the engine started. Each byte moved counts under exactly one path. */
@@ -440,8 +442,9 @@ FERRY_API int ferry_gpu_copy(void *to, const void *from, size_t size);
 
 /**
  * Register GPU memory that will be used many times, so that GPUDirect reaches any part of it
- * without a bounce buffer. Registrations are process-wide. Where GPUDirect is not active, or
- * cuFile has no room to pin the range, it succeeds and transfers go on as they were.
+ * without a bounce buffer. This opens cuFile, as ferry_engine_options.gds describes.
+ * Registrations are process-wide. Where GPUDirect is not active, or cuFile has no room to pin
+ * the range, it succeeds and transfers go on as they were.
  *
  * Release it before freeing the memory. A transfer into a stale registration, or across the
  * end of one, is staged, or refused if the engine insists on GPUDirect.

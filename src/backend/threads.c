@@ -1,7 +1,7 @@
 /* Plain pread and pwrite, on a pool that grows to the queue's depth as it is needed. */
 #include <stdlib.h>
 
-#include "backend/backend.h"
+#include "backend/pool.h"
 #include "base/error.h"
 #include "os/process.h"
 #include "os/wait.h"
@@ -15,6 +15,8 @@ struct ferry_queue {
     unsigned unfinished;
     bool closing;
     int bell;
+    const char *name;
+    void (*run)(ferry_io *io);
     unsigned pool_size;
     pthread_t pool[MAX_POOL];
 };
@@ -31,7 +33,7 @@ static void *serve(void *argument)
         ferry_io *io = FERRY_OWNER(queue->waiting.next, ferry_io, link);
         ferry_list_remove(&io->link);
         pthread_mutex_unlock(&queue->lock);
-        ferry_io_run(io);
+        queue->run(io);
         pthread_mutex_lock(&queue->lock);
         if (ferry_list_empty(&queue->finished))
             ferry_bell_ring(queue->bell);
@@ -44,7 +46,7 @@ static void *serve(void *argument)
 
 static int grow_pool(ferry_queue *queue)
 {
-    int rc = ferry_thread_start(&queue->pool[queue->pool_size], "ferry-pread", serve, queue);
+    int rc = ferry_thread_start(&queue->pool[queue->pool_size], queue->name, serve, queue);
     queue->pool_size += rc == 0;
     return rc;
 }
@@ -67,9 +69,8 @@ static void threads_close(ferry_queue *queue)
     threads_forget(queue);
 }
 
-static int threads_open(unsigned depth, int bell, ferry_queue **out)
+int ferry_pool_open(const char *name, void (*run)(ferry_io *io), int bell, ferry_queue **out)
 {
-    (void)depth;
     ferry_queue *queue = calloc(1, sizeof *queue);
     if (!queue)
         return ferry_no_memory();
@@ -78,6 +79,8 @@ static int threads_open(unsigned depth, int bell, ferry_queue **out)
     ferry_list_init(&queue->waiting);
     ferry_list_init(&queue->finished);
     queue->bell = bell;
+    queue->name = name;
+    queue->run = run;
     int rc = grow_pool(queue);
     if (rc < 0) {
         threads_close(queue);
@@ -85,6 +88,12 @@ static int threads_open(unsigned depth, int bell, ferry_queue **out)
     }
     *out = queue;
     return 0;
+}
+
+static int threads_open(unsigned depth, int bell, ferry_queue **out)
+{
+    (void)depth;
+    return ferry_pool_open("ferry-pread", ferry_io_run, bell, out);
 }
 
 static int threads_submit(ferry_queue *queue, ferry_io *const *ios, unsigned count)

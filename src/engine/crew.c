@@ -21,6 +21,8 @@ static void *run_worker(void *argument)
         ferry_worker_serve(worker);
     if (worker->queue)
         backend->close(worker->queue);
+    if (worker->pool)
+        ferry_threads_backend.close(worker->pool);
     ferry_copier_destroy(&worker->tools.copier);
     return NULL;
 }
@@ -33,6 +35,7 @@ static void release(ferry_worker *worker)
     free(worker->jobs);
     free(worker->ready);
     free(worker->landed);
+    free(worker->from_pool);
     free(worker->start_error);
 }
 
@@ -47,7 +50,8 @@ static int equip(ferry_engine *engine, ferry_worker *worker)
     worker->jobs = calloc(depth, sizeof *worker->jobs);
     worker->ready = calloc(depth, sizeof(ferry_io *));
     worker->landed = calloc(depth, sizeof(ferry_io *));
-    if (!worker->jobs || !worker->ready || !worker->landed)
+    worker->from_pool = calloc(depth, sizeof(ferry_io *));
+    if (!worker->jobs || !worker->ready || !worker->landed || !worker->from_pool)
         return ferry_no_memory();
     ferry_tools *tools = &worker->tools;
     tools->copier.staging_size = ferry_engine_staging_share(engine);
@@ -124,6 +128,8 @@ void ferry_crew_forget(ferry_engine *engine)
         ferry_worker *worker = &engine->workers[i];
         if (worker->queue)
             engine->backend->forget(worker->queue);
+        if (worker->pool)
+            ferry_threads_backend.forget(worker->pool);
         ferry_staging_forget(&worker->tools.staging);
     }
     disband(engine);

@@ -165,7 +165,12 @@ const char *ferry_engine_fallback_reason(ferry_engine *engine)
 
 const char *ferry_engine_gds_reason(ferry_engine *engine)
 {
-    return ferry_engine_resolve(&engine) == 0 && engine->has_gds_reason ? engine->gds_reason : "";
+    if (ferry_engine_resolve(&engine) < 0)
+        return "";
+    if (engine->has_gds_reason)
+        return engine->gds_reason;
+    return engine->staged_unasked ? "GPUDirect was not asked for: turn gds on, or register memory"
+                                  : "";
 }
 
 int ferry_engine_get_stats(ferry_engine *engine, ferry_stats *stats)

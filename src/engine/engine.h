@@ -49,10 +49,13 @@ struct ferry_engine {
     ferry_link busy_lanes;
     ferry_lane lanes[FERRY_LANES];
     unsigned devices_seen;
+    ferry_lane gds_lane; /* Its jobs block, so they may never fill every worker's queue. */
+    unsigned gds_jobs;
     size_t unfinished; /* Requests, of all files. */
     ferry_stats stats;
     _Atomic bool has_gds_reason; /* From then on, the reason does not change. */
     char gds_reason[512];
+    _Atomic bool staged_unasked; /* It staged what GPUDirect might have moved, if asked for. */
 };
 
 /* As ferry_engine_create(), choosing among backends, a lasting list that ends with NULL. */

@@ -3,38 +3,8 @@
 #include <stdio.h>
 
 #include "base/error.h"
+#include "memory/boxes.h"
 #include "memory/registry.h"
-
-int ferry_gpu_adopt(ferry_request *request, ferry_region *region, void *stream)
-{
-    int64_t lowest = 0, highest = (int64_t)(region->end - region->begin);
-    if (region->strided)
-        ferry_strided_extent(region->strided, &lowest, &highest);
-    ferry_allocation allocation = {0};
-    int rc = ferry_cuda_locate(region->data + lowest, (uint64_t)(highest - lowest), &allocation);
-    if (rc < 0)
-        return rc;
-    /* A checksum needs the bytes on the host, and cuFile takes only plain device memory. */
-    const bool must_stage = region->strided || region->checksum || allocation.is_managed ||
-                            request->engine->options.gds == FERRY_OFF;
-    region->kind = must_stage ? FERRY_MEMORY_DEVICE_STAGED : FERRY_MEMORY_DEVICE;
-    region->gpu = allocation.gpu;
-    region->allocation_id = allocation.id;
-    request->uses_gpu = true;
-    return ferry_fences_add(&request->fences, allocation.gpu, stream);
-}
-
-static int check_direct_path(ferry_file *file, const ferry_region *region)
-{
-    int rc = ferry_gds_load();
-    if (rc == 0 && !file->is_direct)
-        rc = ferry_refuse(-EINVAL, file->path, "the file is not open for direct I/O");
-    if (rc == 0)
-        rc = ferry_gds_open(&file->gds, file->fd, file->path, region->gpu);
-    return rc < 0 ? rc
-                  : ferry_registry_check(region->data, region->end - region->begin,
-                                         region->allocation_id);
-}
 
 static void note_reason(ferry_engine *engine)
 {
@@ -48,10 +18,54 @@ static void note_reason(ferry_engine *engine)
     pthread_mutex_unlock(&engine->lock);
 }
 
-int ferry_gpu_prepare(ferry_request *request)
+static bool offers_gds(ferry_engine *engine)
 {
-    int rc = ferry_fences_poll(&request->fences);
-    for (size_t i = 0; rc > 0 && i < request->region_count; i++) {
+    if (engine->options.gds == FERRY_OFF)
+        return false;
+    if (!ferry_gds_was_asked_for()) {
+        engine->staged_unasked = true;
+        return false;
+    }
+    if (ferry_gds_load() == 0)
+        return true;
+    note_reason(engine);
+    return false;
+}
+
+int ferry_gpu_adopt(ferry_request *request, ferry_region *region, void *stream)
+{
+    int64_t lowest = 0, highest = (int64_t)(region->end - region->begin);
+    if (region->strided)
+        ferry_strided_extent(region->strided, &lowest, &highest);
+    ferry_allocation allocation = {0};
+    int rc = ferry_cuda_locate(region->data + lowest, (uint64_t)(highest - lowest), &allocation);
+    if (rc < 0)
+        return rc;
+    /* A checksum needs the bytes on the host, and cuFile takes only plain device memory. */
+    const bool must_stage = region->strided || region->checksum || allocation.is_managed ||
+                            !offers_gds(request->engine);
+    region->kind = must_stage ? FERRY_MEMORY_DEVICE_STAGED : FERRY_MEMORY_DEVICE;
+    region->gpu = allocation.gpu;
+    region->allocation_id = allocation.id;
+    request->uses_gpu = true;
+    request->may_use_gds |= !must_stage;
+    return ferry_fences_add(&request->fences, allocation.gpu, stream);
+}
+
+static int check_direct_path(ferry_file *file, const ferry_region *region)
+{
+    if (!file->is_direct)
+        return ferry_refuse(-EINVAL, file->path, "the file is not open for direct I/O");
+    const int rc = ferry_gds_open(&file->gds, file->fd, file->path, region->gpu);
+    return rc < 0 ? rc
+                  : ferry_registry_check(region->data, region->end - region->begin,
+                                         region->allocation_id);
+}
+
+int ferry_gpu_choose_paths(ferry_request *request)
+{
+    request->may_use_gds = false;
+    for (size_t i = 0; i < request->region_count; i++) {
         ferry_region *region = &request->regions[i];
         const int obstacle =
             region->kind == FERRY_MEMORY_DEVICE ? check_direct_path(request->file, region) : 0;
@@ -62,8 +76,9 @@ int ferry_gpu_prepare(ferry_request *request)
             note_reason(request->engine);
             region->kind = FERRY_MEMORY_DEVICE_STAGED;
         }
+        request->may_use_gds |= region->kind == FERRY_MEMORY_DEVICE;
     }
-    return rc;
+    return 0;
 }
 
 typedef struct {
@@ -72,12 +87,12 @@ typedef struct {
     int gpu;
 } copy_order;
 
-static int copy_rows(void *context, char *data, int64_t stride, char *packed, size_t run,
-                     int64_t count)
+static int copy_rows(void *context, const ferry_rows *rows)
 {
     const copy_order *order = context;
-    return ferry_copier_start(order->copier, order->to_gpu,
-                              &(ferry_gpu_rows){order->gpu, data, stride, packed, run, count});
+    const ferry_gpu_rows copy = {order->gpu,          rows->data, rows->packed, rows->stride,
+                                 rows->packed_stride, rows->run,  rows->count};
+    return ferry_copier_start(order->copier, order->to_gpu, &copy);
 }
 
 int ferry_gpu_copy_piece(ferry_job *job, bool to_gpu, const ferry_span *piece, char *packed)
@@ -85,10 +100,11 @@ int ferry_gpu_copy_piece(ferry_job *job, bool to_gpu, const ferry_span *piece, c
     const ferry_region *region = piece->region;
     copy_order order = {&job->tools->copier, to_gpu, region->gpu};
     const size_t size = piece->end - piece->begin;
-    if (!region->strided)
-        return copy_rows(&order, ferry_span_address(piece, piece->begin), 0, packed, size, 1);
-    return ferry_strided_visit(region->strided, region->data, piece->begin - region->begin, packed,
-                               size, copy_rows, &order);
+    if (region->strided)
+        return ferry_boxes_visit(region->strided, region->data, piece->begin - region->begin,
+                                 packed, size, copy_rows, &order);
+    return copy_rows(&order,
+                     &(ferry_rows){ferry_span_address(piece, piece->begin), packed, 0, 0, size, 1});
 }
 
 int ferry_gpu_run_direct(ferry_job *job)

@@ -7,13 +7,13 @@
 /* On the submitting thread: check a region, and mark the work that it must follow. */
 int ferry_gpu_adopt(ferry_request *request, ferry_region *region, void *stream);
 
-/*
- * Before any block: see that work out, and choose each region's path.
- * Returns 1 when done, 0 if the job must try later, or an error.
- */
-int ferry_gpu_prepare(ferry_request *request);
+/* Before any block: leave to GPUDirect only the regions that it can reach. This blocks. */
+int ferry_gpu_choose_paths(ferry_request *request);
 
-/* Start copying a piece between the GPU and packed, in the job's worker's staging. */
+/*
+ * Start copying a piece between the GPU and packed, on the job's worker's streams. A strided
+ * piece lies there as memory/boxes.h has it.
+ */
 int ferry_gpu_copy_piece(ferry_job *job, bool to_gpu, const ferry_span *piece, char *packed);
 
 /* Run the job's io through cuFile. Returns 0 with the io's result set, or an error. */

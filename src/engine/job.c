@@ -1,6 +1,7 @@
 #include "engine/job.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -21,10 +22,47 @@ bool ferry_job_is_heavy(const ferry_job *job)
            job->block.length >= HEAVY_BYTES;
 }
 
+static void choose_part(ferry_job *job, uint64_t begin)
+{
+    const uint64_t length =
+        ferry_min(job->request->file->geometry.staged_size, job->whole.end - begin);
+    job->block =
+        (ferry_block){FERRY_STAGED, begin, length, begin, begin + length, job->whole.spans, 1};
+}
+
+/* Go through staging after all. A zero-copy block may be larger than that, so go by parts. */
+static ferry_job_need restage(ferry_job *job)
+{
+    job->status = ferry_edge_release(job, 0);
+    if (job->status < 0)
+        return FERRY_NEEDS_NOTHING;
+    job->whole = job->block;
+    job->retries++;
+    choose_part(job, job->whole.begin);
+    return FERRY_NEEDS_RESTART;
+}
+
 static ferry_job_need end(ferry_job *job, int status)
 {
     job->status = ferry_edge_release(job, status);
+    if (!ferry_job_is_restaged(job))
+        return FERRY_NEEDS_NOTHING;
+    if (job->status == 0 && job->block.end < job->whole.end) {
+        choose_part(job, job->block.end);
+        return FERRY_NEEDS_RESTART;
+    }
+    job->block = job->whole;
     return FERRY_NEEDS_NOTHING;
+}
+
+static bool is_for_cufile(const ferry_job *job)
+{
+    return job->block.route == FERRY_ZERO_COPY && ferry_region_is_on_gpu(job->block.spans->region);
+}
+
+static bool insists_on_cufile(const ferry_job *job)
+{
+    return job->request->engine->options.gds == FERRY_ON;
 }
 
 /* Point the io at the whole block. */
@@ -65,7 +103,7 @@ static int fail_io(const ferry_job *job, int code)
 static bool give_up_direct(ferry_job *job)
 {
     ferry_file *file = job->request->file;
-    if (job->is_cached || file->direct_rules.confirmed || job->request->uses_gpu ||
+    if (job->is_cached || file->direct_rules.confirmed || is_for_cufile(job) ||
         file->engine->options.direct == FERRY_ON || !ferry_direct_disable(file->fd))
         return false;
     file->is_direct = false;
@@ -142,7 +180,8 @@ static ferry_job_need follow_copies(ferry_job *job, int status)
     }
     if (!ferry_request_writes(job->request))
         return end(job, 0);
-    ferry_payload_finish_loading(job);
+    if ((rc = ferry_payload_finish_loading(job)) < 0)
+        return end(job, rc);
     aim(job, job->request->file->fd, true);
     return FERRY_NEEDS_IO;
 }
@@ -154,9 +193,11 @@ static ferry_job_need write_block(ferry_job *job)
 
 static ferry_job_need prepare(ferry_job *job)
 {
-    int rc = job->request->uses_gpu ? ferry_gpu_prepare(job->request) : 1;
+    int rc = ferry_fences_poll(&job->request->fences);
     if (rc < 0)
         return end(job, ferry_gpu_blame(job, rc));
+    if (rc > 0 && job->request->may_use_gds && !job->has_called_cufile)
+        return FERRY_NEEDS_THREAD;
     if (rc > 0)
         rc = ferry_sizing_run(job);
     return rc == 0 ? FERRY_NEEDS_TIME : end(job, rc < 0 ? rc : 0);
@@ -206,8 +247,9 @@ ferry_job_need ferry_job_start(ferry_job *job)
         return end(job, request->status);
     if (job->phase == FERRY_SIZING)
         return prepare(job);
-    if (block->route == FERRY_ZERO_COPY && ferry_region_is_on_gpu(block->spans->region))
-        return end(job, run_now(job, ferry_request_writes(request)));
+    if (is_for_cufile(job))
+        return request->file->is_direct || insists_on_cufile(job) ? FERRY_NEEDS_THREAD
+                                                                  : restage(job);
 
     const int fd = choose_fd(job);
     /* The page cache copies to any address, so one plain span needs no staging. */
@@ -216,8 +258,10 @@ ferry_job_need ferry_job_start(ferry_job *job)
                                             block->spans->region->kind == FERRY_MEMORY_HOST);
     if (!goes_straight && !job->staging) {
         job->staging = ferry_staging_take(&job->tools->staging, block->length);
+        /* Only a worker's newest job can wait in line for staging. */
         if (!job->staging)
-            return FERRY_NEEDS_STAGING;
+            return ferry_job_is_restaged(job) ? FERRY_NEEDS_TIME : FERRY_NEEDS_STAGING;
+        job->staging_size = block->length;
     }
 
     if (job->phase == FERRY_VALIDATING)
@@ -231,9 +275,39 @@ ferry_job_need ferry_job_start(ferry_job *job)
     return FERRY_NEEDS_IO;
 }
 
+void ferry_job_call_cufile(ferry_job *job)
+{
+    ferry_cuda_ignore_captures();
+    int rc = job->request->status;
+    if (rc == 0 && job->phase != FERRY_SIZING)
+        rc = run_now(job, ferry_request_writes(job->request));
+    else if (rc == 0 && (rc = ferry_gpu_choose_paths(job->request)) < 0)
+        rc = ferry_gpu_blame(job, rc);
+    job->status = rc;
+    job->cufile_error = rc < 0 ? ferry_error_save() : NULL;
+}
+
+static ferry_job_need resume_from_cufile(ferry_job *job)
+{
+    const int rc = job->status < 0 ? ferry_error_restore(job->cufile_error, job->status) : 0;
+    free(job->cufile_error);
+    job->has_called_cufile = true;
+    if (job->phase == FERRY_SIZING)
+        return rc < 0 ? end(job, rc) : prepare(job);
+    /* The file system may want a larger alignment than it let on. Staging copes with that. */
+    return rc == -EINVAL && !insists_on_cufile(job) ? restage(job) : end(job, rc);
+}
+
 ferry_job_need ferry_job_resume(ferry_job *job)
 {
     ferry_file *file = job->request->file;
+    if (job->phase == FERRY_SIZING || is_for_cufile(job))
+        return resume_from_cufile(job);
+    /* The kernel can't pin every kind of memory that the processor can copy. */
+    if (job->io.result == -EFAULT && job->block.route == FERRY_ZERO_COPY) {
+        ferry_payload_unload(job);
+        return restage(job);
+    }
     int rc = judge(job);
     if (rc < 0 || (rc == 0 && job->io.is_write))
         return end(job, rc);

@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "engine/gpu_steps.h"
+#include "memory/boxes.h"
 #include "memory/copy.h"
 #include "os/process.h"
 
@@ -56,12 +57,24 @@ static void gather_strided(const ferry_span *piece, char *packed)
                          piece->end - piece->begin);
 }
 
-static void flip_signs(const ferry_span *piece, char *packed)
+/* What a GPU's copies brought, or will take, is in the order that it has there. */
+static int reorder(const ferry_span *piece, bool to_gpu, char *packed)
 {
     const ferry_region *region = piece->region;
-    if (region->strided)
-        ferry_strided_flip_signs(region->strided, piece->begin - region->begin, packed,
-                                 piece->end - piece->begin);
+    if (!region->strided)
+        return 0;
+    return (to_gpu ? ferry_boxes_from_row_major : ferry_boxes_to_row_major)(
+        region->strided, piece->begin - region->begin, packed, piece->end - piece->begin);
+}
+
+/* The kernel has refused some page of the block, and its ends don't tell which. */
+static bool every_page_is_usable(const ferry_job *job, bool is_destination)
+{
+    char *data = ferry_span_address(job->block.spans, job->block.begin);
+    for (uint64_t at = 0; at < job->block.length; at += FERRY_UNIT)
+        if (!ferry_address_is_usable(data + at, is_destination))
+            return false;
+    return true;
 }
 
 /*
@@ -81,7 +94,8 @@ static int check_memory(const ferry_job *job)
             ferry_strided_extent(piece.region->strided, &lowest, &end);
         char *last = piece.region->data + end - 1;
         const uintptr_t page = (uintptr_t)last | (FERRY_UNIT - 1);
-        if (page != checked_page && !ferry_address_is_usable(last, is_destination))
+        if ((page != checked_page && !ferry_address_is_usable(last, is_destination)) ||
+            (ferry_job_is_restaged(job) && !every_page_is_usable(job, is_destination)))
             return ferry_fail_at(-EFAULT, job->request->file->path, piece.begin, "%s",
                                  is_destination ? "cannot read into memory that is not writable"
                                                 : "cannot write from memory that is not readable");
@@ -129,15 +143,24 @@ int ferry_payload_load(ferry_job *job)
     return 0;
 }
 
-void ferry_payload_finish_loading(ferry_job *job)
+int ferry_payload_finish_loading(ferry_job *job)
 {
     for (size_t i = 0; job->request->uses_gpu && i < job->block.span_count; i++) {
         const ferry_span piece = ferry_block_piece(&job->block, i);
         if (ferry_region_is_on_gpu(piece.region)) {
-            flip_signs(&piece, staged(job, piece.begin));
+            const int rc = reorder(&piece, false, staged(job, piece.begin));
+            if (rc < 0)
+                return rc;
             checksum(&piece, staged(job, piece.begin));
         }
     }
+    return 0;
+}
+
+void ferry_payload_unload(ferry_job *job)
+{
+    if (ferry_request_writes(job->request))
+        checksum_in_place(job); /* XOR undoes itself. */
 }
 
 int ferry_payload_deliver(ferry_job *job)
@@ -153,8 +176,9 @@ int ferry_payload_deliver(ferry_job *job)
         char *packed = staged(job, piece.begin);
         if (ferry_region_is_on_gpu(region)) {
             checksum(&piece, packed);
-            flip_signs(&piece, packed);
-            rc = ferry_gpu_copy_piece(job, true, &piece, packed);
+            rc = reorder(&piece, true, packed);
+            if (rc == 0)
+                rc = ferry_gpu_copy_piece(job, true, &piece, packed);
         } else if (region->strided) {
             checksum(&piece, packed);
             ferry_strided_scatter(region->strided, region->data, piece.begin - region->begin,
@@ -175,9 +199,10 @@ static int compare_piece(ferry_job *job, ferry_span piece)
         if (ferry_region_is_on_gpu(piece.region)) {
             int rc = ferry_gpu_copy_piece(job, false, &part, gathered);
             rc = ferry_copier_settle(&job->tools->copier, rc);
+            if (rc == 0)
+                rc = reorder(&part, false, gathered);
             if (rc < 0)
                 return ferry_gpu_blame(job, rc);
-            flip_signs(&part, gathered);
         } else if (piece.region->strided) {
             gather_strided(&part, gathered);
         } else {

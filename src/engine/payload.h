@@ -6,7 +6,10 @@
 
 /* Before a write. Copies from a GPU are only started; finish once they have landed. */
 int ferry_payload_load(ferry_job *job);
-void ferry_payload_finish_loading(ferry_job *job);
+int ferry_payload_finish_loading(ferry_job *job);
+
+/* Before a zero-copy block is done over: take back what loading it added to a checksum. */
+void ferry_payload_unload(ferry_job *job);
 
 /* After a read. Copies to a GPU are only started. */
 int ferry_payload_deliver(ferry_job *job);

@@ -45,6 +45,8 @@ struct ferry_request {
     /* Guarded by the engine's lock. */
     ferry_link in_file;
     ferry_link in_lane; /* While it has jobs to hand out; then, until it is announced. */
+    ferry_lane *lane;   /* The last that it entered. */
+    bool may_use_gds;   /* Its first job, which runs alone, may clear this without the lock. */
     ferry_phase phase;
     ferry_plan plan;
     unsigned jobs;

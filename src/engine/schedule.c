@@ -9,15 +9,21 @@
 /* A large request goes to the back after this much, so that a save does not starve a swap. */
 #define TURN_BYTES (32 * FERRY_MIB)
 
+static void reset_lane(ferry_lane *lane)
+{
+    ferry_list_init(&lane->turn);
+    ferry_list_init(&lane->requests);
+}
+
 void ferry_schedule_reset(ferry_engine *engine)
 {
     ferry_list_init(&engine->hungry_workers);
     ferry_list_init(&engine->busy_lanes);
     engine->unfinished = 0;
-    for (unsigned i = 0; i < FERRY_LANES; i++) {
-        ferry_list_init(&engine->lanes[i].turn);
-        ferry_list_init(&engine->lanes[i].requests);
-    }
+    engine->gds_jobs = 0;
+    reset_lane(&engine->gds_lane);
+    for (unsigned i = 0; i < FERRY_LANES; i++)
+        reset_lane(&engine->lanes[i]);
 }
 
 ferry_lane *ferry_schedule_lane(ferry_engine *engine, dev_t device)
@@ -29,6 +35,22 @@ ferry_lane *ferry_schedule_lane(ferry_engine *engine, dev_t device)
     ferry_lane *lane = &engine->lanes[engine->devices_seen++ % FERRY_LANES];
     lane->device = device;
     return lane;
+}
+
+/* An eighth of the room for jobs is kept from GPUDirect. */
+static bool is_full(const ferry_engine *engine, const ferry_lane *lane)
+{
+    if (lane != &engine->gds_lane)
+        return false;
+    const unsigned room = engine->options.threads * engine->options.queue_depth;
+    return engine->gds_jobs >= ferry_max(room * 7 / 8, 1);
+}
+
+static void queue_for_turn(ferry_engine *engine, ferry_lane *lane)
+{
+    if (ferry_list_empty(&lane->turn) && !ferry_list_empty(&lane->requests) &&
+        !is_full(engine, lane))
+        ferry_list_push_back(&engine->busy_lanes, &lane->turn);
 }
 
 static void enter_phase(ferry_request *request, ferry_phase phase, bool goes_first)
@@ -45,16 +67,16 @@ static void enter_phase(ferry_request *request, ferry_phase phase, bool goes_fir
     request->phase = phase;
     ferry_plan_start(&request->plan, &geometry, intent, request->spans, request->span_count);
 
-    ferry_lane *lane = request->file->lane;
+    const bool may_block = request->may_use_gds && phase != FERRY_VALIDATING;
+    ferry_lane *lane = request->lane = may_block ? &request->engine->gds_lane : request->file->lane;
     ferry_list_push_front(goes_first ? &lane->requests : lane->requests.previous,
                           &request->in_lane);
-    if (ferry_list_empty(&lane->turn))
-        ferry_list_push_back(&request->engine->busy_lanes, &lane->turn);
+    queue_for_turn(request->engine, lane);
 }
 
 static void leave_lane(ferry_request *request)
 {
-    ferry_lane *lane = request->file->lane;
+    ferry_lane *lane = request->lane;
     if (lane->requests.next == &request->in_lane)
         lane->turn_bytes = 0;
     ferry_list_remove(&request->in_lane);
@@ -107,6 +129,7 @@ static void fail(ferry_request *request, int code)
 void ferry_schedule_add(ferry_request *request, ferry_link *finished)
 {
     request->engine->unfinished++;
+    request->lane = request->file->lane;
     if (request->span_count)
         ferry_order_add(request, start);
     else
@@ -129,7 +152,8 @@ bool ferry_schedule_take(ferry_engine *engine, ferry_job *job)
         return false;
     ferry_lane *lane = FERRY_OWNER(engine->busy_lanes.next, ferry_lane, turn);
     ferry_list_remove(&lane->turn);
-    ferry_list_push_back(&engine->busy_lanes, &lane->turn);
+    engine->gds_jobs += lane == &engine->gds_lane;
+    queue_for_turn(engine, lane);
 
     ferry_request *request = FERRY_OWNER(lane->requests.next, ferry_request, in_lane);
     *job = (ferry_job){.request = request, .phase = request->phase};
@@ -194,7 +218,12 @@ static void count(ferry_stats *stats, const ferry_job *job)
 void ferry_schedule_return(ferry_job *job, ferry_link *finished)
 {
     ferry_request *request = job->request;
-    count(&request->engine->stats, job);
+    ferry_engine *engine = request->engine;
+    count(&engine->stats, job);
+    if (request->lane == &engine->gds_lane) {
+        engine->gds_jobs--;
+        queue_for_turn(engine, request->lane);
+    }
     if (job->status && !request->status)
         fail(request, job->status);
     if (--request->jobs || !ferry_list_empty(&request->in_lane))

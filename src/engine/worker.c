@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "backend/pool.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "engine/schedule.h"
@@ -36,7 +37,7 @@ static void publish_news(ferry_worker *worker, const ferry_job *job)
 static void retire(ferry_worker *worker, ferry_job *job)
 {
     if (job->staging)
-        ferry_staging_give_back(&worker->tools.staging, job->staging, job->block.length);
+        ferry_staging_give_back(&worker->tools.staging, job->staging, job->staging_size);
     ferry_link finished;
     ferry_list_init(&finished);
     pthread_mutex_lock(&worker->engine->lock);
@@ -52,9 +53,40 @@ static void retire(ferry_worker *worker, ferry_job *job)
     worker->job_count--;
 }
 
+static void call_cufile(ferry_io *io)
+{
+    ferry_job_call_cufile(job_of(io));
+}
+
+/* Returns false if no thread can be had. */
+static bool send_to_pool(ferry_worker *worker, ferry_job *job)
+{
+    if (!worker->pool) {
+        ferry_queue *pool = NULL;
+        if (ferry_pool_open("ferry-cufile", call_cufile, worker->bell, &pool) < 0)
+            return false;
+        pthread_mutex_lock(&worker->engine->lock);
+        worker->pool = pool;
+        pthread_mutex_unlock(&worker->engine->lock);
+    }
+    worker->in_pool +=
+        (unsigned)ferry_threads_backend.submit(worker->pool, &(ferry_io *){&job->io}, 1);
+    return true;
+}
+
 /* Returns whether the job is a heavy one. */
 static bool provide(ferry_worker *worker, ferry_job *job, ferry_job_need need)
 {
+    while (need == FERRY_NEEDS_RESTART || need == FERRY_NEEDS_THREAD) {
+        if (need == FERRY_NEEDS_RESTART) {
+            need = ferry_job_start(job);
+        } else if (send_to_pool(worker, job)) {
+            return false;
+        } else {
+            ferry_job_call_cufile(job);
+            need = ferry_job_resume(job);
+        }
+    }
     const bool is_heavy = ferry_job_is_heavy(job);
     if (worker->tools.staging.bytes_in_use > worker->peak_staging) {
         worker->news.peak_staging_bytes +=
@@ -281,6 +313,17 @@ static void resume_landed(ferry_worker *worker)
     }
 }
 
+static void resume_from_pool(ferry_worker *worker)
+{
+    const int count =
+        worker->in_pool ? ferry_threads_backend.reap(worker->pool, worker->from_pool, 0) : 0;
+    worker->in_pool -= (unsigned)count;
+    for (int i = 0; i < count; i++) {
+        ferry_job *job = job_of(worker->from_pool[i]);
+        provide(worker, job, ferry_job_resume(job));
+    }
+}
+
 void ferry_worker_serve(ferry_worker *worker)
 {
     ferry_list_init(&worker->spare_jobs);
@@ -290,6 +333,7 @@ void ferry_worker_serve(ferry_worker *worker)
 
     for (;;) {
         resume_landed(worker);
+        resume_from_pool(worker);
         retry_waiters(worker);
         const appetite state = take_jobs(worker);
         if (state == DISMISSED)

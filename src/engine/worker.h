@@ -15,6 +15,7 @@ struct ferry_worker {
     /* Guarded by the engine's lock. */
     ferry_link hunger;  /* In hungry_workers if it last found no job, and has room for one. */
     ferry_queue *queue; /* NULL after it broke. Locked only to change it, for fork's sake. */
+    ferry_queue *pool;  /* Threads for cuFile, from its first use. Locked likewise. */
 
     /* The thread's own. */
     ferry_tools tools;
@@ -27,6 +28,8 @@ struct ferry_worker {
     unsigned ready_count;
     unsigned refusals;
     unsigned in_flight;
+    unsigned in_pool;
+    ferry_io **from_pool;      /* Room for all that it can give back at once. */
     uint64_t staged_in_flight; /* Bytes. */
     ferry_io **landed;         /* Back from the backend, and not looked at from landed_next on. */
     unsigned landed_next, landed_count;

@@ -31,7 +31,7 @@ static CUresult copy_pitched(bool to_gpu, const ferry_gpu_rows *rows, CUstream s
     if (to_gpu) {
         copy.srcMemoryType = CU_MEMORYTYPE_HOST;
         copy.srcHost = rows->host;
-        copy.srcPitch = rows->run;
+        copy.srcPitch = (size_t)rows->host_stride;
         copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
         copy.dstDevice = (uintptr_t)rows->device;
         copy.dstPitch = (size_t)rows->stride;
@@ -41,19 +41,19 @@ static CUresult copy_pitched(bool to_gpu, const ferry_gpu_rows *rows, CUstream s
         copy.srcPitch = (size_t)rows->stride;
         copy.dstMemoryType = CU_MEMORYTYPE_HOST;
         copy.dstHost = rows->host;
-        copy.dstPitch = rows->run;
+        copy.dstPitch = (size_t)rows->host_stride;
     }
     return ferry_cuda.cuMemcpy2DAsync_v2(&copy, stream);
 }
 
 static CUresult copy_rows(bool to_gpu, const ferry_gpu_rows *rows, CUstream stream)
 {
-    if (rows->count > 1 && rows->stride >= (int64_t)rows->run && rows->stride <= INT32_MAX)
+    if (rows->count > 1 && rows->stride <= INT32_MAX && rows->host_stride <= INT32_MAX)
         return copy_pitched(to_gpu, rows, stream);
     CUresult result = CUDA_SUCCESS;
     for (int64_t i = 0; i < rows->count && result == CUDA_SUCCESS; i++) {
         const CUdeviceptr device = (uintptr_t)(rows->device + i * rows->stride);
-        char *host = rows->host + (size_t)i * rows->run;
+        char *host = rows->host + i * rows->host_stride;
         result = to_gpu ? ferry_cuda.cuMemcpyHtoDAsync_v2(device, host, rows->run, stream)
                         : ferry_cuda.cuMemcpyDtoHAsync_v2(host, device, rows->run, stream);
     }

@@ -14,12 +14,12 @@ typedef struct ferry_copier {
     CUstream streams[FERRY_MAX_GPUS];
 } ferry_copier;
 
-/* count runs of GPU memory, stride apart, which lie end to end in host memory. */
+/* count runs of GPU memory, and their places in host memory. */
 typedef struct ferry_gpu_rows {
     int gpu;
     const char *device;
-    int64_t stride;
     char *host;
+    int64_t stride, host_stride;
     size_t run;
     int64_t count;
 } ferry_gpu_rows;

@@ -1,13 +1,18 @@
 #include "gpu/gds.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "gpu/cuda.h"
 #include "gpu/library.h"
+#include "os/descriptor.h"
 #include "os/drive.h"
+
+#define LIBRARY "libcufile.so.0"
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): these are parts of a declaration */
 #define POINTER(result, name, parameters) result(*name) parameters;
@@ -16,6 +21,7 @@ static struct {
     FERRY_CUFILE_OPTIONAL_CALLS(POINTER)
 } cufile;
 
+static _Atomic bool was_asked_for;
 static bool is_active;
 static ferry_error *why_inactive;
 static unsigned supported_storage;
@@ -32,16 +38,26 @@ static bool compatibility_is_forced(void)
     return is_forced || (variable && strcasecmp(variable, "true") == 0);
 }
 
+/* NVIDIA's cuFile looks for kernel modules in a loop that never ends if it can't list them. */
+static bool would_spin(void)
+{
+    void *only_in_nvidias = NULL;
+    const ferry_symbol mark = {"cuFileDriverSetPollMode", &only_in_nvidias, true};
+    return access("/proc/modules", R_OK) < 0 &&
+           (ferry_library_load("cuFile", LIBRARY, &mark, 1) < 0 || only_in_nvidias);
+}
+
 static int open_driver(void)
 {
 #define SYMBOL(result, name, parameters) {#name, &cufile.name, false},
 #define OPTIONAL_SYMBOL(result, name, parameters) {#name, &cufile.name, true},
     static const ferry_symbol symbols[] = {FERRY_CUFILE_CALLS(SYMBOL)
                                                FERRY_CUFILE_OPTIONAL_CALLS(OPTIONAL_SYMBOL)};
-    int rc =
-        ferry_library_load("cuFile", "libcufile.so.0", symbols, sizeof symbols / sizeof *symbols);
+    int rc = ferry_library_load("cuFile", LIBRARY, symbols, sizeof symbols / sizeof *symbols);
     if (rc < 0)
         return rc;
+    if (would_spin())
+        return ferry_refuse(-ENODEV, NULL, "cuFile cannot start without /proc/modules");
     /* Never closed: others in the process share it, and it may be gone by the time we exit. */
     CUfileError_t result = cufile.cuFileDriverOpen();
     if (result.err != CU_FILE_SUCCESS && result.err != CU_FILE_DRIVER_ALREADY_OPEN)
@@ -62,10 +78,10 @@ static int open_driver(void)
     const char *cause = NULL;
     if (compatibility_is_forced())
         cause = "its settings force that";
-    else if (!properties.known.nvfs.major_version && !properties.known.nvfs.minor_version)
-        cause = "the nvidia-fs driver is not loaded";
-    else if (!supported_storage)
+    else if (!supported_storage && properties.known.nvfs.major_version)
         cause = "no storage driver here supports GPUDirect";
+    else if (!supported_storage)
+        cause = "the nvidia-fs driver is not loaded, and P2PDMA is not in use";
     return cause ? ferry_refuse(-ENODEV, NULL, "cuFile is in compatibility mode: %s", cause) : 0;
 }
 
@@ -73,6 +89,12 @@ static void load(void)
 {
     is_active = open_driver() == 0;
     why_inactive = is_active ? NULL : ferry_error_save();
+    was_asked_for = true;
+}
+
+bool ferry_gds_was_asked_for(void)
+{
+    return was_asked_for;
 }
 
 int ferry_gds_load(void)
@@ -91,7 +113,9 @@ static bool storage_is_supported(int fd)
 {
     static const unsigned drivers[] = {[FERRY_STORAGE_OTHER] = 0,
                                        [FERRY_STORAGE_NVME] = 1U << CU_FILE_NVME_SUPPORTED |
-                                                              1U << CU_FILE_NVMEOF_SUPPORTED,
+                                                              1U << CU_FILE_NVMEOF_SUPPORTED |
+                                                              1U << CU_FILE_NVME_P2P_SUPPORTED,
+                                       [FERRY_STORAGE_NFS_OVER_RDMA] = 1U << CU_FILE_NFS_SUPPORTED,
                                        [FERRY_STORAGE_LUSTRE] = 1U << CU_FILE_LUSTRE_SUPPORTED,
                                        [FERRY_STORAGE_WEKA] = 1U << CU_FILE_WEKAFS_SUPPORTED,
                                        [FERRY_STORAGE_GPFS] = 1U << CU_FILE_GPFS_SUPPORTED,
@@ -99,15 +123,13 @@ static bool storage_is_supported(int fd)
     return !may_fall_back || (supported_storage & drivers[ferry_storage_under(fd)]);
 }
 
-static int register_file(ferry_gds_file *file, int fd, const char *path, int gpu)
+static int register_descriptor(ferry_gds_file *file, const char *path, int gpu)
 {
-    if (!storage_is_supported(fd))
-        return ferry_refuse(-ENODEV, path, "cuFile would use compatibility mode on this storage");
     int rc = ferry_cuda_enter(gpu);
     if (rc < 0)
         return rc;
     CUfileDescr_t description = {.type = CU_FILE_HANDLE_TYPE_OPAQUE_FD, .handle.handle = NULL};
-    description.handle.fd = fd;
+    description.handle.fd = file->fd;
     const CUfileError_t result = cufile.cuFileHandleRegister(&file->handle, &description);
     ferry_cuda_leave();
     if (result.err != CU_FILE_SUCCESS)
@@ -115,6 +137,23 @@ static int register_file(ferry_gds_file *file, int fd, const char *path, int gpu
                             (int)result.err);
     file->is_registered = true;
     return 0;
+}
+
+static int register_file(ferry_gds_file *file, int fd, const char *path, int gpu)
+{
+    if (!storage_is_supported(fd))
+        return ferry_refuse(-ENODEV, path, "cuFile would use compatibility mode on this storage");
+    /* cuFile refuses a descriptor that was opened with O_TMPFILE or O_NOFOLLOW. */
+    const int flags = fcntl(fd, F_GETFL);
+    file->fd = flags < 0
+                   ? -1
+                   : open(ferry_name_of_fd(fd).text, (flags & O_ACCMODE) | O_DIRECT | O_CLOEXEC);
+    if (file->fd < 0)
+        return ferry_fail(-errno, path, "cannot open the file again for cuFile");
+    const int rc = register_descriptor(file, path, gpu);
+    if (rc < 0)
+        close(file->fd);
+    return rc;
 }
 
 int ferry_gds_open(ferry_gds_file *file, int fd, const char *path, int gpu)
@@ -137,6 +176,8 @@ void ferry_gds_close(ferry_gds_file *file)
 {
     if (file->is_registered && ferry_cuda_is_usable())
         cufile.cuFileHandleDeregister(file->handle);
+    if (file->is_registered)
+        close(file->fd);
     free(file->refusal);
     *file = (ferry_gds_file){0};
 }

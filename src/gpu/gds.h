@@ -1,21 +1,28 @@
-/* GPUDirect Storage, through cuFile, loaded on first use. */
+/*
+ * GPUDirect Storage, through cuFile. Opening cuFile puts a context on every visible GPU and writes
+ * a log, whether GPUDirect works or not. So it is opened only when the user asks for GPUDirect.
+ */
 #ifndef FERRY_GPU_GDS_H
 #define FERRY_GPU_GDS_H
 
 #include "backend/backend.h"
 #include "gpu/cufile_abi.h"
 
-/* Returns 0 if it is truly active on this machine, and otherwise records why not. */
+/* Opens cuFile, once. Returns 0 if GPUDirect is truly active, and otherwise records why not. */
 int ferry_gds_load(void);
+
+/* Whether that has been tried, so that calling it costs nothing. */
+bool ferry_gds_was_asked_for(void);
 
 /* What cuFile knows of an open file. Starts zeroed. Thread-safe until it is closed. */
 typedef struct ferry_gds_file {
     CUfileHandle_t handle;
     bool is_registered;
+    int fd; /* cuFile's own, while it is registered. */
     struct ferry_error *refusal;
 } ferry_gds_file;
 
-/* Registers fd the first time. Returns 0 if its bytes will go direct, or records why not. */
+/* Registers the file the first time. Returns 0 if its bytes will go direct, or records why not. */
 int ferry_gds_open(ferry_gds_file *file, int fd, const char *path, int gpu);
 void ferry_gds_close(ferry_gds_file *file);
 

@@ -182,21 +182,6 @@ static void copy(bool gathering, const ferry_strided *strided, char *data, uint6
     }
 }
 
-int ferry_strided_visit(const ferry_strided *strided, char *data, uint64_t skip, char *packed,
-                        size_t size, ferry_row_visitor *visit, void *context)
-{
-    int rc = 0;
-    for (size_t done = 0; rc == 0 && done < size;) {
-        const patch next = patch_at(strided, data, skip + done, size - done);
-        for (int64_t row = 0; rc == 0 && row < next.rows.length; row++) {
-            rc = visit(context, next.data + row * next.rows.stride, next.columns.stride,
-                       packed + done, next.run, next.columns.length);
-            done += next.run * (size_t)next.columns.length;
-        }
-    }
-    return rc;
-}
-
 void ferry_strided_extent(const ferry_strided *strided, int64_t *lowest, int64_t *end)
 {
     *lowest = 0;

@@ -25,14 +25,6 @@ int ferry_strided_create(const ferry_layout *layout, size_t size, bool is_destin
 /* The range of memory that it touches, in bytes from the first item. */
 void ferry_strided_extent(const ferry_strided *strided, int64_t *lowest, int64_t *end);
 
-/* Given count runs at data, stride apart, whose place is end to end at packed. */
-typedef int ferry_row_visitor(void *context, char *data, int64_t stride, char *packed, size_t run,
-                              int64_t count);
-
-/* For memory that the processor can't touch: what a gather would copy. Stops at an error. */
-int ferry_strided_visit(const ferry_strided *strided, char *data, uint64_t skip, char *packed,
-                        size_t size, ferry_row_visitor *visit, void *context);
-
 /* Apply sign_bytes to the row-major bytes [skip, skip + size), as a gather or scatter does. */
 void ferry_strided_flip_signs(const ferry_strided *strided, uint64_t skip, char *packed,
                               size_t size);

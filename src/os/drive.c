@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
@@ -13,6 +14,7 @@
 enum {
     EXT4 = 0xEF53,
     XFS = 0x58465342,
+    NFS = 0x6969,
     LUSTRE = 0x0BD00BD0,
     WEKA = 0x18031977,
     GPFS = 0x47504653,
@@ -45,6 +47,22 @@ static bool is_nvme(dev_t device)
     return drives && !others;
 }
 
+static bool is_mounted_over_rdma(dev_t device)
+{
+    FILE *mounts = fopen("/proc/self/mountinfo", "re");
+    if (!mounts)
+        return false;
+    char wanted[32], found[sizeof wanted], *line = NULL;
+    (void)snprintf(wanted, sizeof wanted, "%u:%u", major(device), minor(device));
+    bool is_over_rdma = false;
+    for (size_t room = 0; !is_over_rdma && getline(&line, &room, mounts) > 0;)
+        is_over_rdma = sscanf(line, "%*s %*s %31s", found) == 1 && strcmp(found, wanted) == 0 &&
+                       strstr(strrchr(line, ' '), ",proto=rdma");
+    free(line);
+    (void)fclose(mounts);
+    return is_over_rdma;
+}
+
 ferry_storage ferry_storage_under(int fd)
 {
     struct statfs system;
@@ -55,6 +73,9 @@ ferry_storage ferry_storage_under(int fd)
     case EXT4:
     case XFS:
         return is_nvme(status.st_dev) ? FERRY_STORAGE_NVME : FERRY_STORAGE_OTHER;
+    case NFS:
+        return is_mounted_over_rdma(status.st_dev) ? FERRY_STORAGE_NFS_OVER_RDMA
+                                                   : FERRY_STORAGE_OTHER;
     case LUSTRE:
         return FERRY_STORAGE_LUSTRE;
     case WEKA:

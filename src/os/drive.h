@@ -5,6 +5,7 @@
 typedef enum ferry_storage {
     FERRY_STORAGE_OTHER,
     FERRY_STORAGE_NVME, /* ext4 or XFS, on an NVMe drive or a RAID of nothing else. */
+    FERRY_STORAGE_NFS_OVER_RDMA,
     FERRY_STORAGE_LUSTRE,
     FERRY_STORAGE_WEKA,
     FERRY_STORAGE_GPFS,

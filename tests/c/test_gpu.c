@@ -1,6 +1,8 @@
 /* GPU memory on both paths, against the simulated driver: order, paths and layouts. */
 #include <unistd.h>
 
+#include "engine/file.h"
+#include "support/faulty_device.h"
 #include "support/gpu.h"
 
 enum { SIZE = (1 << 20) + 777 };
@@ -106,6 +108,96 @@ static void the_test_of_order_fails_without_the_waits(void **state)
         assert_child_passed(start_child(fails_when_events_lie, (void *)&both_paths[path]));
 }
 
+static bool touches_only_its_own_gpu(void *unused)
+{
+    (void)unused;
+    fake_gpu_set("devices", 8);
+    ferry_engine *engine = engine_with(FERRY_DEFAULT);
+    ferry_file *file = open_file(engine, "file", CREATE);
+    char *data = random_gpu_bytes(3, SIZE, 1);
+    assert_ok(write_from_gpu(file, data, SIZE, 0));
+    assert_ok(read_to_gpu(file, data, 4096, 0));
+    assert_int_equal(fake_gpu_count("contexts_made"), 1 << 3);
+    assert_int_equal(fake_gpu_count("cuFileDriverOpen"), 0);
+    assert_non_null(strstr(ferry_engine_gds_reason(engine), "not asked for"));
+
+    assert_ok(ferry_gpu_register(data, SIZE));
+    assert_ok(read_to_gpu(file, data, SIZE, 0));
+    return stats_of(engine).gds_bytes == MIB && fake_gpu_count("contexts_made") == 0xFF;
+}
+
+/* It forks too. */
+static void cufile_is_opened_only_when_asked_for(void **state)
+{
+    (void)state;
+    if (CAN_FORK)
+        assert_child_passed(start_child(touches_only_its_own_gpu, NULL));
+}
+
+static void blocked_cufile_calls_fill_the_queue_and_hold_up_nothing_else(void **state)
+{
+    (void)state;
+    enum { LARGE = 16 << 20, DEPTH = 16, FOR_CUFILE = 14 };
+    for (unsigned threads = 1; threads <= 2; threads++) {
+        ferry_engine *engine =
+            make_engine(OPTIONS(.gds = FERRY_ON, .direct = FERRY_ON, .threads = threads,
+                                .queue_depth = DEPTH / threads, .block_size = 256 * KIB));
+        ferry_file *file = open_file(engine, "file", CREATE);
+        char *data = random_gpu_bytes(0, LARGE, 1), *host = random_bytes(SIZE, 2);
+        ferry_request *request;
+        fake_gpu_set("gds_hangs", 1);
+        assert_ok(ferry_write_many(file, &(ferry_segment){data, LARGE, 2 * MIB, ON_GPU(NULL)}, 1,
+                                   NULL, &request));
+        for (int tries = 0; fake_gpu_count("cufile_running") < FOR_CUFILE && tries < 30000; tries++)
+            usleep(1000);
+        assert_int_equal(fake_gpu_count("cufile_running"), FOR_CUFILE);
+        assert_ok(write_now(file, host, SIZE, 0));
+        assert_ok(read_now(file, host, SIZE, 0));
+        assert_false(ferry_request_done(request));
+        fake_gpu_set("gds_hangs", 0);
+        assert_ok(finish(request));
+        assert_int_equal(fake_gpu_count("peak_cufile_running"), FOR_CUFILE);
+        assert_int_equal(stats_of(engine).gds_bytes, LARGE);
+        close_file(file);
+        ferry_engine_free(engine);
+        fake_gpu_free(data);
+        free(host);
+    }
+}
+
+static void a_larger_alignment_than_was_known_is_survived(void **state)
+{
+    (void)state;
+    char *source = random_gpu_bytes(0, SIZE, 1), *target = fake_gpu_alloc(1, SIZE, false);
+    assert_ok(ferry_gpu_register(source, SIZE));
+    fake_gpu_set("gds_alignment", 64 * KIB);
+    for (int turn = 0; turn < 4; turn++) {
+        ferry_engine *engine =
+            make_faulty_engine(OPTIONS(.gds = turn % 2 ? FERRY_OFF : FERRY_DEFAULT, .threads = 1,
+                                       .block_size = MIB, .staging_bytes = MIB),
+                               1);
+        device.direct_alignment = 64 * KIB;
+        for (int reads = 0; reads < 2; reads++) {
+            ferry_file *file =
+                open_file(engine, "file", reads ? FERRY_OPEN_READ : FERRY_OPEN_REPLACE);
+            file->direct_rules.confirmed = false;
+            file->prefers_cache = false;
+            fill_random(fake_gpu_peek(target), SIZE, 2);
+            const uint64_t offset = turn < 2 ? 4096 : 12345;
+            assert_ok(reads ? read_to_gpu(file, target, SIZE, offset)
+                            : write_from_gpu(file, source, SIZE, offset));
+            assert_false(file->is_direct);
+            close_file(file);
+        }
+        assert_true(gpu_holds(target, fake_gpu_peek(source), SIZE));
+        ferry_engine_free(engine);
+    }
+    assert_true(fake_gpu_count("cuFileRead") && fake_gpu_count("cuFileWrite"));
+    assert_ok(ferry_gpu_release(source));
+    fake_gpu_free(source);
+    fake_gpu_free(target);
+}
+
 static void a_busy_stream_holds_up_only_its_own_requests(void **state)
 {
     (void)state;
@@ -198,17 +290,22 @@ static void checksums_are_kept_on_either_path(void **state)
 /* The same layout over host memory is the reference. */
 static void compare_layout(ferry_file *file, uint64_t seed)
 {
-    enum { ROOM = 256 << 10 };
+    enum { ROOM = 1 << 20, MOST = 4 };
     const size_t item = (size_t)1 << random_below(&seed, 4),
-                 dimensions = 1 + random_below(&seed, 3);
-    const size_t turn = random_below(&seed, dimensions);
-    int64_t shape[3], strides[3], step = (int64_t)item, start = 0;
-    size_t size = item;
+                 dimensions = 1 + random_below(&seed, MOST);
+    size_t order[MOST] = {0, 1, 2, 3}, size = item;
+    int64_t shape[MOST], strides[MOST], step = (int64_t)item, start = 0;
+    bool overlaps = false;
     for (size_t i = 0; i < dimensions; i++) {
-        const size_t axis = (dimensions - 1 - i + turn) % dimensions;
-        shape[axis] = 1 + (int64_t)random_below(&seed, 16);
-        step *= 1 + (int64_t)random_below(&seed, 2);
+        const size_t pick = i + random_below(&seed, dimensions - i), axis = order[pick];
+        order[pick] = order[i];
+        shape[axis] = 1 + (int64_t)random_below(&seed, dimensions == MOST ? 9 : 16);
+        step *= 1 + (random_below(&seed, 3) == 0);
         strides[axis] = random_below(&seed, 5) ? step : -step;
+        if (random_below(&seed, 10) == 0) { /* A broadcast, or a sliding window. */
+            strides[axis] = (int64_t)(random_below(&seed, 2) * item);
+            overlaps = true;
+        }
         start += strides[axis] < 0 ? (shape[axis] - 1) * step : 0;
         step *= shape[axis];
         size *= (size_t)shape[axis];
@@ -229,10 +326,12 @@ static void compare_layout(ferry_file *file, uint64_t seed)
     assert_ok(read_now(file, from_host, size, 3));
     assert_memory_equal(from_gpu, from_host, size);
 
-    fill_random(from_host, size, seed + 1);
-    assert_ok(write_now(file, from_host, size, 3));
-    assert_ok(move_now(ferry_read_many, file, theirs, NULL));
-    assert_ok(move_now(ferry_read_many, file, ours, VALIDATE));
+    if (!overlaps) {
+        fill_random(from_host, size, seed + 1);
+        assert_ok(write_now(file, from_host, size, 3));
+        assert_ok(move_now(ferry_read_many, file, theirs, NULL));
+        assert_ok(move_now(ferry_read_many, file, ours, VALIDATE));
+    }
     assert_true(gpu_holds(gpu, host, ROOM));
     fake_gpu_free(gpu);
     free(host);
@@ -245,11 +344,48 @@ static void strided_memory_moves_as_it_does_on_the_host(void **state)
     (void)state;
     ferry_engine *engine = make_engine(OPTIONS(.block_size = 8 * KIB, .gds = FERRY_ON));
     ferry_file *file = open_file(engine, "file", CREATE);
-    for (uint64_t seed = 0; seed < (IS_SAMPLING ? 12 : 60); seed++)
+    for (uint64_t seed = 0; seed < (IS_SAMPLING ? 20 : 200); seed++)
         compare_layout(file, seed);
     assert_true(fake_gpu_count("cuMemcpy2DAsync_v2") > 0);
     close_file(file);
     ferry_engine_free(engine);
+}
+
+static int64_t take_copy_count(void)
+{
+    const int64_t count = fake_gpu_count("cuMemcpy2DAsync_v2") +
+                          fake_gpu_count("cuMemcpyHtoDAsync_v2") +
+                          fake_gpu_count("cuMemcpyDtoHAsync_v2");
+    fake_gpu_reset();
+    return count;
+}
+
+static void a_permuted_tensor_takes_a_few_copies(void **state)
+{
+    (void)state;
+    enum { WEIGHT = 256 * 256 * 9 * 4 };
+    static const struct {
+        int64_t shape[4], strides[4];
+    } cases[] = {{{256, 256, 3, 3}, {9216, 4, 3072, 1024}}, /* channels_last */
+                 {{1, 1, 768, 768}, {0, 0, 4, 3072}}};      /* transposed */
+    ferry_engine *engine = make_engine(NULL);
+    char *data = random_gpu_bytes(0, WEIGHT, 1), *target = fake_gpu_alloc(0, WEIGHT, false);
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        ferry_file *file = open_file(engine, "file", FERRY_OPEN_REPLACE);
+        const ferry_layout *layout = ON_GPU(NULL, .item_size = 4, .dimensions = 4,
+                                            .shape = cases[i].shape, .strides = cases[i].strides);
+        memset(fake_gpu_peek(target), 0, WEIGHT);
+        assert_ok(move_now(ferry_write_many, file, (ferry_segment){data, WEIGHT, 0, layout}, NULL));
+        assert_in_range(take_copy_count(), 1, 16);
+        assert_ok(
+            move_now(ferry_read_many, file, (ferry_segment){target, WEIGHT, 0, layout}, NULL));
+        assert_in_range(take_copy_count(), 1, 16);
+        assert_true(gpu_holds(target, fake_gpu_peek(data), WEIGHT));
+        ferry_file_free(file);
+    }
+    ferry_engine_free(engine);
+    fake_gpu_free(data);
+    fake_gpu_free(target);
 }
 
 static void programs_without_a_toolkit_can_make_and_fill_memory(void **state)
@@ -278,13 +414,17 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         GPU_TEST(the_test_of_order_fails_without_the_waits),
+        GPU_TEST(cufile_is_opened_only_when_asked_for),
         GPU_TEST(each_byte_counts_under_the_path_that_it_took),
         GPU_TEST(transfers_follow_the_callers_stream),
+        GPU_TEST(blocked_cufile_calls_fill_the_queue_and_hold_up_nothing_else),
+        GPU_TEST(a_larger_alignment_than_was_known_is_survived),
         GPU_TEST(a_busy_stream_holds_up_only_its_own_requests),
         GPU_TEST(later_work_on_the_stream_is_not_waited_for),
         GPU_TEST(a_cancelled_request_leaves_no_copy_behind),
         GPU_TEST(checksums_are_kept_on_either_path),
         GPU_TEST(strided_memory_moves_as_it_does_on_the_host),
+        GPU_TEST(a_permuted_tensor_takes_a_few_copies),
         GPU_TEST(programs_without_a_toolkit_can_make_and_fill_memory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

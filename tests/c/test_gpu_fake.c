@@ -82,6 +82,10 @@ static void registrations_are_checked(void **state)
     CUfileHandle_t file;
     CUfileDescr_t description = {.type = CU_FILE_HANDLE_TYPE_OPAQUE_FD};
     description.handle.fd = open("file", O_RDWR | O_CREAT | O_DIRECT, 0600);
+    CUfileDescr_t unnamed = description;
+    unnamed.handle.fd = open(".", O_RDWR | O_TMPFILE | O_DIRECT, 0600);
+    assert_int_equal(cuFileHandleRegister(&file, &unnamed).err, NV_CU_FILE_INVALID_FILE_OPEN_FLAG);
+    close(unnamed.handle.fd);
     assert_int_equal(cuFileHandleRegister(&file, &description).err, 0);
     assert_misuse(cuFileHandleRegister(&file, &description).err, "twice");
     assert_misuse(cuFileBufRegister(memory, 8192, 0).err, "context");

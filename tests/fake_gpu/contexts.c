@@ -108,6 +108,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
     TRY(injected_error(__func__, NO_DEVICE));
     *context = &primaries[device - FIRST_HANDLE];
     (*context)->is_retained = true;
+    machine.contexts_made |= 1 << (device - FIRST_HANDLE);
     return CUDA_SUCCESS;
 }
 

@@ -25,11 +25,12 @@ static CUfileError_t status(int code)
     return (CUfileError_t){(CUfileOpError)code, CUDA_SUCCESS};
 }
 
-/* Any call opens the driver, which can hang where CUDA does not work. */
+/* Any call opens the driver, which can hang where CUDA does not work, and takes every GPU. */
 static int check_usable(const char *call)
 {
     if (!machine.is_initialized || machine.is_forked)
         return fake_misuse(NV_CU_FILE_DRIVER_NOT_INITIALIZED, call, "without a working cuInit");
+    machine.contexts_made |= (1 << machine.devices) - 1;
     return machine.gds == FAKE_GDS_ABSENT ? NV_CU_FILE_DRIVER_NOT_INITIALIZED : 0;
 }
 
@@ -111,11 +112,13 @@ CUfileError_t cuFileDriverGetProperties(CUfileDrvProps_t *properties)
     if (code)
         return status(code);
     *properties = (CUfileDrvProps_t){.nvfs.max_direct_io_size = 16384};
-    if (machine.gds != FAKE_GDS_COMPAT) {
+    if (machine.gds != FAKE_GDS_COMPAT && machine.gds != FAKE_GDS_P2PDMA) {
         properties->nvfs.major_version = 2;
         properties->nvfs.minor_version = 17;
+    }
+    if (machine.gds != FAKE_GDS_COMPAT) {
         properties->nvfs.dstatusflags = machine.gds == FAKE_GDS_COMPAT_ALLOWED
-                                            ? 1U << CU_FILE_LUSTRE_SUPPORTED
+                                            ? 1U << CU_FILE_NFS_SUPPORTED
                                             : 1U << CU_FILE_NVME_SUPPORTED;
     }
     if (machine.gds == FAKE_GDS_COMPAT || machine.gds == FAKE_GDS_COMPAT_ALLOWED)
@@ -149,7 +152,8 @@ CUfileError_t cuFileHandleRegister(CUfileHandle_t *handle, CUfileDescr_t *descri
     int code = begin(__func__);
     if (!code && machine.gds == FAKE_GDS_NO_FILE_SYSTEM)
         code = NV_CU_FILE_IO_NOT_SUPPORTED;
-    if (!code && !(fcntl(fd, F_GETFL) & O_DIRECT))
+    const int flags = fcntl(fd, F_GETFL);
+    if (!code && (!(flags & O_DIRECT) || (flags & (O_TMPFILE | O_NOFOLLOW))))
         code = NV_CU_FILE_INVALID_FILE_OPEN_FLAG;
     if (code)
         return status(code);
@@ -258,12 +262,21 @@ static ssize_t transfer(const char *call, bool writes, CUfileHandle_t handle, co
     if (buffer && buffer->range.id != memory->id) /* The drive reaches the old pages. */
         return fake_misuse(0, call, "the registered memory has been freed") + (ssize_t)size;
 
+    if ((size | (size_t)file_offset) % (size_t)machine.gds_alignment) {
+        errno = EINVAL;
+        return -1;
+    }
     size = size < (uint64_t)machine.gds_most ? size : (size_t)machine.gds_most;
     char *contents = memory->contents + (base + offset - memory->start);
     const useconds_t delay_us = (useconds_t)machine.gds_delay_us;
     const bool corrupts = machine.corrupts && !writes;
     region *const used[3] = {&file->range, memory, buffer ? &buffer->range : NULL};
     count_users(used, 1);
+    while (machine.gds_hangs) {
+        pthread_mutex_unlock(&machine.lock);
+        usleep(1000);
+        pthread_mutex_lock(&machine.lock);
+    }
     pthread_mutex_unlock(&machine.lock);
     if (delay_us)
         usleep(delay_us);

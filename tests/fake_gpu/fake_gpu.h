@@ -18,7 +18,8 @@ enum {
     FAKE_GDS_COMPAT,         /* No nvidia-fs, and cuFile hides it by copying through the host. */
     FAKE_GDS_FORCED_COMPAT,  /* All is there, and cuFile is told not to use it. */
     FAKE_GDS_NO_FILE_SYSTEM, /* The driver opens, but files can't be registered. */
-    FAKE_GDS_COMPAT_ALLOWED  /* nvidia-fs serves only Lustre, and the host copies the rest. */
+    FAKE_GDS_COMPAT_ALLOWED, /* nvidia-fs serves only NFS, and the host copies the rest. */
+    FAKE_GDS_P2PDMA /* No nvidia-fs, but the kernel itself lets NVMe drives reach the GPU. */
 };
 
 /* SETTING(name, default). The variable FAKE_GPU sets them too: "devices=1,gds=2". */
@@ -31,6 +32,8 @@ enum {
     SETTING(pin_room, INT64_MAX) /* The largest range that cuFile can register. */                 \
     SETTING(gds_most, INT64_MAX) /* cuFile transfers are cut short at this many bytes. */          \
     SETTING(gds_delay_us, 0)     /* And take this much longer. */                                  \
+    SETTING(gds_hangs, 0)        /* Or never end, until this is 0 again. */                        \
+    SETTING(gds_alignment, 1)    /* cuFile transfers that are not whole such units get EINVAL. */  \
     SETTING(events_lie, 0)       /* Every event claims to be complete, as if nobody waited. */     \
     SETTING(corrupts, 0)         /* Every transfer flips its first bit. */                         \
     SETTING(audit, 0)            /* At exit, print to stderr what has not been released. */
@@ -55,7 +58,8 @@ enum {
     COUNT(cufile_running)                                                                          \
     COUNT(peak_cufile_running)                                                                     \
     COUNT(peak_queued_copies)                                                                      \
-    COUNT(devices_used) /* A bit for each GPU that has allocated memory. */
+    COUNT(contexts_made) /* A bit for each GPU whose context has been retained. */                 \
+    COUNT(devices_used)  /* A bit for each GPU that has allocated memory. */
 
 #pragma GCC visibility push(default)
 

@@ -1,5 +1,6 @@
 #include "support/faulty_device.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "backend/backend.h"
@@ -53,6 +54,11 @@ static void run(ferry_queue *queue, ferry_io *io)
         if (!io->is_write) /* A failed read may leave anything behind. */
             memset(io->buffer, 0xEE, io->length);
         io->result = error;
+    } else if (device.direct_alignment && (io->offset | io->length) % device.direct_alignment &&
+               (fcntl(io->fd, F_GETFL) & O_DIRECT)) {
+        io->result = -EINVAL;
+    } else if ((uintptr_t)io->buffer - (uintptr_t)device.unreachable < device.unreachable_size) {
+        io->result = -EFAULT;
     } else if (device.moves_nothing) {
         io->result = 0;
     } else if (sometimes(queue)) {

@@ -11,6 +11,9 @@ extern struct faulty_device {
     _Atomic bool is_erratic; /* Short transfers, EINTR, EAGAIN and a full queue, at random. */
     _Atomic bool corrupts;   /* Flips the first bit of each transfer, and reports success. */
     _Atomic bool moves_nothing;
+    _Atomic unsigned direct_alignment; /* If set, direct ios that are not whole such units fail. */
+    const char *_Atomic unreachable;   /* Memory that it can't pin. */
+    _Atomic size_t unreachable_size;
     _Atomic int read_error, write_error; /* A negative errno for ios that cover error_offset. */
     _Atomic uint64_t error_offset;
     _Atomic int submit_error, reap_error; /* Each happens once. */
