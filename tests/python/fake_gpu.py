@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ROOT / "tests/fake_gpu"
 
 # The setting `gds`, as in fake_gpu.h.
-ACTIVE, ABSENT, COMPAT, FORCED_COMPAT, NO_FILE_SYSTEM, COMPAT_ALLOWED = range(6)
+ACTIVE, ABSENT, COMPAT, FORCED_COMPAT, NO_FILE_SYSTEM, COMPAT_ALLOWED, P2PDMA = range(7)
 CUDA, ROCM, CUDA_MANAGED, ONEAPI = 2, 10, 13, 14  # DLPack's device types
 
 

@@ -5,22 +5,25 @@ from deepspeed_support import no_compiler, run_code, switched_on
 from support import run_python
 
 CHECK = """
-        import os, deepspeed, deepspeed.io.fast_file_writer as writer
+        import os, torch, deepspeed, deepspeed.io.fast_file_writer as writer
         from deepspeed.accelerator import get_accelerator
         from deepspeed.ops import aio, gds, op_builder, pin_memory
+
+        def is_usable(builder):
+            return builder.NAME != "gds" or torch.cuda.is_available()
 
         offers = {"AsyncIOBuilder": "aio_handle", "GDSBuilder": "gds_handle",
                   "PinMemoryBuilder": "pin_handle", "UtilsBuilder": "cast_to_byte_tensor"}
         for name, member in offers.items():
             builder = getattr(op_builder, name)
             assert get_accelerator().get_op_builder(name) is builder
-            assert get_accelerator().create_op_builder(name).is_compatible()
+            assert get_accelerator().create_op_builder(name).is_compatible() == is_usable(builder)
             module = builder().load(verbose=False)
             assert getattr(module, member).__module__.startswith("tensorferry")
         for builder in (aio.AsyncIOBuilder, gds.GDSBuilder, pin_memory.PinMemoryBuilder,
                         writer.UtilsBuilder):
             assert builder().load().__name__.startswith("tensorferry")
-            assert deepspeed.ops.__compatible_ops__[builder.NAME]
+            assert deepspeed.ops.__compatible_ops__[builder.NAME] == is_usable(builder)
         assert op_builder.QuantizerBuilder.load.__module__.startswith("deepspeed")
         assert type(deepspeed.__spec__.loader).__name__ == "SourceFileLoader"
         # What the launcher hands to its ranks, here and on other nodes.
@@ -35,6 +38,22 @@ def test_the_switch_with_install_as_well(tmp_path):
         tensorferry.deepspeed.install()
         """
     run_code(code + CHECK, tmp_path, switched_on(tmp_path))
+
+
+def test_the_gds_op_needs_a_gpu(tmp_path):
+    code = """
+        import contextlib, io, torch
+        from deepspeed.ops.op_builder import GDSBuilder
+
+        builder = GDSBuilder()
+        torch.cuda.device_count = lambda: 0
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            assert not builder.is_compatible(verbose=True)
+        assert "CUDA is missing" in output.getvalue() and "CUDA is missing" in builder.error_log
+        torch.cuda.device_count = lambda: 1
+        assert builder.is_compatible()
+        """
+    run_code(code, tmp_path, switched_on(tmp_path))
 
 
 def test_install_after_deepspeed_was_imported(tmp_path):

@@ -103,14 +103,55 @@ def test_gpudirect_is_taken_only_where_it_is_truly_active(gpu, path, state, reas
     assert (gpu.count("cufile_bytes"), gpu.leftovers()) == (0, "")
 
 
+@pytest.mark.parametrize("state", [fake_gpu.ACTIVE, fake_gpu.P2PDMA])
+@on_fake_gpu
+def test_unnamed_files_take_gpudirect_too(gpu, tmp_path, state):
+    gpu.set("gds", state)
+    with ferry.Engine(gds=True) as engine, ferry.Store(tmp_path, engine=engine) as store:
+        ferry.write(tmp_path / "file", gpu.array(noise(MIB)), engine=engine)
+        store.put(0, gpu.array(noise(MIB))).wait()
+        store.get(0, target := gpu.array(MIB)).wait()
+        assert bytes(target) == (tmp_path / "file").read_bytes() == noise(MIB)
+        assert engine.stats()["gds_bytes"] == 3 * MIB
+
+
+@pytest.mark.parametrize("protocol", ["rdma", "tcp"])
+def test_gpudirect_takes_nfs_only_over_rdma(tmp_path, protocol):
+    source = fake_gpu.ROOT / "tests/python/nfs_mount.c"
+    assert fake_gpu.compile_c("-shared", "-fPIC", "-o", tmp_path / "nfs.so", source).returncode == 0
+    device = tmp_path.stat().st_dev
+    (tmp_path / "mountinfo").write_text(
+        "30 1 0:999 / /other rw - nfs4 server:/other rw,vers=4.2,proto=rdma\n"
+        f"31 1 {os.major(device)}:{os.minor(device)} / /data rw - nfs server:/data "
+        f"rw,vers=3,proto={protocol},mountproto=rdma\n"
+    )
+    code = """
+        import sys
+        from fake_gpu import FakeGpu
+        import tensorferry as ferry
+        with ferry.Engine() as engine, ferry.registered(FakeGpu().array(1 << 20)) as array:
+            ferry.write(sys.argv[1], array, engine=engine)
+            print(engine.stats()["gds_bytes"])
+        """
+    child = run_python(
+        code,
+        tmp_path / "file",
+        LD_PRELOAD=str(tmp_path / "nfs.so"),
+        MOUNTINFO=str(tmp_path / "mountinfo"),
+        **fake_gpu.variables(gds=fake_gpu.COMPAT_ALLOWED),
+    )
+    assert (child.stdout, child.stderr) == (f"{MIB if protocol == 'rdma' else 0}\n", "")
+
+
 @on_fake_gpu
 def test_choosing_the_path(gpu, path):
-    for gds in (False, None, True):
+    for gds, was_asked in [(False, False), (None, False), (True, True), (None, True)]:
         with ferry.Engine(gds=gds, direct=True) as engine:
             round_trip(gpu, path, engine)
-            assert (engine.gds, engine.gds_reason) == (gds, "")
-            assert engine.stats()["gds_bytes"] == (0 if gds is False else 4 * MIB)
-        assert gpu.count("cuFileDriverOpen") == (gds is not False)
+            reason = "GPUDirect was not asked for" if gds is None and not was_asked else ""
+            assert (engine.gds, engine.gds_reason.partition(":")[0]) == (gds, reason)
+            assert engine.stats()["gds_bytes"] == (4 * MIB if was_asked else 0)
+        assert gpu.count("cuFileDriverOpen") == was_asked
         assert gpu.leftovers() == ""
     with ferry.Engine(direct=False) as engine:
         round_trip(gpu, path, engine)

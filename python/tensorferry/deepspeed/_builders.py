@@ -55,7 +55,7 @@ def install() -> None:
     compatible_ops = vars(sys.modules["deepspeed.ops"]).get("__compatible_ops__", {})
     for builder in served.values():
         all_ops[builder.NAME] = builder()
-        compatible_ops[builder.NAME] = True
+        compatible_ops[builder.NAME] = builder().is_compatible()
 
 
 def _require(owner: object, *names: str) -> None:
@@ -74,7 +74,16 @@ def _load(self: Any, verbose: bool = False) -> ModuleType:
 
 
 def _is_compatible(self: Any, verbose: bool = False) -> bool:
-    return True
+    if self.NAME != "gds" or _has_gpu():
+        return True
+    if verbose:
+        self.warning("gds moves CUDA tensors, and CUDA is missing: torch finds no GPU")
+    return False
+
+
+def _has_gpu() -> bool:
+    # Unlike is_available(), this does not spoil CUDA for children forked later.
+    return bool(import_module("torch").cuda.device_count())
 
 
 def _take_over(builder: Any) -> None:
