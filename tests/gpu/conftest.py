@@ -1,5 +1,6 @@
 """Tests with torch's CUDA tensors. They run on a real GPU, the simulated one, or the CPU."""
 
+import contextlib
 import shutil
 import sys
 import threading
@@ -71,6 +72,9 @@ def other_device(device):
 
 @pytest.fixture(params=[False, None], ids=["staged", "gds-if-active"])
 def engine(request):
+    if request.param is None:
+        with contextlib.suppress(OSError):
+            ferry.Engine(gds=True).close()  # Asks for GPUDirect, for the whole process.
     with ferry.Engine(gds=request.param) as engine:
         yield engine
 

@@ -48,6 +48,19 @@ def test_views(device, engine, path, view):
     assert torch.equal(target.cpu(), expected)
 
 
+@pytest.mark.parametrize("order", [(0, 2, 3, 1), (1, 0, 2, 3), (3, 2, 1, 0)])
+def test_permuted_weights_of_several_blocks(device, engine, path, order):
+    data = random_floats(256, 256, 3, 3)
+    back = [order.index(axis) for axis in range(4)]
+    source = data.permute(order).contiguous().to(device).permute(back)
+    target = torch.zeros_like(source)
+    assert target.stride() == source.stride() != data.stride()
+    ferry.write(path, source, engine=engine)
+    assert file_holds(path, data)
+    ferry.read(path, target, engine=engine)
+    assert torch.equal(target.cpu(), data)
+
+
 def test_a_write_follows_the_current_stream(device, engine, path, side_stream, copy_late):
     data = random_bytes(4 * MIB)
     source, result = data.to(device), torch.zeros_like(data, device=device)
