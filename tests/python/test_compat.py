@@ -1,7 +1,9 @@
 """torch's private names are all in tensorferry._compat, and the package works without them."""
 
 import ast
+import inspect
 import re
+import sys
 import warnings
 from pathlib import Path
 
@@ -12,16 +14,22 @@ from zip_support import assert_equal, flip_bit_in
 
 import tensorferry
 from tensorferry._compat import modules, serialization, tensors
-from tensorferry.optim import offload
+from tensorferry.dcp import Reader, Writer
+from tensorferry.optim import AdamW, offload
+from tensorferry.optim._offload import Offloaded
 from tensorferry.torch import load, save
 
 PACKAGE = Path(tensorferry.__file__).parent
-# The standard library's.
-NOT_TORCHS = {"_Unpickler", "_asdict", "_fields", "_getframe", "_make", "_replace", "_shutdown"}
+# Those of the standard library's objects. Names in its modules need no listing.
+NOT_TORCHS = {"_asdict", "_condition", "_fields", "_make", "_replace", "_state"}
 
 
 def is_private(name):
-    return re.fullmatch(r"_(?!_)\w+", name)
+    return re.fullmatch(r"_(?!_)\w+", name) and not re.fullmatch("_[A-Z]{2,}", name)
+
+
+def private_names_of(*objects):
+    return {name for each in objects for name in dir(each) if is_private(name)}
 
 
 def names_defined(tree):
@@ -38,13 +46,13 @@ def foreign_private_names(tree, ours):
         match node:
             case ast.Attribute(_, name) if ast.unparse(node).startswith("torch."):
                 yield from filter(is_private, [name])
+            case ast.Attribute(ast.Name(owner)) if owner in {"self", *sys.stdlib_module_names}:
+                pass
             case ast.Attribute(_, name) | ast.Constant(str(name)) if is_private(name):
                 yield from {name} - ours
             case ast.Constant(str(text)) if re.fullmatch(r"torch(\.\w+)+", text):
                 yield from filter(is_private, text.split("."))
-            case ast.Import() | ast.ImportFrom(level=0) if re.match(
-                r"\w+ torch", ast.unparse(node)
-            ):
+            case ast.Import() | ast.ImportFrom(level=0) if " torch" in ast.unparse(node):
                 paths = [getattr(node, "module", ""), *(alias.name for alias in node.names)]
                 yield from filter(is_private, ".".join(paths).split("."))
 
@@ -55,12 +63,23 @@ def test_no_private_name_of_torchs_is_used_elsewhere():
     assert len(trees) > 50
     ours = {name for tree in trees.values() for name in names_defined(tree)}
     ours |= NOT_TORCHS | {path.stem for path in paths}
+    # A name that is also torch's passes only as an attribute of self.
+    ours -= private_names_of(torch.Tensor, torch.nn.Module(), torch.optim.AdamW([torch.ones(1)]))
     found = {(p.name, name) for p, t in trees.items() for name in foreign_private_names(t, ours)}
     assert not found
 
-    # Overriding a private method, or setting a private attribute, would have passed for ours.
-    bases = torch.Tensor, torch.nn.Module(), torch.optim.AdamW([torch.ones(1)])
-    assert not {name for base in bases for name in dir(base) if is_private(name)} & ours
+
+@pytest.mark.parametrize("kind", [AdamW, Offloaded, Reader, Writer])
+def test_no_subclass_of_torchs_touches_a_private_name(kind, tmp_path):
+    base = next(each for each in kind.__mro__ if each.__module__.startswith("torch."))
+    is_optimizer = issubclass(base, torch.optim.Optimizer)
+    theirs = private_names_of(
+        torch.optim.AdamW([torch.ones(1)]) if is_optimizer else base(tmp_path)
+    )
+    assert theirs
+    tree = ast.parse(inspect.getsource(kind))
+    used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    assert not theirs & {*used, *names_defined(tree)}
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         return _LaterProperties if found is TensorProperties and not _KNOWS_STRIDES else found
 
 
-def unpickle_metadata(pickled: bytes) -> Any:
+def unpickle_metadata(pickled: bytes | memoryview) -> Any:
     """Also that of a later release."""
     return _MetadataUnpickler(io.BytesIO(pickled)).load()
 
