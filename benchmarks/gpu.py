@@ -113,13 +113,17 @@ class Race:
         if self.tensor.is_cuda:
             self._pinned = self._pinned.pin_memory()
         self._editions = itertools.count()
-        self._lead_in = disk.LeadIn(directory, max(MIB, size // 4 // MIB * MIB))
+        self.is_direct = disk.takes_direct_io(directory)
+        self._before_saves = self._before_loads = lambda: disk.settle(directory)
+        if self.is_direct:
+            lead_in = disk.LeadIn(directory, max(MIB, size // 4 // MIB * MIB))
+            self._before_saves, self._before_loads = lead_in.for_writes, lead_in.for_reads
 
     def run(self, methods: dict[str, Method], saves: bool, rounds: int) -> dict[str, list[Sample]]:
         contenders = {name: self._contender(method, saves) for name, method in methods.items()}
         source, target = (self.tensor, self._pinned) if saves else (self._pinned, self.tensor)
         link = Contender(lambda: self._synchronized(target.copy_(source)))
-        lead_in = self._lead_in.for_writes if saves else self._lead_in.for_reads
+        lead_in = self._before_saves if saves else self._before_loads
         return harness.interleave({LINK: link} | contenders, rounds=rounds, before_each=lead_in)
 
     def _synchronized(self, tensor: Tensor) -> Tensor:
@@ -179,9 +183,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     if device.type == "cuda" and not torch.cuda.is_available():
         sys.exit("CUDA is missing: torch finds no GPU")
 
-    with options.direct_scratch(arguments.dir) as directory, contextlib.ExitStack() as stack:
+    with disk.scratch_directory(arguments.dir) as directory, contextlib.ExitStack() as stack:
         race = Race(directory, size, device)
         setup = report.machine(directory, ["tensorferry", "torch", "safetensors"])
+        if not race.is_direct:
+            setup["Direct I/O"] = "none here, so loads may come from memory"
         if device.type == "cuda":
             setup["GPU"] = torch.cuda.get_device_name(device)
             stack.enter_context(ferry.registered(race.tensor))
@@ -190,7 +196,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             header = [f"{title} {size // MIB} MiB", "GB/s", "x the slower alone", "x KvikIO"]
             samples = race.run(methods, saves, arguments.rounds)
             print(report.table(header, list(rows(samples, size))), end="\n\n", flush=True)
-    print("Targets: 0.90 x the slower alone, and 1.00 x KvikIO.")
     for name, value in (setup | absent).items():
         print(f"- {name}: {value}")
 

@@ -85,7 +85,7 @@ def test_parts_of_a_registered_tensor(device, path):
     ferry.write(path, data)
     pool = torch.zeros(48 * MIB, dtype=torch.uint8, device=device)
     registration = ferry.registered(pool) if pool.is_cuda else contextlib.nullcontext()
-    with ferry.Engine(direct=True) as engine, registration:
+    with ferry.Engine() as engine, registration:
         for start in (0, 19 * MIB + 4096, 47 * MIB):
             part = ferry.read(path, pool[start : start + MIB], engine=engine)
             assert torch.equal(part.cpu(), data)
