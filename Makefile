@@ -18,8 +18,8 @@ C_TESTS := $(C_SUITES:%=test-c-%)
 
 .SILENT:
 .PHONY: help demo test test-c $(C_TESTS) test-fuzz test-kernels test-example test-python \
-	test-packages test-aarch64 test-gpu soak dist lint lint-c lint-python \
-	format bench clean toolchain package extras
+	test-packages test-versions test-oldest test-newest test-aarch64 test-gpu soak dist \
+	lint lint-c lint-python format bench clean toolchain package extras
 
 help:
 	echo "make demo     swap GPT-2's tensors to disk and back"
@@ -32,6 +32,7 @@ help:
 	echo "make soak     100,000 simulated runs, 1,000 SIGKILLs and ten minutes of mixed work"
 	echo "make test-gpu       the GPU tests and benchmark, on a real GPU"
 	echo "make test-packages  install each kind of package, and use it"
+	echo "make test-versions  the wheel on torch 2.6 (test-oldest) and the newest Python (test-newest)"
 	echo "make test-aarch64   the C suite, cross-built and emulated"
 	echo "make dist     the sdist and the wheel"
 	echo "make lint     lint-c and lint-python; make format fixes the layout"
@@ -79,6 +80,11 @@ dist: needs-packages
 
 test-packages: dist needs-demo
 	scripts/test-packages
+
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%: dist
+	scripts/test-versions $* $(ARGS)
 
 test-example: extras
 	build/extras/examples/roundtrip build/extras/roundtrip.bin

@@ -1,6 +1,5 @@
 if(FERRY_URING)
-  find_path(uring_headers liburing.h NO_CACHE)
-  find_library(uring_library uring NO_CACHE)
+  find_optional_library(uring liburing.h bare_uring.c)
 endif()
 
 if(uring_headers AND uring_library)

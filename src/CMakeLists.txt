@@ -3,10 +3,31 @@ file(GLOB sources CONFIGURE_DEPENDS */*.c)
 find_package(ZLIB REQUIRED)
 set(dependencies Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
-# Looked for on every run, so that a liburing installed later is picked up.
+# Sets NAME_headers and NAME_library if the library is there and `source` compiles against it.
+# Looked for on every run, so that one that is installed or upgraded later is picked up.
+function(find_optional_library name header source)
+  find_path(headers ${header} NO_CACHE)
+  find_library(library ${name} NO_CACHE)
+  if(NOT headers OR NOT library)
+    return()
+  endif()
+  set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+  try_compile(${name}_compiles ${CMAKE_CURRENT_BINARY_DIR}/try_${name}
+    ${CMAKE_CURRENT_SOURCE_DIR}/${source}
+    CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${CMAKE_CURRENT_SOURCE_DIR};${PROJECT_SOURCE_DIR}/include;${headers};${ZLIB_INCLUDE_DIRS}"
+    COMPILE_DEFINITIONS -D_GNU_SOURCE -Werror=implicit-function-declaration ${ARGN}
+    OUTPUT_VARIABLE output)
+  if(${name}_compiles)
+    set(${name}_headers ${headers} PARENT_SCOPE)
+    set(${name}_library ${library} PARENT_SCOPE)
+  else()
+    string(REGEX MATCH "error: [^\n]*" reason "${output}")
+    message(WARNING "Passing over ${headers}/${header}, which is probably too old: ${reason}")
+  endif()
+endfunction()
+
 if(FERRY_URING)
-  find_path(uring_headers liburing.h NO_CACHE)
-  find_library(uring_library uring NO_CACHE)
+  find_optional_library(uring liburing.h backend/uring.c)
 endif()
 add_library(tensorferry_objects OBJECT)
 if(uring_headers AND uring_library)
@@ -18,8 +39,7 @@ else()
   message(STATUS "Building without liburing: the fastest backend will be Linux AIO")
 endif()
 if(FERRY_ISAL)
-  find_path(isal_headers isa-l/crc.h NO_CACHE)
-  find_library(isal_library isal NO_CACHE)
+  find_optional_library(isal isa-l/crc.h base/crc32.c -DFERRY_HAS_ISAL)
 endif()
 if(isal_headers AND isal_library)
   list(APPEND dependencies ${isal_library})

@@ -7,7 +7,8 @@ static int refuse(unsigned depth, int bell, ferry_queue **queue)
     (void)depth;
     (void)bell;
     (void)queue;
-    return ferry_refuse(-ENOSYS, NULL, "io_uring is not in this build, which had no liburing");
+    return ferry_refuse(-ENOSYS, NULL,
+                        "io_uring is not in this build, which had no liburing 2.0 or later");
 }
 
 const ferry_backend ferry_uring_backend = {.name = "uring", .open = refuse};

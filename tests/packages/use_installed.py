@@ -42,11 +42,11 @@ assert b"model.safetensors" in subprocess.check_output(
 
 if arguments.bundled:
     mapped = Path("/proc/self/maps").read_text().splitlines()
-    for library in ("liburing", "libisal"):
+    for library, licence in {"liburing": "liburing.txt", "libisal": "isa-l.txt"}.items():
         paths = {line.split()[-1] for line in mapped if library in line}
         assert paths, library
         assert all(path.startswith(sys.prefix) for path in paths), paths
-        assert any(name.endswith(f"licenses/{library}2.txt") for name in installed), library
+        assert any(name.endswith(f"licenses/{licence}") for name in installed), library
 
 if arguments.frameworks:
     modules = ", ".join(

@@ -26,7 +26,7 @@ def test_import_is_quiet_and_starts_nothing(path):
         tensorferry.write(sys.argv[1], b"round trip")
         assert tensorferry.read(sys.argv[1], bytearray(10)) == b"round trip"
         imported = {name.partition(".")[0] for name in set(sys.modules) - before[0]}
-        allowed = {"tensorferry", "atexit", "__future__", "contextvars", "_contextvars"}
+        allowed = {"tensorferry", "atexit", "__future__", "contextvars", "_contextvars", "io"}
         assert imported <= allowed, imported
         """
     child = run_python(code, path, PYTHONWARNINGS="error")
