@@ -7,8 +7,8 @@
 
 static const char description[] =
     "Check whether tensorferry works in DIR, and what holds it back: the file system, the\n"
-    "drive, direct I/O, each backend, memory, the settings and the GPU. It ends with a real\n"
-    "round trip, and exits with 0 if that worked. DIR is left as it was.\n";
+    "drive, direct I/O, saves, each backend, memory, the settings and the GPU. It ends with a\n"
+    "real round trip, and exits with 0 if that worked. DIR is left as it was.\n";
 
 static const flag output_flags[] = {
     {"json", NULL, "print JSON rather than a table", .set = flag_set_bool},
@@ -18,12 +18,19 @@ static const flag output_flags[] = {
 static void examine(findings *all)
 {
     scratch_file file;
-    bool usable = check_directory(all, &file);
+    ferry_directory_info info;
+    /* If it fails, so does a later check, which has the remedy. */
+    const bool is_probed = probe_directory(all->directory, &info);
+    const bool only_saves = is_probed && !info.writes_anywhere;
+    bool usable = check_directory(all, &file, only_saves);
     if (usable) {
         check_file_system(all, &file);
         check_drive(all, &file);
-        check_direct_io(all, &file);
+        if (!only_saves)
+            check_direct_io(all, &file);
         check_free_space(all, &file);
+        if (is_probed)
+            check_saves(all, &info);
     }
     check_backends(all);
     check_huge_pages(all);
@@ -31,9 +38,11 @@ static void examine(findings *all)
     check_settings(all);
 
     bool can_transfer = !findings_first_failure(all);
-    check_gpu(all, can_transfer ? &file : NULL);
-    if (can_transfer)
-        check_round_trip(all, &file);
+    check_gpu(all, can_transfer && !only_saves ? &file : NULL);
+    if (can_transfer && only_saves && !info.renames)
+        skip_round_trip(all);
+    else if (can_transfer)
+        check_round_trip(all, only_saves ? NULL : &file);
     if (usable)
         scratch_close(&file);
 }

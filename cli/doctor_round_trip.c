@@ -96,7 +96,7 @@ static bool host_leg(trip *self, unsigned char *data)
     return transfer(self, data, NULL, false) && is_intact(self, data, ROUND_TRIP_BYTES, "a read");
 }
 
-/* An atomic save needs a name. No signal that can wait gets in before that is removed. */
+/* A save needs a name. No signal that can wait gets in before that is removed. */
 static bool save_leg(trip *self, const char *directory, unsigned char *data)
 {
     enum { SAVED_BYTES = 4097 };
@@ -146,21 +146,31 @@ void check_round_trip(findings *all, const scratch_file *file)
     trip self = {.found = findings_add(all, "round_trip", "round trip"), .file = file};
     void *buffer = NULL;
     ferry_stats before = {.struct_size = sizeof before}, after = before;
-    bool worked = succeeded(&self, ferry_engine_get_stats(NULL, &before)) &&
-                  succeeded(&self, ferry_buffer_alloc(BUFFER_BYTES, &buffer)) &&
-                  host_leg(&self, buffer) && host_leg(&self, (unsigned char *)buffer + 1) &&
-                  save_leg(&self, all->directory, buffer) &&
-                  succeeded(&self, ferry_engine_get_stats(NULL, &after));
+    bool worked =
+        succeeded(&self, ferry_engine_get_stats(NULL, &before)) &&
+        succeeded(&self, ferry_buffer_alloc(BUFFER_BYTES, &buffer)) &&
+        (!file || (host_leg(&self, buffer) && host_leg(&self, (unsigned char *)buffer + 1))) &&
+        save_leg(&self, all->directory, buffer) &&
+        succeeded(&self, ferry_engine_get_stats(NULL, &after));
     ferry_buffer_free(buffer, BUFFER_BYTES);
     if (!worked) {
         finding_judge(self.found, VERDICT_FAILED, remedy_for_transfer(self.error));
         return;
     }
-    finding_say(self.found, "%s aligned and unaligned, and an atomic save: every byte came back",
-                text_of_size(ROUND_TRIP_BYTES).text);
+    if (file)
+        finding_say(self.found, "%s aligned and unaligned, and ",
+                    text_of_size(ROUND_TRIP_BYTES).text);
+    finding_say(self.found, "a save: every byte came back");
     finding_number(self.found, "zero_copy_bytes", after.zero_copy_bytes - before.zero_copy_bytes);
     finding_number(self.found, "staged_bytes", after.staged_bytes - before.staged_bytes);
     finding_number(self.found, "cached_bytes", after.cached_bytes - before.cached_bytes);
+}
+
+void skip_round_trip(findings *all)
+{
+    finding *found = findings_add(all, "round_trip", "round trip");
+    finding_say(found, "not tried: a mount that cannot rename may not let a file be removed");
+    finding_judge(found, VERDICT_NOTE, "Save a checkpoint here, and run tensorferry verify on it.");
 }
 
 static bool gpu_leg(trip *self)

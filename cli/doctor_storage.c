@@ -34,10 +34,10 @@ static const char *remedy_for_directory(int error)
     }
 }
 
-bool check_directory(findings *all, scratch_file *file)
+bool check_directory(findings *all, scratch_file *file, bool only_saves)
 {
     finding *found = findings_add(all, "directory", "directory");
-    int rc = scratch_create(all->directory, file);
+    int rc = (only_saves ? scratch_open_directory : scratch_create)(all->directory, file);
     if (rc < 0) {
         finding_judge(found, VERDICT_FAILED, remedy_for_directory(-rc));
         finding_say(found, "cannot make a file in '%s': %s", all->directory, strerror(-rc));

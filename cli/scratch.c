@@ -47,6 +47,15 @@ int scratch_create(const char *directory, scratch_file *file)
     return 0;
 }
 
+int scratch_open_directory(const char *directory, scratch_file *file)
+{
+    file->fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (file->fd < 0)
+        return -errno;
+    snprintf(file->path, sizeof file->path, "/proc/self/fd/%d", file->fd);
+    return 0;
+}
+
 void scratch_close(scratch_file *file)
 {
     close(file->fd);

@@ -13,6 +13,9 @@ typedef struct scratch_file {
 /** Make an empty file on directory's file system. Returns 0 or a negative errno. */
 int scratch_create(const char *directory, scratch_file *file);
 
+/** The directory itself, for what only asks about its file system. */
+int scratch_open_directory(const char *directory, scratch_file *file);
+
 void scratch_close(scratch_file *file);
 
 /** Drop a synced file from the page cache. Returns whether its first size bytes all left. */

@@ -221,14 +221,30 @@ enum {
      * In place of the flags above: write a new file that takes the path's place, atomically
      * and durably, at ferry_file_close(). Whatever fails, the path holds the old file or the
      * whole new one. The new file gets the old one's permissions, or the umask's. A symlink
-     * at the path is replaced, not followed.
+     * at the path is replaced, not followed, unless it leads to a descriptor in /proc.
+     *
+     * Where no rename can do that, the file is written in place, and a failure damages it:
+     * on a mount that refuses one, at a mount point, and in a directory that takes no new
+     * files. ferry_file_get_save_info() says so. An empty file that this process has open is
+     * written in place too, and is empty again after a failure.
      */
     FERRY_OPEN_REPLACE = 1 << 3,
-    FERRY_OPEN_NOT_DURABLE = 1 << 4 /**< With REPLACE: skip the fsyncs, and nothing else. */
+    FERRY_OPEN_NOT_DURABLE = 1 << 4, /**< With REPLACE: skip the fsyncs, and nothing else. */
+    FERRY_OPEN_ATOMIC = 1 << 5,      /**< With REPLACE: fail rather than write in place. */
+    FERRY_OPEN_IN_PLACE = 1 << 6,    /**< With REPLACE: always write in place. Not with ATOMIC. */
+    /**
+     * With REPLACE: treat the path as fopen(3) would. A symlink stays, and its target is
+     * replaced. A file that may not be written is refused. One that is empty, or that this
+     * process has open for writing, is written in place.
+     */
+    FERRY_OPEN_FOLLOW = 1 << 7,
+    /** With REPLACE: writes go nowhere, for their checksums' sake. The path is only a label. */
+    FERRY_OPEN_DISCARD = 1 << 8
 };
 
 /**
- * Open a regular file. Devices, FIFOs and sockets are refused and never replaced.
+ * Open a regular file. Devices, FIFOs and sockets, and links to them, are refused and never
+ * replaced.
  *
  * @param[out] file  Release with ferry_file_free(); NULL on failure.
  * @return 0, what open(2) gives, -EISDIR, or -EINVAL for bad flags, another kind of file,
@@ -236,6 +252,40 @@ enum {
  */
 FERRY_API int ferry_file_open(ferry_engine *engine, const char *path, unsigned flags,
                               ferry_file **file);
+
+/** How a REPLACE file, or a writer, reaches its path. */
+typedef struct ferry_save_info {
+    size_t struct_size;
+    /**
+     * Why it is not atomic, where the user should be warned; otherwise NULL. The text is static.
+     * It is known at the open, unless a rename that should have worked is refused at the close.
+     */
+    const char *obstacle;
+    bool is_mount_wide; /**< The obstacle is the file system's, and not this path's. */
+    /**
+     * Write from start to end, with no gaps: the mount may refuse anything else. The writes go
+     * through the page cache, one at a time, whatever the engine's direct option.
+     */
+    bool is_in_order;
+} ferry_save_info;
+
+/** It also works once the file is closed. @return 0, or -EINVAL for another kind of file. */
+FERRY_API int ferry_file_get_save_info(const ferry_file *file, ferry_save_info *info);
+
+/** What a directory can promise. Only is_local is filled without FERRY_DIRECTORY_TRY. */
+typedef struct ferry_directory_info {
+    size_t struct_size;
+    bool is_local;        /**< Its file system is known to be this host's alone. */
+    bool renames;         /**< A save under a new name is atomic. */
+    bool replaces;        /**< So is one over a file. */
+    bool writes_anywhere; /**< Writes need not be in order. Tried only where it renames. */
+    bool syncs_names;     /**< The directory can be synced. */
+} ferry_directory_info;
+
+enum { FERRY_DIRECTORY_TRY = 1 << 0 /**< Find out with small files, which are removed again. */ };
+
+FERRY_API int ferry_directory_get_info(const char *path, unsigned flags,
+                                       ferry_directory_info *info);
 
 /** The file's size now. Unfinished writes may or may not count. */
 FERRY_API int ferry_file_size(ferry_file *file, uint64_t *size);
@@ -377,7 +427,7 @@ FERRY_API int ferry_read_file(ferry_engine *engine, const char *path, void *into
 /**
  * Replace path with size bytes from source, as FERRY_OPEN_REPLACE describes.
  *
- * @param flags  0 or FERRY_OPEN_NOT_DURABLE.
+ * @param flags  Any of those that go with FERRY_OPEN_REPLACE.
  */
 FERRY_API int ferry_write_file(ferry_engine *engine, const char *path, const void *source,
                                size_t size, unsigned flags, const ferry_transfer_options *options);
@@ -475,7 +525,7 @@ typedef struct ferry_writer_options {
      */
     uint64_t buffer_size;
     uint32_t buffers; /**< From 2 to 1024. The default is 4. */
-    uint32_t flags;   /**< 0 or FERRY_OPEN_NOT_DURABLE. */
+    uint32_t flags;   /**< FERRY_OPEN_NOT_DURABLE, _ATOMIC, _IN_PLACE and _FOLLOW. */
 } ferry_writer_options;
 
 /**
@@ -515,6 +565,9 @@ FERRY_API int ferry_writer_write_some(ferry_writer *writer, const void *source, 
 FERRY_API int ferry_writer_submit(ferry_writer *writer, const ferry_segment *segment,
                                   ferry_request **request);
 
+/** As ferry_file_get_save_info(). */
+FERRY_API int ferry_writer_get_save_info(ferry_writer *writer, ferry_save_info *info);
+
 /** How many bytes have been appended. It never waits. */
 FERRY_API uint64_t ferry_writer_size(const ferry_writer *writer);
 
@@ -532,7 +585,7 @@ FERRY_API int ferry_writer_drain(ferry_writer *writer, int64_t timeout_ns);
  */
 FERRY_API int ferry_writer_close(ferry_writer *writer);
 
-/** Throw the file away, unless it is closed already. The path keeps what it had. */
+/** Throw the file away, unless it is closed already. An atomic one leaves the path as it was. */
 FERRY_API void ferry_writer_abort(ferry_writer *writer);
 
 /** Release a writer, aborting it if it is still open. NULL is ignored. */

@@ -8,6 +8,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/sized.h"
 #include "engine/order.h"
 #include "engine/request.h"
 #include "engine/schedule.h"
@@ -20,7 +21,9 @@ static int check_flags(const char *path, unsigned flags)
 {
     unsigned allowed = FERRY_OPEN_READ;
     if (flags & FERRY_OPEN_REPLACE)
-        allowed = FERRY_OPEN_REPLACE | FERRY_OPEN_NOT_DURABLE;
+        allowed = FERRY_OPEN_REPLACE | FERRY_OPEN_NOT_DURABLE | FERRY_OPEN_FOLLOW |
+                  FERRY_OPEN_DISCARD |
+                  (flags & FERRY_OPEN_ATOMIC ? FERRY_OPEN_ATOMIC : FERRY_OPEN_IN_PLACE);
     else if (flags & FERRY_OPEN_WRITE)
         allowed = FERRY_OPEN_WRITE | FERRY_OPEN_CREATE | FERRY_OPEN_TRUNCATE;
     return flags & ~allowed ? ferry_reject(-EINVAL, path, "open flags 0x%x make no sense", flags)
@@ -35,9 +38,10 @@ static int open_descriptor(ferry_file *file, unsigned flags, struct stat *status
                                       access | (flags & FERRY_OPEN_CREATE ? O_CREAT : 0), status);
         return file->fd < 0 ? file->fd : 0;
     }
-    file->fd = ferry_replacement_begin(&file->replacement, file->path);
+    file->fd = ferry_replacement_begin(&file->replacement, file->path, flags);
     if (file->fd < 0)
         return file->fd;
+    file->is_in_order = file->replacement.needs_order;
     return fstat(file->fd, status) < 0 ? ferry_fail(-errno, file->path, "cannot open") : 0;
 }
 
@@ -51,11 +55,12 @@ static int choose_geometry(ferry_file *file)
     const char *obstacle = "it is turned off";
     if (file->is_writable && !file->is_private && !file->has_locks)
         obstacle = "its file system has no locks to guard partly written blocks";
-    else if (options->direct != FERRY_OFF)
+    else if (options->direct != FERRY_OFF && !file->is_in_order)
         obstacle = ferry_direct_enable(file->fd,
                                        ferry_min(ferry_min(share, options->block_size), FERRY_MIB),
                                        &file->direct_rules);
-    if (obstacle && options->direct == FERRY_ON)
+    /* Direct writes are padded, which only setting the size could undo. */
+    if (obstacle && options->direct == FERRY_ON && !file->is_in_order)
         return ferry_refuse(-EINVAL, file->path, "cannot use direct I/O: %s", obstacle);
     if (!obstacle) {
         /* Anything finer makes the file system or the drive rewrite a block for us, slowly. */
@@ -101,8 +106,13 @@ int ferry_file_open(ferry_engine *engine, const char *path, unsigned flags, ferr
     if (!path || !out)
         return ferry_reject(-EINVAL, path, "%s is NULL", path ? "file" : "path");
     int rc = check_flags(path, flags);
-    if (rc == 0)
-        rc = ferry_engine_resolve(&engine);
+    return rc < 0 ? rc : ferry_file_open_unchecked(engine, path, flags, out);
+}
+
+int ferry_file_open_unchecked(ferry_engine *engine, const char *path, unsigned flags,
+                              ferry_file **out)
+{
+    int rc = ferry_engine_resolve(&engine);
     if (rc < 0)
         return rc;
 
@@ -135,6 +145,18 @@ int ferry_file_open(ferry_engine *engine, const char *path, unsigned flags, ferr
     pthread_mutex_unlock(&engine->lock);
     *out = file;
     return 0;
+}
+
+int ferry_file_get_save_info(const ferry_file *file, ferry_save_info *info)
+{
+    if (!file || !file->is_private)
+        return ferry_reject(-EINVAL, NULL, "the file was not opened with FERRY_OPEN_REPLACE");
+    const ferry_obstacle *obstacle = file->replacement.obstacle;
+    const ferry_save_info found = {.struct_size = sizeof found,
+                                   .obstacle = obstacle ? obstacle->reason : NULL,
+                                   .is_mount_wide = obstacle && obstacle->is_mount_wide,
+                                   .is_in_order = file->is_in_order};
+    return ferry_sized_export(info, &found, sizeof found, "ferry_save_info");
 }
 
 int ferry_file_require_open(const ferry_file *file)

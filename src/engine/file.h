@@ -21,7 +21,8 @@ struct ferry_file {
     ferry_lane *lane;
     int fd;
     bool is_writable;
-    bool is_private; /* A replacement: nobody else can see it, so its size is set at the end. */
+    bool is_private;  /* A replacement: nobody else can see it, so its size is set at the end. */
+    bool is_in_order; /* One write at a time, each as it is, and the size is never set. */
     bool is_durable;
     bool is_owner;
     bool has_locks;
@@ -56,6 +57,10 @@ struct ferry_file {
 
     char path[];
 };
+
+/* As ferry_file_open(), with flags that are not checked, and may be private ones. */
+int ferry_file_open_unchecked(ferry_engine *engine, const char *path, unsigned flags,
+                              ferry_file **file);
 
 /* With the engine locked: 0 if the file takes requests, and otherwise why not. */
 int ferry_file_require_open(const ferry_file *file);

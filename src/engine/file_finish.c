@@ -143,10 +143,10 @@ static int close_checked(ferry_file *file)
 {
     ferry_gds_close(&file->gds);
     int rc = 0;
-    if (file->is_private && file->allocated != file->known_size)
+    if (file->is_private && !file->is_in_order && file->allocated != file->known_size)
         rc = ferry_fd_resize(file->fd, file->path, file->known_size);
     if (rc == 0 && file->is_private && file->is_durable)
-        rc = ferry_fd_sync(file->fd, file->path);
+        rc = ferry_replacement_sync(&file->replacement, file->fd);
     if (rc < 0)
         return rc;
     rc = ferry_fd_close(file->fd, file->path);

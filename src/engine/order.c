@@ -21,6 +21,8 @@ void ferry_order_reset(ferry_file *file)
 static bool conflict(const ferry_file *file, const ferry_request *writer,
                      const ferry_request *other)
 {
+    if (file->is_in_order)
+        return true;
     const uint64_t alignment = file->geometry.alignment, size = file->known_size;
     /* Whether a read finds the end of the file depends on every write that moves that end. */
     if (!ferry_request_writes(other) && other->end > size &&

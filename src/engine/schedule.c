@@ -53,6 +53,14 @@ static void queue_for_turn(ferry_engine *engine, ferry_lane *lane)
         ferry_list_push_back(&engine->busy_lanes, &lane->turn);
 }
 
+static void join_lane(ferry_request *request, bool goes_first)
+{
+    ferry_lane *lane = request->lane;
+    ferry_list_push_front(goes_first ? &lane->requests : lane->requests.previous,
+                          &request->in_lane);
+    queue_for_turn(request->engine, lane);
+}
+
 static void enter_phase(ferry_request *request, ferry_phase phase, bool goes_first)
 {
     ferry_geometry geometry = request->file->geometry;
@@ -68,10 +76,8 @@ static void enter_phase(ferry_request *request, ferry_phase phase, bool goes_fir
     ferry_plan_start(&request->plan, &geometry, intent, request->spans, request->span_count);
 
     const bool may_block = request->may_use_gds && phase != FERRY_VALIDATING;
-    ferry_lane *lane = request->lane = may_block ? &request->engine->gds_lane : request->file->lane;
-    ferry_list_push_front(goes_first ? &lane->requests : lane->requests.previous,
-                          &request->in_lane);
-    queue_for_turn(request->engine, lane);
+    request->lane = may_block ? &request->engine->gds_lane : request->file->lane;
+    join_lane(request, goes_first);
 }
 
 static void leave_lane(ferry_request *request)
@@ -160,7 +166,11 @@ bool ferry_schedule_take(ferry_engine *engine, ferry_job *job)
     request->jobs++;
     if (request->phase != FERRY_SIZING)
         job->block = ferry_plan_next(&request->plan);
-    if (request->phase == FERRY_SIZING || ferry_plan_is_finished(&request->plan)) {
+    const ferry_file *file = request->file;
+    if (file->is_in_order && file->ruin) { /* So that it ends at the failure, with no gap. */
+        fail(request, ferry_error_restore(file->ruin_error, file->ruin));
+    } else if (request->phase == FERRY_SIZING || file->is_in_order ||
+               ferry_plan_is_finished(&request->plan)) {
         leave_lane(request);
     } else if ((lane->turn_bytes += job->block.length) >= TURN_BYTES) {
         lane->turn_bytes = 0;
@@ -230,6 +240,9 @@ void ferry_schedule_return(ferry_job *job, ferry_link *finished)
         return;
     if (!request->status && request->phase == FERRY_SIZING)
         enter_phase(request, FERRY_MOVING, true);
+    else if (!request->status && request->file->is_in_order &&
+             !ferry_plan_is_finished(&request->plan))
+        join_lane(request, false); /* Such a file gives one block at a time. */
     else if (!request->status && request->phase == FERRY_MOVING && request->validates)
         enter_phase(request, FERRY_VALIDATING, true);
     else

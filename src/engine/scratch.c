@@ -21,8 +21,10 @@ int ferry_scratch_open(ferry_engine *engine, const char *directory, ferry_file *
     int rc = *directory ? 0 : -ENOENT;
     if (snprintf(path, sizeof path, "%s/.tensorferry-swap", directory) >= (int)sizeof path)
         rc = -ENAMETOOLONG;
+    *out = NULL;
     if (rc == 0)
-        rc = ferry_file_open(engine, path, FERRY_OPEN_REPLACE | FERRY_OPEN_NOT_DURABLE, out);
+        rc = ferry_file_open_unchecked(
+            engine, path, FERRY_OPEN_REPLACE | FERRY_OPEN_NOT_DURABLE | FERRY_OPEN_SCRATCH, out);
     if (rc == -EINVAL)
         return ferry_refuse(rc, directory, "%s", ferry_last_error()->reason);
     if (rc == 0 && (rc = ferry_replacement_remove_name(&(*out)->replacement)) < 0) {

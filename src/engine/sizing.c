@@ -66,6 +66,8 @@ int ferry_sizing_run(ferry_job *job)
         int rc = ferry_sizing_require(request, request->end);
         return rc < 0 ? rc : 1;
     }
+    if (file->is_in_order)
+        return 1;
     /* With no lock on the size, setting it could cut off another writer's bytes. */
     if (!file->is_private && !file->has_locks)
         return 1;

@@ -91,26 +91,43 @@ int ferry_fd_sync(int fd, const char *path)
     return rc < 0 ? ferry_fail(rc, path, "cannot sync") : 0;
 }
 
+static bool means_no_sync(int rc)
+{
+    return rc == -EINVAL || rc == -EOPNOTSUPP || rc == -ENOSYS;
+}
+
+int ferry_fd_sync_if_offered(int fd, const char *path)
+{
+    int rc = FERRY_SYSCALL(fsync(fd));
+    return rc < 0 && !means_no_sync(rc) ? ferry_fail(rc, path, "cannot sync") : 0;
+}
+
 int ferry_fd_close(int fd, const char *path)
 {
     /* Never retried: the descriptor is gone whatever the result. */
     return close(fd) < 0 ? ferry_fail(-errno, path, "cannot close") : 0;
 }
 
-int ferry_open_parent(const char *name, const char *path)
+int ferry_open_parent_at(int directory, const char *name)
 {
     const char *slash = strrchr(name, '/');
     char parent[PATH_MAX] = ".";
     if (slash) {
         size_t length = (size_t)(slash - name) + 1;
         if (length >= sizeof parent)
-            return ferry_fail(-ENAMETOOLONG, path, "cannot open");
+            return -ENAMETOOLONG;
         memcpy(parent, name, length);
         parent[length] = '\0';
     }
-    int fd = FERRY_SYSCALL(open(parent, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    int fd = FERRY_SYSCALL(openat(directory, parent, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     if (fd == -EACCES) /* A drop box: it takes new files, but can't be listed. */
-        fd = FERRY_SYSCALL(open(parent, O_PATH | O_DIRECTORY | O_CLOEXEC));
+        fd = FERRY_SYSCALL(openat(directory, parent, O_PATH | O_DIRECTORY | O_CLOEXEC));
+    return fd;
+}
+
+int ferry_open_parent(const char *name, const char *path)
+{
+    int fd = ferry_open_parent_at(AT_FDCWD, name);
     return fd < 0 ? ferry_fail(fd, path, "cannot open its directory") : fd;
 }
 
@@ -119,8 +136,7 @@ int ferry_sync_directory(int directory, int member, const char *path)
     int rc = FERRY_SYSCALL(fsync(directory));
     if (rc == -EBADF) /* Opened with O_PATH. */
         rc = FERRY_SYSCALL(syncfs(member));
-    /* EINVAL: this file system has no way to sync a directory. */
-    return rc < 0 && rc != -EINVAL ? ferry_fail(rc, path, "cannot sync its directory") : 0;
+    return rc < 0 && !means_no_sync(rc) ? ferry_fail(rc, path, "cannot sync its directory") : 0;
 }
 
 int ferry_sync_name(int fd, const char *path)

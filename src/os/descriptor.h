@@ -37,12 +37,16 @@ int ferry_fd_allocate(int fd, uint64_t offset, uint64_t size);
 int ferry_fd_grow(int fd, const char *path, uint64_t old_size, uint64_t start, uint64_t new_size);
 
 int ferry_fd_sync(int fd, const char *path);
+/* For a save, which goes ahead on a file system that has no fsync. */
+int ferry_fd_sync_if_offered(int fd, const char *path);
 int ferry_fd_close(int fd, const char *path);
 
 /* Open the directory that holds name. Returns a descriptor for the *at calls and for syncing. */
 int ferry_open_parent(const char *name, const char *path);
+/* The same, relative to a directory. Returns -errno, unrecorded. */
+int ferry_open_parent_at(int directory, const char *name);
 
-/* Make a directory's entries durable. member is any open file in it. */
+/* Make a directory's entries durable, if its file system can. member is any open file in it. */
 int ferry_sync_directory(int directory, int member, const char *path);
 
 /* Make an open file's name durable, wherever symlinks or chdir have led since it was opened. */

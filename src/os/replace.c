@@ -1,7 +1,7 @@
 /*
- * The new file has no name (O_TMPFILE) until the moment before its rename, where the file
- * system allows. Its temporary name is derived from the target's, and it is locked while its
- * writer lives, so the next replacement of that target finds and removes a leftover.
+ * The new file has no name (O_TMPFILE) until the moment before its rename, where the file system
+ * allows. On a local one, the name for that moment is derived from the target's and locked while
+ * its writer lives, so a leftover is found without listing the directory. Any other is unique.
  */
 #include "os/replace.h"
 
@@ -9,233 +9,343 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/file.h>
-#include <sys/xattr.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "os/descriptor.h"
+#include "os/direct.h"
+#include "os/in_place.h"
+#include "os/permissions.h"
 
 /* How many replacements of one path may hold a temporary name at once. */
 enum { MAX_RIVALS = 4096 };
-static const char access_list[] = "system.posix_acl_access";
 
-/* Returns 1 if the name leads to the open file, 0 if not, or -errno. */
-static int is_named(int fd, int directory, const char *name)
-{
-    struct stat opened, named;
-    if (fstat(fd, &opened) < 0 || fstatat(directory, name, &named, AT_SYMLINK_NOFOLLOW) < 0)
-        return errno == ENOENT ? 0 : -errno;
-    return opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
-}
+static const ferry_obstacle
+    no_rename = {-EOPNOTSUPP, "its file system cannot rename files", true},
+    no_replace = {-EOPNOTSUPP, "its file system cannot rename over a file", true},
+    no_new_files = {-EACCES, "no file can be made beside it", false},
+    held_open = {-EBUSY, "this process has it open for writing, and would keep the old file",
+                 false},
+    refused_rename = {-EPERM, "the new file could not be renamed to it", false};
 
-/* Returns whether the name was a dead writer's, and is free now. */
-static bool remove_leftover(int directory, const char *name)
-{
-    int flags = O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC;
-    int fd = openat(directory, name, O_RDWR | flags); /* NFS locks need write access. */
-    if (fd < 0)
-        fd = openat(directory, name, O_RDONLY | flags);
-    if (fd < 0)
-        return false;
-    bool removed = flock(fd, LOCK_EX | LOCK_NB) == 0 && is_named(fd, directory, name) > 0 &&
-                   unlinkat(directory, name, 0) == 0;
-    close(fd);
-    return removed;
-}
+/* ---- The new file ---- */
 
-static int create_named(ferry_replacement *replacement, const char *name, mode_t mode)
+static void hold(ferry_replacement *replacement, int fd)
 {
-    int fd = FERRY_SYSCALL(
-        openat(replacement->directory, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode));
-    if (fd < 0)
-        return fd;
-    /* Until it is locked, a rival may take it for a leftover. */
-    bool lost = flock(fd, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK;
-    if (lost || is_named(fd, replacement->directory, name) <= 0) {
-        close(fd);
-        return -EEXIST;
-    }
+    flock(fd, LOCK_EX | LOCK_NB);
+    ferry_mark_as_save(fd);
     replacement->holder = fd;
-    return 0;
 }
 
-static int link_unnamed(const ferry_replacement *replacement, const char *name)
-{
-    return FERRY_SYSCALL(linkat(AT_FDCWD, ferry_name_of_fd(replacement->holder).text,
-                                replacement->directory, name, AT_SYMLINK_FOLLOW));
-}
-
-/* Give the file a temporary name, creating it with mode if it does not exist yet. */
-static int take_temporary_name(ferry_replacement *replacement, mode_t mode)
-{
-    uint64_t hash = 0xcbf29ce484222325U; /* FNV-1a, so that long names fit. */
-    for (const char *letter = replacement->name; *letter; letter++)
-        hash = (hash ^ (unsigned char)*letter) * 0x100000001b3U;
-
-    int rc = -EEXIST;
-    char name[sizeof replacement->temporary];
-    for (unsigned tries = 0, rival = 0; rc == -EEXIST && tries < MAX_RIVALS; tries++) {
-        (void)snprintf(name, sizeof name, ".tensorferry-%016" PRIx64 "-%u.tmp", hash, rival);
-        rc = replacement->holder < 0 ? create_named(replacement, name, mode)
-                                     : link_unnamed(replacement, name);
-        if (rc == -EEXIST && !remove_leftover(replacement->directory, name))
-            rival++;
-    }
-    if (rc < 0)
-        return ferry_fail(rc, replacement->path, "cannot create a file beside it");
-    memcpy(replacement->temporary, name, sizeof name);
-    return 0;
-}
-
+/* Returns 0 or -errno, unrecorded. */
 static int create(ferry_replacement *replacement, mode_t mode)
 {
-    int fd =
-        FERRY_SYSCALL(openat(replacement->directory, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, mode));
+    const int directory = replacement->target.directory;
+    int fd = -1;
+    if (replacement->mount != FERRY_MOUNT_OTHER)
+        fd = FERRY_SYSCALL(openat(directory, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, mode));
     /* Only /proc can give it a name later. */
-    if (fd >= 0 && access(ferry_name_of_fd(fd).text, F_OK) == 0) {
-        flock(fd, LOCK_EX | LOCK_NB);
-        replacement->holder = fd;
-        return 0;
-    }
-    if (fd >= 0)
+    if (fd >= 0 && access(ferry_name_of_fd(fd).text, F_OK) < 0) {
         close(fd);
-    return take_temporary_name(replacement, mode);
-}
-
-/* Whether a failure only says that the file system, or this user, has no such thing to keep. */
-static bool is_not_offered(int rc)
-{
-    return rc == -EPERM || rc == -EACCES || rc == -EOPNOTSUPP || rc == -ENOSYS || rc == -EINVAL ||
-           rc == -ENODATA;
-}
-
-static int copy_access_list(int fd, const char *path)
-{
-    ssize_t size = FERRY_SYSCALL(getxattr(path, access_list, NULL, 0));
-    if (size < 0 && size != -ENOENT && !is_not_offered((int)size))
-        return (int)size;
-    if (size <= 0) { /* Not the directory's default either. */
-        const int rc = FERRY_SYSCALL(fremovexattr(fd, access_list));
-        return is_not_offered(rc) ? 0 : rc;
+        fd = -1;
     }
-    void *entries = malloc((size_t)size);
-    if (!entries)
-        return -ENOMEM;
-    size = getxattr(path, access_list, entries, (size_t)size);
-    int rc = size < 0 ? -errno : FERRY_SYSCALL(fsetxattr(fd, access_list, entries, size, 0));
-    free(entries);
+    if (fd < 0 || replacement->mount != FERRY_MOUNT_LOCAL)
+        ferry_temporary_remove_leftovers(directory);
+    if (fd < 0)
+        fd = ferry_temporary_create(directory, mode, &replacement->temporary);
+    if (fd < 0)
+        return fd;
+    hold(replacement, fd);
+    return 0;
+}
+
+/* Returns 0 or -errno, unrecorded. */
+static int link_as(ferry_replacement *replacement, const ferry_temporary *name)
+{
+    const int rc =
+        FERRY_SYSCALL(linkat(AT_FDCWD, ferry_name_of_fd(replacement->holder).text,
+                             replacement->target.directory, name->text, AT_SYMLINK_FOLLOW));
+    if (rc == 0)
+        replacement->temporary = *name;
     return rc;
 }
 
-static int copy_permissions(int fd, const char *path, const struct stat *old)
+/* Returns 0 or -errno, unrecorded. */
+static int take_temporary_name(ferry_replacement *replacement)
 {
-    /* Only root can keep another's ownership, and only a member the group. */
-    int rc = FERRY_SYSCALL(fchown(fd, old->st_uid, old->st_gid));
-    if (is_not_offered(rc))
-        rc = FERRY_SYSCALL(fchown(fd, (uid_t)-1, old->st_gid));
-    if (rc == 0 || rc == -EDQUOT || is_not_offered(rc))
-        rc = copy_access_list(fd, path);
-    if (rc == 0 || rc == -EOPNOTSUPP)
-        rc = FERRY_SYSCALL(fchmod(fd, old->st_mode & ACCESSPERMS));
-    /* Some file systems have no permissions to keep. */
-    if (rc < 0 && rc != -EPERM && rc != -EOPNOTSUPP && rc != -ENOSYS)
-        return ferry_fail(rc, path, "cannot keep its permissions");
+    ferry_temporary name;
+    if (replacement->mount != FERRY_MOUNT_LOCAL) {
+        name = ferry_temporary_name();
+        return link_as(replacement, &name);
+    }
+    uint64_t hash = 0xcbf29ce484222325U; /* FNV-1a, so that long names fit. */
+    for (const char *letter = replacement->target.name; *letter; letter++)
+        hash = (hash ^ (unsigned char)*letter) * 0x100000001b3U;
+
+    int rc = -EEXIST;
+    for (unsigned tries = 0, rival = 0; rc == -EEXIST && tries < MAX_RIVALS; tries++) {
+        (void)snprintf(name.text, sizeof name.text, ".tensorferry-%016" PRIx64 "-%u.tmp", hash,
+                       rival);
+        rc = link_as(replacement, &name);
+        if (rc == -EEXIST && !ferry_remove_unless_locked(replacement->target.directory, name.text))
+            rival++;
+    }
+    return rc;
+}
+
+static void close_holder(ferry_replacement *replacement)
+{
+    if (replacement->holder >= 0)
+        close(replacement->holder);
+    replacement->holder = -1;
+}
+
+/* ---- Choosing a method. Each of these leaves a holder, or returns an error. ---- */
+
+static int begin_in_place(ferry_replacement *replacement)
+{
+    ferry_target *target = &replacement->target;
+    replacement->needs_order = true;
+    const bool empties_old = target->has_old && (!target->is_link || target->is_descriptor);
+    if (empties_old && target->old.st_size > 0 &&
+        ferry_target_is_mapped(target,
+                               replacement->mount != FERRY_MOUNT_OTHER || target->is_descriptor)) {
+        /* What is about to be saved may be that mapping, so the old file has to last. */
+        const char *given = secure_getenv("TMPDIR"), *place = given && *given ? given : "/var/tmp";
+        const int fd = FERRY_SYSCALL(open(place, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
+        if (fd < 0)
+            return ferry_fail(fd, target->path,
+                              "this process maps it, so its new contents must wait elsewhere, but "
+                              "%s takes no unnamed file (set TMPDIR, or drop the mapping)",
+                              place);
+        replacement->method = FERRY_BY_COPY;
+        replacement->holder = fd;
+        return 0;
+    }
+    const int fd = ferry_in_place_open(target);
+    if (fd < 0)
+        return fd;
+    replacement->method = FERRY_IN_PLACE;
+    replacement->holder = fd;
+    replacement->is_unfinished = true;
     return 0;
 }
 
-/* Returns 1 and fills old if there are permissions to keep, 0 if not, or an error. */
-static int inspect_target(const ferry_replacement *replacement, struct stat *old)
+static int refuse(const ferry_replacement *replacement, const ferry_obstacle *obstacle, int code)
 {
-    const char *name = *replacement->name ? replacement->name : ".";
-    int rc = FERRY_SYSCALL(fstatat(replacement->directory, name, old, AT_SYMLINK_NOFOLLOW));
-    if (rc != 0)
-        return rc == -ENOENT ? 0 : ferry_fail(rc, replacement->path, "cannot open");
-    if (S_ISLNK(old->st_mode))
-        return fstatat(replacement->directory, name, old, 0) == 0 && S_ISREG(old->st_mode);
-    rc = ferry_require_regular(replacement->path, old->st_mode);
-    return rc < 0 ? rc : 1;
+    return ferry_refuse(code, replacement->target.path,
+                        "cannot be replaced atomically, because %s; save somewhere else, or allow "
+                        "writing in place",
+                        obstacle->reason);
 }
 
-static int create_like_target(ferry_replacement *replacement)
+static int fall_back(ferry_replacement *replacement, const ferry_obstacle *obstacle, int code)
 {
-    struct stat old;
-    int has_old = inspect_target(replacement, &old);
-    if (has_old < 0)
-        return has_old;
+    if (replacement->flags & FERRY_OPEN_ATOMIC)
+        return refuse(replacement, obstacle, code);
+    replacement->obstacle = obstacle;
+    return begin_in_place(replacement);
+}
+
+static int handle_failed_creation(ferry_replacement *replacement, int rc)
+{
+    if (!ferry_is_refusal(rc) || (replacement->flags & FERRY_OPEN_SCRATCH))
+        return ferry_fail(rc, replacement->target.path, "cannot create a file beside it");
+    return fall_back(replacement, &no_new_files, rc);
+}
+
+static int begin_beside(ferry_replacement *replacement)
+{
+    const ferry_target *target = &replacement->target;
     /* Private until it has the old one's permissions; otherwise the umask decides. */
-    int rc = create(replacement, has_old ? 0600 : 0666);
-    if (rc == 0 && has_old)
-        rc = copy_permissions(replacement->holder, replacement->path, &old);
+    int rc = create(replacement, target->has_old ? 0600 : 0666);
+    if (rc < 0)
+        return handle_failed_creation(replacement, rc);
+    if (replacement->mount != FERRY_MOUNT_OTHER && !(replacement->flags & FERRY_OPEN_SCRATCH)) {
+        /* A sandbox can take this call away from any file system. */
+        rc = ferry_fd_resize(replacement->holder, target->path, 0);
+        replacement->needs_order = ferry_is_refusal(rc);
+        if (rc < 0 && !replacement->needs_order)
+            return rc;
+    }
+    return target->has_old ? ferry_copy_permissions(replacement->holder, target->path, &target->old)
+                           : 0;
+}
+
+/* An empty file has nothing to lose, and is often a temporary one that its maker will read. */
+static bool is_awaited(const ferry_replacement *replacement)
+{
+    const ferry_target *target = &replacement->target;
+    if (!target->has_old || target->old.st_size > 0 || (target->is_link && !target->is_descriptor))
+        return false;
+    return (replacement->flags & FERRY_OPEN_FOLLOW) || target->is_descriptor ||
+           ferry_target_is_open(target, false);
+}
+
+static int begin(ferry_replacement *replacement)
+{
+    const ferry_target *target = &replacement->target;
+    const unsigned flags = replacement->flags;
+    if (flags & FERRY_OPEN_SCRATCH)
+        return begin_beside(replacement);
+    if (flags & FERRY_OPEN_IN_PLACE)
+        return begin_in_place(replacement);
+    const ferry_obstacle *obstacle = ferry_target_obstacle(target);
+    if (obstacle)
+        return fall_back(replacement, obstacle, obstacle->code);
+
+    if (replacement->mount == FERRY_MOUNT_OTHER) {
+        ferry_mount_abilities can;
+        const int rc = ferry_mount_probe(target->directory, &can);
+        if (rc < 0)
+            return handle_failed_creation(replacement, rc);
+        if (!can.renames || (target->exists && !can.replaces))
+            return fall_back(replacement, can.renames ? &no_replace : &no_rename, no_rename.code);
+        replacement->needs_order = !can.writes_anywhere;
+    }
+    if (flags & FERRY_OPEN_ATOMIC)
+        return begin_beside(replacement);
+    if (is_awaited(replacement) &&
+        FERRY_SYSCALL(faccessat(target->directory, target->name, W_OK, AT_EACCESS)) == 0)
+        return begin_in_place(replacement);
+    if ((flags & FERRY_OPEN_FOLLOW) && target->has_old && ferry_target_is_open(target, true))
+        return fall_back(replacement, &held_open, held_open.code);
+    return begin_beside(replacement);
+}
+
+static int open_duplicate(ferry_replacement *replacement, const char *path)
+{
+    int rc = ferry_target_find(&replacement->target, path, replacement->flags & FERRY_OPEN_FOLLOW);
     if (rc < 0)
         return rc;
-    int fd = fcntl(replacement->holder, F_DUPFD_CLOEXEC, 0);
-    return fd < 0 ? ferry_fail(-errno, replacement->path, "cannot open") : fd;
+    rc = ferry_mount_kind_of(replacement->target.directory);
+    if (rc < 0)
+        return ferry_fail(rc, path, "cannot examine its file system");
+    replacement->mount = (ferry_mount_kind)rc;
+    rc = begin(replacement);
+    if (rc < 0)
+        return rc;
+    const int fd = fcntl(replacement->holder, F_DUPFD_CLOEXEC, 0);
+    return fd < 0 ? ferry_fail(-errno, path, "cannot open") : fd;
 }
 
-int ferry_replacement_begin(ferry_replacement *replacement, const char *path)
+int ferry_replacement_begin(ferry_replacement *replacement, const char *path, unsigned flags)
 {
-    const char *slash = strrchr(path, '/');
-    *replacement = (ferry_replacement){
-        .path = path, .name = slash ? slash + 1 : path, .directory = -1, .holder = -1};
-    if (!*path)
-        return ferry_fail(-ENOENT, path, "cannot open");
-    replacement->directory = ferry_open_parent(path, path);
-    if (replacement->directory < 0)
-        return replacement->directory;
-    int fd = create_like_target(replacement);
+    *replacement = (ferry_replacement){.target.directory = -1, .flags = flags, .holder = -1};
+    if (flags & FERRY_OPEN_DISCARD) {
+        replacement->needs_order = true;
+        const int fd = FERRY_SYSCALL(open("/dev/null", O_WRONLY | O_CLOEXEC));
+        return fd < 0 ? ferry_fail(fd, path, "cannot open /dev/null") : fd;
+    }
+    const int fd = open_duplicate(replacement, path);
     if (fd < 0)
         ferry_replacement_end(replacement);
     return fd;
 }
 
-int ferry_replacement_publish(ferry_replacement *replacement, bool durable)
+/* ---- Finishing ---- */
+
+int ferry_replacement_sync(const ferry_replacement *replacement, int fd)
 {
-    const char *path = replacement->path;
-    int directory = replacement->directory;
-    struct stat old;
-    int rc = inspect_target(replacement, &old); /* A FIFO may have appeared meanwhile. */
-    if (rc >= 0 && !*replacement->temporary)
-        rc = take_temporary_name(replacement, 0);
+    if (replacement->method == FERRY_BY_COPY || (replacement->flags & FERRY_OPEN_DISCARD))
+        return 0;
+    return ferry_fd_sync_if_offered(fd, replacement->target.path);
+}
+
+/* Returns 0 or -errno, unrecorded. */
+static int rename_into_place(ferry_replacement *replacement)
+{
+    const ferry_target *target = &replacement->target;
+    const char *name = replacement->temporary.text;
+    int rc = *name ? 0 : take_temporary_name(replacement);
     if (rc < 0)
         return rc;
-    rc = is_named(replacement->holder, directory, replacement->temporary);
+    rc = FERRY_SYSCALL(renameat(target->directory, name, target->directory, target->name));
+    if (ferry_is_refusal(rc)) {
+        close_holder(replacement);
+        rc = ferry_rename_closed(target->directory, name, target->name, rc);
+    }
     if (rc == 0)
-        return ferry_refuse(-ESTALE, path, "its new contents were removed while being written");
-    if (rc > 0)
-        rc = FERRY_SYSCALL(
-            renameat(directory, replacement->temporary, directory, replacement->name));
+        replacement->temporary.text[0] = '\0';
+    return rc;
+}
+
+static int copy_into_place(ferry_replacement *replacement, bool durable)
+{
+    ferry_target *target = &replacement->target;
+    if (replacement->holder < 0)
+        replacement->holder = FERRY_SYSCALL(openat(target->directory, replacement->temporary.text,
+                                                   O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
+    if (replacement->holder < 0)
+        return ferry_fail(replacement->holder, target->path, "cannot read its new contents");
+    (void)ferry_direct_disable(replacement->holder);
+    replacement->method = FERRY_BY_COPY;
+    return ferry_in_place_copy(target, replacement->holder, durable);
+}
+
+static int put_in_place(ferry_replacement *replacement, bool durable)
+{
+    const char *path = replacement->target.path;
+    int rc = ferry_target_inspect(&replacement->target); /* A FIFO may have appeared meanwhile. */
     if (rc < 0)
-        return ferry_fail(rc, path, "cannot replace");
-    replacement->temporary[0] = '\0';
-    return durable ? ferry_sync_directory(directory, replacement->holder, path) : 0;
+        return rc;
+    if (replacement->method == FERRY_BY_COPY)
+        return copy_into_place(replacement, durable);
+    rc = rename_into_place(replacement);
+    if (rc == -ENOENT && *replacement->temporary.text)
+        return ferry_refuse(-ESTALE, path, "its new contents were removed while being written");
+    if (!ferry_is_refusal(rc))
+        return rc < 0 ? ferry_fail(rc, path, "cannot replace") : 0;
+    /* Nothing foretold this. A finished checkpoint is still worth more than an error. */
+    if (replacement->flags & FERRY_OPEN_ATOMIC)
+        return refuse(replacement, &refused_rename, rc);
+    replacement->obstacle = &refused_rename;
+    return copy_into_place(replacement, durable);
+}
+
+int ferry_replacement_publish(ferry_replacement *replacement, bool durable)
+{
+    const ferry_target *target = &replacement->target;
+    if (replacement->flags & FERRY_OPEN_DISCARD)
+        return 0;
+    const int rc = replacement->method == FERRY_IN_PLACE ? 0 : put_in_place(replacement, durable);
+    if (rc < 0)
+        return rc;
+    replacement->is_unfinished = false;
+    if (replacement->method != FERRY_BY_RENAME && target->exists)
+        return 0; /* No name has changed. */
+    return durable ? ferry_sync_directory(target->directory, replacement->holder, target->path) : 0;
 }
 
 int ferry_replacement_remove_name(ferry_replacement *replacement)
 {
-    const char *name = replacement->temporary;
-    int rc = *name ? is_named(replacement->holder, replacement->directory, name) : 0;
-    if (rc > 0)
-        rc = FERRY_SYSCALL(unlinkat(replacement->directory, name, 0));
+    char *name = replacement->temporary.text;
+    const int rc = *name ? FERRY_SYSCALL(unlinkat(replacement->target.directory, name, 0)) : 0;
     if (rc == 0)
-        replacement->temporary[0] = '\0';
+        *name = '\0';
     return rc;
 }
 
 void ferry_replacement_end(ferry_replacement *replacement)
 {
-    /* If the name stays, the next replacement of this path removes it. */
-    (void)ferry_replacement_remove_name(replacement);
+    /* A local name must go while it is locked. Elsewhere an open file's would linger, or stay. */
+    if (replacement->mount == FERRY_MOUNT_LOCAL)
+        (void)ferry_replacement_remove_name(replacement);
+    close_holder(replacement);
+    if (*replacement->temporary.text)
+        (void)ferry_temporary_remove(replacement->target.directory, replacement->temporary.text, 0);
+    if (replacement->is_unfinished)
+        ferry_in_place_undo(&replacement->target);
     ferry_replacement_forget(replacement);
 }
 
 void ferry_replacement_forget(ferry_replacement *replacement)
 {
-    if (replacement->holder >= 0)
-        close(replacement->holder);
-    if (replacement->directory >= 0)
-        close(replacement->directory);
-    replacement->holder = replacement->directory = -1;
-    replacement->temporary[0] = '\0';
+    close_holder(replacement);
+    if (replacement->target.directory >= 0)
+        close(replacement->target.directory);
+    replacement->target.directory = -1;
+    replacement->temporary.text[0] = '\0';
+    replacement->is_unfinished = false;
 }

@@ -1,19 +1,43 @@
-/* Atomic replacement: a new file is written out of sight, then takes a path's place. */
+/*
+ * A new file that takes a path's place. It is written out of sight and then renamed, or, where
+ * that can't be done, written in place.
+ */
 #ifndef FERRY_OS_REPLACE_H
 #define FERRY_OS_REPLACE_H
 
 #include <stdbool.h>
 
+#include "os/mount.h"
+#include "os/target.h"
+#include "os/temporary.h"
+
+typedef enum ferry_method {
+    FERRY_BY_RENAME,
+    FERRY_IN_PLACE,
+    FERRY_BY_COPY /* In place, from a finished file elsewhere. */
+} ferry_method;
+
 typedef struct ferry_replacement {
-    const char *path;   /* The caller's, which must outlive this. */
-    const char *name;   /* Its last component. */
-    int directory;      /* Held, so that chdir and renames above it change nothing. */
+    ferry_target target;
+    unsigned flags;
+    ferry_mount_kind mount;
+    ferry_method method;
+    /* Why it is not atomic, if the caller should hear of that. */
+    const ferry_obstacle *_Atomic obstacle;
+    bool needs_order;   /* Write it from start to end, and never set its size. */
+    bool is_unfinished; /* The target itself has been opened, and is not whole yet. */
     int holder;         /* Keeps the new file locked, so that nobody takes it for a leftover. */
-    char temporary[48]; /* Its name until published; empty while it has none. */
+    ferry_temporary temporary; /* Its name until published; empty while it has none. */
 } ferry_replacement;
 
-/* Returns a descriptor for the new, empty file. The caller closes that. */
-int ferry_replacement_begin(ferry_replacement *replacement, const char *path);
+/* Beside the public FERRY_OPEN_ flags: a file that is never published, so nothing is probed. */
+#define FERRY_OPEN_SCRATCH (1U << 31)
+
+/* Returns a descriptor for the new, empty file. The caller closes that. path must outlive this. */
+int ferry_replacement_begin(ferry_replacement *replacement, const char *path, unsigned flags);
+
+/* Make the caller's descriptor durable, as far as its file system has a way to. */
+int ferry_replacement_sync(const ferry_replacement *replacement, int fd);
 
 /* Put the finished file in place. Sync and close the caller's descriptor first. */
 int ferry_replacement_publish(ferry_replacement *replacement, bool durable);

@@ -19,6 +19,7 @@ struct ferry_writer {
     pthread_mutex_t lock;
     pid_t opener;
     ferry_ring ring;
+    ferry_save_info info; /* Outlasts the ring's file. */
     bool is_published;
     bool is_aborted;
     int failure;
@@ -32,7 +33,8 @@ static int resolve_options(ferry_engine *engine, const ferry_writer_options *giv
     int rc = ferry_sized_import(options, sizeof *options, given, "ferry_writer_options");
     if (rc < 0)
         return rc;
-    if (options->flags & ~(unsigned)FERRY_OPEN_NOT_DURABLE)
+    if (options->flags & ~(unsigned)(FERRY_OPEN_NOT_DURABLE | FERRY_OPEN_ATOMIC |
+                                     FERRY_OPEN_IN_PLACE | FERRY_OPEN_FOLLOW))
         return ferry_reject(-EINVAL, NULL, "writer flags 0x%x make no sense", options->flags);
     if (options->buffers == 1 || options->buffers > MOST_BUFFERS)
         return ferry_reject(-EINVAL, NULL, "buffers must be from 2 to %d, not %" PRIu32,
@@ -73,7 +75,10 @@ int ferry_writer_open(ferry_engine *engine, const char *path, const ferry_writer
     memcpy(writer->path, path, path_bytes);
     pthread_mutex_init(&writer->lock, NULL);
     writer->opener = getpid();
+    writer->info.struct_size = sizeof writer->info;
     rc = ferry_ring_open(&writer->ring, engine, path, &options);
+    if (rc == 0)
+        rc = ferry_file_get_save_info(writer->ring.file, &writer->info);
     if (rc < 0)
         ferry_writer_free(writer);
     else
@@ -180,6 +185,16 @@ int ferry_writer_submit(ferry_writer *writer, const ferry_segment *segment, ferr
     return rc;
 }
 
+int ferry_writer_get_save_info(ferry_writer *writer, ferry_save_info *info)
+{
+    int rc = lock(writer);
+    if (rc < 0)
+        return rc;
+    rc = ferry_sized_export(info, &writer->info, sizeof writer->info, "ferry_save_info");
+    ferry_unlock_running_callbacks(&writer->lock);
+    return rc;
+}
+
 uint64_t ferry_writer_size(const ferry_writer *writer)
 {
     return writer ? writer->ring.end : 0;
@@ -204,8 +219,10 @@ int ferry_writer_close(ferry_writer *writer)
         return rc;
     if (!writer->is_published) {
         rc = send_buffered(writer);
-        if (rc == 0)
+        if (rc == 0) {
             rc = remember(writer, ferry_file_close(writer->ring.file));
+            (void)ferry_file_get_save_info(writer->ring.file, &writer->info);
+        }
         writer->is_published = rc == 0;
         ferry_ring_close(&writer->ring);
         if (rc < 0) /* Cancelling the other buffers has replaced the thread's latest error. */

@@ -104,6 +104,9 @@ static void errors_at_sync_close_and_rename_keep_the_old_file(void **state)
         assert_file_holds("file", "old", 3);
         assert_int_equal(count_entries("."), 1);
     }
+    fail_call("ftruncate", 1, ENOSPC); /* The first only sees whether there is such a call. */
+    assert_fails(save("file", "new"), ENOSPC, "file: cannot grow");
+    assert_file_holds("file", "old", 3);
     fail_call("fsync", 1, EIO);
     assert_fails(save("file", "new"), EIO, "cannot sync its directory");
 }
@@ -180,6 +183,108 @@ static void only_regular_files_and_symlinks_are_replaced(void **state)
     assert_int_equal(count_entries("."), 4);
 }
 
+static ino_t inode_of(const char *path)
+{
+    struct stat status;
+    assert_int_equal(stat(path, &status), 0);
+    return status.st_ino;
+}
+
+static int save_with(unsigned flags, const char *path, const char *text)
+{
+    return ferry_write_file(engine, path, text, strlen(text), flags, NULL);
+}
+
+static void in_place_keeps_the_file_and_is_exact_and_durable(void **state)
+{
+    (void)state;
+    const ino_t before = inode_of("file");
+    const size_t sizes[] = {9000001, 0, 1, 4097};
+    char *data = random_bytes(9000002, 1);
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        assert_ok(
+            ferry_write_file(engine, "file", data + 1, sizes[i], FERRY_OPEN_IN_PLACE, VALIDATE));
+        assert_file_holds("file", data + 1, sizes[i]);
+    }
+    free(data);
+    assert_int_equal(inode_of("file"), before);
+    start_trace();
+    assert_ok(save_with(FERRY_OPEN_IN_PLACE, "fresh", "new"));
+    assert_string_equal(stop_trace(), "fsync(file) fsync(directory)");
+    assert_fails(save_with(FERRY_OPEN_IN_PLACE | FERRY_OPEN_ATOMIC, "file", "new"), EINVAL,
+                 "flags");
+}
+
+static void in_place_a_failure_leaves_no_new_file_and_no_gap(void **state)
+{
+    (void)state;
+    device.write_error = -ENOSPC;
+    assert_fails(save_with(FERRY_OPEN_IN_PLACE, "fresh", "new"), ENOSPC, "fresh: cannot write");
+    assert_int_equal(count_entries("."), 1);
+
+    ferry_file *file = open_file(engine, "file", FERRY_OPEN_REPLACE | FERRY_OPEN_IN_PLACE);
+    assert_fails(write_now(file, "new", 3, 0), ENOSPC, "cannot write");
+    device.write_error = 0;
+    assert_fails(write_now(file, "end", 3, 3), ENOSPC, "cannot write");
+    ferry_file_free(file);
+    assert_file_holds("file", "", 0);
+}
+
+static void a_refused_link_is_made_good_by_a_copy_unless_atomic(void **state)
+{
+    (void)state;
+    fail_call("linkat", 0, EPERM);
+    assert_fails(save_with(FERRY_OPEN_ATOMIC, "file", "new"), EPERM, "cannot be replaced atomic");
+    assert_file_holds("file", "old", 3);
+
+    ferry_save_info info = {.struct_size = sizeof info};
+    ferry_file *file = open_file(engine, "file", FERRY_OPEN_REPLACE);
+    assert_ok(write_now(file, "newer", 5, 0));
+    assert_ok(ferry_file_get_save_info(file, &info));
+    assert_true(!info.obstacle && !info.is_in_order);
+    fail_call("linkat", 0, EPERM);
+    assert_ok(ferry_file_close(file));
+    assert_ok(ferry_file_get_save_info(file, &info));
+    assert_non_null(info.obstacle);
+    ferry_file_free(file);
+    assert_file_holds("file", "newer", 5);
+    assert_int_equal(count_entries("."), 1);
+}
+
+static void where_only_trying_tells_no_failed_call_costs_the_old_file(void **state)
+{
+    (void)state;
+    const char *calls[] = {"mkdirat", "renameat", "unlinkat", "openat", "ftruncate", "close"};
+    for (size_t i = 0; i < COUNT_OF(calls); i++) {
+        for (unsigned skipped = 0, was_reached = true; was_reached; skipped++) {
+            ferry_directory_info info = {.struct_size = sizeof info};
+            fail_call(calls[i], skipped, EIO);
+            const int rc = ferry_directory_get_info(".", FERRY_DIRECTORY_TRY, &info);
+            was_reached = stop_failing();
+            /* A save would be written in place if this said that there is no rename. */
+            assert_true(rc == 0 ? info.renames && info.replaces : rc == -EIO && was_reached);
+            assert_true(was_reached || (info.writes_anywhere && info.syncs_names));
+            assert_int_equal(count_entries("."), 1);
+        }
+    }
+}
+
+static void a_link_is_followed_when_asked_and_one_to_a_pipe_is_refused(void **state)
+{
+    (void)state;
+    assert_int_equal(symlink("file", "link"), 0);
+    assert_int_equal(symlink("./link", "outer"), 0);
+    assert_ok(save_with(FERRY_OPEN_FOLLOW, "outer", "new"));
+    assert_true(S_ISLNK(mode_of("outer")) && S_ISLNK(mode_of("link")));
+    assert_ok(save_with(FERRY_OPEN_IN_PLACE, "link", "mine"));
+    assert_file_holds("file", "new", 3);
+
+    assert_int_equal(mkfifo("fifo", 0600), 0);
+    assert_int_equal(symlink("fifo", "to_fifo"), 0);
+    assert_fails(save("to_fifo", "new"), EINVAL, "to_fifo: this is a FIFO");
+    assert_true(S_ISLNK(mode_of("to_fifo")));
+}
+
 static void the_longest_name_works(void **state)
 {
     (void)state;
@@ -203,6 +308,11 @@ int main(void)
         TEST(permissions_come_from_the_old_file_or_the_umask),
         TEST(an_access_list_is_kept),
         TEST(only_regular_files_and_symlinks_are_replaced),
+        TEST(in_place_keeps_the_file_and_is_exact_and_durable),
+        TEST(in_place_a_failure_leaves_no_new_file_and_no_gap),
+        TEST(a_refused_link_is_made_good_by_a_copy_unless_atomic),
+        TEST(where_only_trying_tells_no_failed_call_costs_the_old_file),
+        TEST(a_link_is_followed_when_asked_and_one_to_a_pipe_is_refused),
         TEST(the_longest_name_works),
     };
     const struct CMUnitTest fork_tests[] = {TEST(leftovers_are_removed_and_live_rivals_are_not)};

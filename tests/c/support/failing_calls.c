@@ -1,5 +1,6 @@
 #include "support/failing_calls.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -214,6 +215,7 @@ MAY_FAIL(int, access, (const char *path, int mode), (path, mode))
 MAY_FAIL(int, dl_iterate_phdr, (void *visit, void *context), (visit, context))
 MAY_FAIL(int, dlclose, (void *library), (library))
 MAY_FAIL(int, eventfd, (unsigned count, int flags), (count, flags))
+MAY_FAIL(int, faccessat, (int fd, const char *path, int mode, int flags), (fd, path, mode, flags))
 MAY_FAIL(int, fchmod, (int fd, mode_t mode), (fd, mode))
 MAY_FAIL(int, fchown, (int fd, uid_t user, gid_t group), (fd, user, group))
 MAY_FAIL(int, flock, (int fd, int operation), (fd, operation))
@@ -226,15 +228,18 @@ MAY_FAIL(int, fstatvfs, (int fd, struct statvfs *found), (fd, found))
 MAY_FAIL(int, ftruncate, (int fd, off_t size), (fd, size))
 MAY_FAIL(int, getrlimit, (int resource, struct rlimit *found), (resource, found))
 MAY_FAIL(ssize_t, getxattr, (const char *path, const char *name, void *value, size_t size), (path, name, value, size))
+MAY_FAIL(int, kill, (pid_t pid, int number), (pid, number))
 MAY_FAIL(int, linkat, (int from_fd, const char *from, int to_fd, const char *to, int flags), (from_fd, from, to_fd, to, flags))
 MAY_FAIL(int, madvise, (void *address, size_t size, int advice), (address, size, advice))
 MAY_FAIL(int, mincore, (void *address, size_t size, unsigned char *flags), (address, size, flags))
+MAY_FAIL(int, mkdirat, (int fd, const char *path, mode_t mode), (fd, path, mode))
 MAY_FAIL(int, ppoll, (struct pollfd *fds, nfds_t count, const struct timespec *timeout, const sigset_t *mask), (fds, count, timeout, mask))
 MAY_FAIL(ssize_t, pread, (int fd, void *into, size_t size, off_t offset), (fd, into, size, offset))
 MAY_FAIL(ssize_t, preadv2, (int fd, const struct iovec *into, int count, off_t offset, int flags), (fd, into, count, offset, flags))
 MAY_FAIL(ssize_t, pwrite, (int fd, const void *source, size_t size, off_t offset), (fd, source, size, offset))
 MAY_FAIL(ssize_t, read, (int fd, void *into, size_t size), (fd, into, size))
 MAY_FAIL(ssize_t, readlink, (const char *path, char *into, size_t size), (path, into, size))
+MAY_FAIL(ssize_t, readlinkat, (int fd, const char *path, char *into, size_t size), (fd, path, into, size))
 MAY_FAIL(int, sched_getaffinity, (pid_t pid, size_t size, cpu_set_t *found), (pid, size, found))
 MAY_FAIL(int, stat, (const char *path, struct stat *found), (path, found))
 MAY_FAIL(int, syncfs, (int fd), (fd))
@@ -271,6 +276,11 @@ WRAP(int, eventfd_write, int fd, uint64_t value)
     if (rc < 0 && errno == EBADF) /* With worse luck, another file would have had its number. */
         abort();
     return rc;
+}
+
+WRAP(DIR *, fdopendir, int fd)
+{
+    return fails("fdopendir") ? NULL : __real_fdopendir(fd);
 }
 
 WRAP(int, close, int fd)

@@ -1,0 +1,120 @@
+#include "os/mount.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include "base/arithmetic.h"
+#include "os/descriptor.h"
+#include "os/temporary.h"
+
+/* Not in the headers of every kernel. */
+#define XFS_TYPE 0x58465342
+#define ZFS_TYPE 0x2fc12fc1
+#define BCACHEFS_TYPE 0xca451a4e
+#define LUSTRE_TYPE 0x0bd00bd0
+#define GPFS_TYPE 0x47504653
+#define CEPH_TYPE 0x00c36400
+#define BEEGFS_TYPE 0x19830326
+
+int ferry_mount_kind_of(int directory)
+{
+    struct statfs system;
+    int rc = FERRY_SYSCALL(fstatfs(directory, &system));
+    if (rc != 0)
+        return ferry_is_refusal(rc) ? FERRY_MOUNT_OTHER : rc;
+    switch ((uint32_t)system.f_type) {
+    case EXT4_SUPER_MAGIC:
+    case XFS_TYPE:
+    case BTRFS_SUPER_MAGIC:
+    case F2FS_SUPER_MAGIC:
+    case ZFS_TYPE:
+    case BCACHEFS_TYPE:
+    case TMPFS_MAGIC:
+    case RAMFS_MAGIC:
+    case OVERLAYFS_SUPER_MAGIC:
+        return FERRY_MOUNT_LOCAL;
+    case NFS_SUPER_MAGIC:
+    case LUSTRE_TYPE:
+    case GPFS_TYPE:
+    case CEPH_TYPE:
+    case BEEGFS_TYPE:
+        return FERRY_MOUNT_CLUSTER;
+    default:
+        return FERRY_MOUNT_OTHER;
+    }
+}
+
+/*
+ * A bucket that can't rename may not let a file be removed either, so a trial file would stay.
+ * An empty directory exists only in its mount, and can always go.
+ */
+static bool surely_lacks_rename(int directory)
+{
+    ferry_temporary name = ferry_temporary_name();
+    const ferry_temporary other = ferry_temporary_name();
+    if (FERRY_SYSCALL(mkdirat(directory, name.text, 0700)) < 0)
+        return false;
+    const int rc = FERRY_SYSCALL(renameat(directory, name.text, directory, other.text));
+    if (rc == 0)
+        name = other;
+    (void)ferry_temporary_remove(directory, name.text, AT_REMOVEDIR);
+    return rc == -ENOSYS || rc == -EOPNOTSUPP || rc == -EPERM;
+}
+
+/* All that the engine does to a new file. Any failure here only costs speed. */
+static int try_writes(int directory, bool *work)
+{
+    ferry_temporary name;
+    const int fd = ferry_temporary_create(directory, 0600, &name);
+    if (fd < 0)
+        return fd;
+    char byte = 0;
+    *work = ferry_fd_grow(fd, NULL, 0, 0, 2 * FERRY_UNIT) == 0 &&
+            FERRY_SYSCALL(pwrite(fd, &byte, 1, FERRY_UNIT)) == 1 &&
+            FERRY_SYSCALL(pwrite(fd, &byte, 1, 0)) == 1 &&
+            FERRY_SYSCALL(pread(fd, &byte, 1, FERRY_UNIT)) == 1 &&
+            FERRY_SYSCALL(ftruncate(fd, 1)) == 0;
+    *work &= close(fd) == 0; /* A mount that caches writes may refuse them only now. */
+    return ferry_temporary_remove(directory, name.text, 0);
+}
+
+static int try_renames(int directory, ferry_mount_abilities *can)
+{
+    ferry_temporary first, second, moved = ferry_temporary_name();
+    int fd = ferry_temporary_create(directory, 0600, &first);
+    if (fd < 0)
+        return fd;
+    int rc = FERRY_SYSCALL(renameat(directory, first.text, directory, moved.text));
+    const int while_open = rc;
+    close(fd);
+    if (ferry_is_refusal(rc))
+        rc = ferry_rename_closed(directory, first.text, moved.text, while_open);
+    can->renames = rc == 0;
+    if (rc == 0) {
+        first = moved;
+        rc = fd = ferry_temporary_create(directory, 0600, &second);
+    }
+    if (rc >= 0) {
+        close(fd);
+        rc = ferry_rename_closed(directory, second.text, first.text, while_open);
+        can->replaces = rc == 0;
+        if (rc < 0)
+            (void)ferry_temporary_remove(directory, second.text, 0);
+    }
+    const int removal = ferry_temporary_remove(directory, first.text, 0);
+    return rc < 0 && !ferry_is_refusal(rc) ? rc : removal;
+}
+
+int ferry_mount_probe(int directory, ferry_mount_abilities *can)
+{
+    *can = (ferry_mount_abilities){0};
+    if (surely_lacks_rename(directory))
+        return 0;
+    int rc = try_renames(directory, can);
+    return rc == 0 && can->renames ? try_writes(directory, &can->writes_anywhere) : rc;
+}

@@ -1,0 +1,28 @@
+/* What the file system that holds a directory allows a save to do. Errors are not recorded. */
+#ifndef FERRY_OS_MOUNT_H
+#define FERRY_OS_MOUNT_H
+
+#include <stdbool.h>
+
+typedef enum ferry_mount_kind {
+    FERRY_MOUNT_LOCAL,   /* This kernel's alone, so its locks reach every user. */
+    FERRY_MOUNT_CLUSTER, /* Does all that a local one does, but its locks may bind one host. */
+    FERRY_MOUNT_OTHER    /* FUSE and the like: only trying shows what it does. */
+} ferry_mount_kind;
+
+/* Returns the ferry_mount_kind, or -errno. */
+int ferry_mount_kind_of(int directory);
+
+typedef struct ferry_mount_abilities {
+    bool renames;
+    bool replaces;        /* Renames over a file. */
+    bool writes_anywhere; /* Takes writes in any order, and sets a file's size. */
+} ferry_mount_abilities;
+
+/*
+ * Find out by trying, with entries that are gone on return. Nothing is remembered: a later mount
+ * gets the same device number, and rules can differ by directory. Returns 0 or -errno.
+ */
+int ferry_mount_probe(int directory, ferry_mount_abilities *can);
+
+#endif
