@@ -13,6 +13,7 @@
 #include "engine/request.h"
 #include "engine/schedule.h"
 #include "os/descriptor.h"
+#include "os/mount.h"
 #include "os/page_cache.h"
 
 enum { NOT_OPENED_YET = -1, UNAVAILABLE = -2 };
@@ -45,7 +46,7 @@ static int open_descriptor(ferry_file *file, unsigned flags, struct stat *status
     return fstat(file->fd, status) < 0 ? ferry_fail(-errno, file->path, "cannot open") : 0;
 }
 
-static int choose_geometry(ferry_file *file)
+static int choose_geometry(ferry_file *file, bool needs_locks, bool is_remote)
 {
     const ferry_engine_options *options = &file->engine->options;
     const uint64_t share = ferry_engine_staging_share(file->engine);
@@ -53,7 +54,7 @@ static int choose_geometry(ferry_file *file)
     *geometry = (ferry_geometry){.alignment = 1, .memory_alignment = 1};
 
     const char *obstacle = "it is turned off";
-    if (file->is_writable && !file->is_private && !file->has_locks)
+    if (needs_locks && !file->has_locks)
         obstacle = "its file system has no locks to guard partly written blocks";
     else if (options->direct != FERRY_OFF && !file->is_in_order)
         obstacle = ferry_direct_enable(file->fd,
@@ -66,6 +67,7 @@ static int choose_geometry(ferry_file *file)
         /* Anything finer makes the file system or the drive rewrite a block for us, slowly. */
         geometry->alignment = ferry_max(FERRY_UNIT, file->direct_rules.offset_alignment);
         geometry->memory_alignment = file->direct_rules.memory_alignment;
+        geometry->writes_exactly = is_remote;
         file->is_direct = true;
         file->prefers_cache = options->direct == FERRY_DEFAULT;
     }
@@ -88,14 +90,20 @@ static int set_up(ferry_file *file, unsigned flags, dev_t *device)
     *device = status.st_dev;
     const uid_t user = geteuid();
     file->is_owner = user == 0 || user == status.st_uid;
-    file->has_locks = file->is_writable && !file->is_private && ferry_fd_has_locks(file->fd);
-    rc = choose_geometry(file);
+    const bool is_shared = file->is_writable && !file->is_private;
+    /* A lock that succeeds there may still bind only this host. */
+    const bool is_remote = is_shared && ferry_mount_kind_of(file->fd) != FERRY_MOUNT_LOCAL;
+    file->has_locks = is_shared && !is_remote && ferry_fd_has_locks(file->fd);
+    rc = choose_geometry(file, is_shared && !is_remote, is_remote);
+    uint64_t size = (uint64_t)status.st_size;
+    if (rc == 0 && is_remote && (flags & FERRY_OPEN_TRUNCATE))
+        rc = ferry_fd_fresh_size(file->fd, file->path, &size);
     if (rc < 0)
         return rc;
     /* Last, so that a refusal above has cost nothing. */
-    if ((flags & FERRY_OPEN_TRUNCATE) && status.st_size > 0)
+    if ((flags & FERRY_OPEN_TRUNCATE) && size > 0)
         return ferry_fd_resize(file->fd, file->path, 0);
-    file->known_size = (uint64_t)status.st_size;
+    file->known_size = size;
     return 0;
 }
 
@@ -196,7 +204,7 @@ int ferry_file_cached_fd(ferry_file *file)
     int fd = file->cached_fd;
     if (fd != NOT_OPENED_YET)
         return fd;
-    int opened = ferry_page_cache_open(file->fd);
+    int opened = ferry_page_cache_open(file->fd, file->geometry.writes_exactly);
     if (!atomic_compare_exchange_strong(&file->cached_fd, &fd, opened < 0 ? UNAVAILABLE : opened) &&
         opened >= 0)
         close(opened);

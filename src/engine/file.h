@@ -25,7 +25,7 @@ struct ferry_file {
     bool is_in_order; /* One write at a time, each as it is, and the size is never set. */
     bool is_durable;
     bool is_owner;
-    bool has_locks;
+    bool has_locks; /* That reach every writer. */
     ferry_direct_rules direct_rules;
     ferry_geometry geometry;
     ferry_replacement replacement;
@@ -33,6 +33,7 @@ struct ferry_file {
 
     _Atomic bool is_direct;      /* Turned off if the file system refuses after all. */
     _Atomic bool prefers_cache;  /* Until the first write, to keep the two ways apart. */
+    _Atomic bool refuses_exact;  /* Direct writes of part of a unit, that is. */
     _Atomic int cached_fd;       /* Opened on first need. */
     _Atomic uint64_t known_size; /* It is at least this long; exact, for a private file. */
     _Atomic uint64_t allocated;  /* How long a private file is on disk. */
@@ -74,7 +75,7 @@ int ferry_file_check_ruin(const ferry_file *file);
 /* With the engine locked: drop the failed writes that were still to be reported. */
 void ferry_file_forget_failures(ferry_file *file);
 
-/* A descriptor that reads through the page cache, or a negative number. */
+/* A descriptor that goes through the page cache, or a negative number. */
 int ferry_file_cached_fd(ferry_file *file);
 
 /* Repair a file in a forked child. */

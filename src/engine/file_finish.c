@@ -85,7 +85,7 @@ int ferry_file_size(ferry_file *file, uint64_t *size)
     } else if (rc == 0) {
         file->size_queries++;
         pthread_mutex_unlock(&file->engine->lock);
-        rc = ferry_fd_size(file->fd, file->path, size);
+        rc = ferry_fd_fresh_size(file->fd, file->path, size);
         pthread_mutex_lock(&file->engine->lock);
         if (--file->size_queries == 0 && file->state == FERRY_FILE_CLOSING)
             pthread_cond_broadcast(&file->engine->file_changed);

@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "engine/edge.h"
+#include "engine/exact.h"
 #include "engine/fork.h"
 #include "engine/gpu_steps.h"
 #include "engine/payload.h"
@@ -69,7 +70,8 @@ static bool insists_on_cufile(const ferry_job *job)
 static void aim(ferry_job *job, int fd, bool is_write)
 {
     const ferry_block *block = &job->block;
-    const bool is_exact = !job->staging || fd != job->request->file->fd;
+    const bool is_exact =
+        !job->staging || fd != job->request->file->fd || block->route == FERRY_EXACT;
     const uint64_t offset = is_exact ? block->begin : block->offset;
     const uint64_t length = is_exact ? block->end - block->begin : block->length;
     char *buffer = job->staging ? job->staging + (offset - block->offset)
@@ -117,15 +119,16 @@ static int judge(ferry_job *job)
     ferry_file *file = job->request->file;
     ferry_io *io = &job->io;
     if (io->result < 0 && io->result != -EINTR && io->result != -EAGAIN &&
-        !(io->result == -EINVAL && give_up_direct(job)))
+        !(io->result == -EINVAL && (ferry_exact_reroute(job) || give_up_direct(job))))
         return fail_io(job, io->result);
     if (io->result >= 0 && io->offset + (uint64_t)io->result >= job->needed_end)
         return 0;
 
     /* Direct I/O can only go on from an aligned place. */
     const ferry_direct_rules *rules = &file->direct_rules;
-    const uint64_t grain =
-        job->is_cached ? 1 : ferry_max(rules->offset_alignment, rules->memory_alignment);
+    const uint64_t grain = job->is_cached || job->block.route == FERRY_EXACT
+                               ? 1
+                               : ferry_max(rules->offset_alignment, rules->memory_alignment);
     const uint32_t moved = io->result > 0 ? (uint32_t)ferry_align_down(io->result, grain) : 0;
     if (!moved && io->result >= 0 && !io->is_write) {
         int rc = ferry_sizing_require(job->request, job->needed_end);
@@ -183,6 +186,7 @@ static ferry_job_need follow_copies(ferry_job *job, int status)
     if ((rc = ferry_payload_finish_loading(job)) < 0)
         return end(job, rc);
     aim(job, job->request->file->fd, true);
+    (void)ferry_exact_reroute(job);
     return FERRY_NEEDS_IO;
 }
 

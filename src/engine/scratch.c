@@ -36,9 +36,11 @@ int ferry_scratch_open(ferry_engine *engine, const char *directory, ferry_file *
 
     ferry_file *file = *out;
     pthread_mutex_lock(&file->engine->lock); /* Keeps a fork from seeing this half done. */
-    ferry_replacement_forget(&file->replacement);
+    ferry_replacement unneeded = file->replacement;
+    file->replacement.holder = file->replacement.target.directory = -1;
     file->path[strlen(directory)] = '\0';
     pthread_mutex_unlock(&file->engine->lock);
+    ferry_replacement_forget(&unneeded); /* A close may wait for a server. */
     return 0;
 }
 

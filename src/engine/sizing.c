@@ -16,6 +16,8 @@ int ferry_sizing_require(const ferry_request *request, uint64_t end)
     uint64_t size = file->known_size;
     if (!file->is_private || ferry_request_writes(request)) {
         int rc = ferry_fd_size(file->fd, file->path, &size);
+        if (rc == 0 && size < end)
+            rc = ferry_fd_fresh_size(file->fd, file->path, &size);
         if (rc < 0)
             return rc;
     }

@@ -55,6 +55,14 @@ int ferry_fd_size(int fd, const char *path, uint64_t *size)
     return 0;
 }
 
+int ferry_fd_fresh_size(int fd, const char *path, uint64_t *size)
+{
+    /* Only to renew what the kernel has cached: some sandboxes deny statx. */
+    struct statx unused;
+    (void)FERRY_SYSCALL(statx(fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE, &unused));
+    return ferry_fd_size(fd, path, size);
+}
+
 int ferry_fd_resize(int fd, const char *path, uint64_t size)
 {
     int rc = FERRY_SYSCALL(ftruncate(fd, (off_t)size));

@@ -28,6 +28,8 @@ int ferry_require_regular(const char *path, mode_t mode);
 int ferry_open_regular(const char *path, int flags, struct stat *status);
 
 int ferry_fd_size(int fd, const char *path, uint64_t *size);
+/* Likewise, but a network file system asks its server, since another host may have changed it. */
+int ferry_fd_fresh_size(int fd, const char *path, uint64_t *size);
 int ferry_fd_resize(int fd, const char *path, uint64_t size);
 
 /* Give a range disk space, where the file system can, and leave the size. Returns 0 or -errno. */

@@ -44,9 +44,11 @@ bool ferry_page_cache_holds(int fd, bool is_owner, uint64_t begin, uint64_t end)
     return is_owner && mapped_pages_are_resident(fd, begin, pages, page_size);
 }
 
-int ferry_page_cache_open(int fd)
+int ferry_page_cache_open(int fd, bool for_writing)
 {
-    int cached = FERRY_SYSCALL(open(ferry_name_of_fd(fd).text, O_RDONLY | O_CLOEXEC));
+    /* No dirty page may linger beside direct writes, or be written back whole over another's. */
+    const int access = for_writing ? O_RDWR | O_DSYNC : O_RDONLY;
+    int cached = FERRY_SYSCALL(open(ferry_name_of_fd(fd).text, access | O_CLOEXEC));
     /* Read-ahead would pull in the cold parts of the file, which are faster read directly. */
     if (cached >= 0)
         posix_fadvise(cached, 0, 0, POSIX_FADV_RANDOM);

@@ -11,7 +11,7 @@
  */
 bool ferry_page_cache_holds(int fd, bool is_owner, uint64_t begin, uint64_t end);
 
-/* Open fd's file again, for reading through the cache. Returns the descriptor or -errno. */
-int ferry_page_cache_open(int fd);
+/* Open fd's file again, to go through the cache. Returns the descriptor or -errno. */
+int ferry_page_cache_open(int fd, bool for_writing);
 
 #endif

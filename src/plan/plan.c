@@ -76,12 +76,13 @@ static uint64_t staged_reach(const ferry_plan *plan, uint64_t offset, const ferr
     }
 }
 
-/* An edge takes in every span that touches its unit, so that it is rewritten only once. */
+/* An edge takes in every span that touches its unit and that it can, so that it takes one write. */
 static uint64_t edge_reach(const ferry_plan *plan, uint64_t offset, const ferry_span **last)
 {
     const uint64_t limit = offset + plan->geometry.alignment;
     const ferry_span *span = plan->next;
-    while (span + 1 != plan->end && span[1].begin < limit)
+    while (span + 1 != plan->end && span[1].begin < limit &&
+           (!plan->geometry.writes_exactly || joins_next(plan, span)))
         span++;
     *last = span;
     return ferry_min(span->end, limit);
@@ -109,7 +110,7 @@ ferry_block ferry_plan_next(ferry_plan *plan)
         if (is_aligned)
             block.end = ferry_align_down(staged_reach(plan, block.offset, &last), alignment);
         if (block.end <= block.begin) {
-            block.route = FERRY_EDGE;
+            block.route = plan->geometry.writes_exactly ? FERRY_EXACT : FERRY_EDGE;
             block.end = edge_reach(plan, block.offset, &last);
         }
         while (last->begin >= block.end)

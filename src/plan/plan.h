@@ -10,7 +10,8 @@ typedef struct ferry_geometry {
     uint64_t memory_alignment;
     uint64_t zero_copy_size; /* The longest block of each route. */
     uint64_t staged_size;
-    unsigned reachable; /* The ferry_memory_kinds that need no staging. */
+    unsigned reachable;  /* The ferry_memory_kinds that need no staging. */
+    bool writes_exactly; /* FERRY_EXACT in place of FERRY_EDGE. */
 } ferry_geometry;
 
 typedef enum ferry_intent {
@@ -23,7 +24,8 @@ typedef enum ferry_intent {
 typedef enum ferry_route {
     FERRY_ZERO_COPY, /* Straight to or from one span's memory. */
     FERRY_STAGED,
-    FERRY_EDGE /* One unit, partly someone else's: read it, patch it, write it. */
+    FERRY_EDGE, /* One unit, partly someone else's: read it, patch it, write it. */
+    FERRY_EXACT /* Part of one unit, with no gaps: stage it, and write only those bytes. */
 } ferry_route;
 
 typedef struct ferry_block {

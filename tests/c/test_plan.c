@@ -4,7 +4,7 @@
 
 enum { MOST_SPANS = 12, UNIT = 4096 };
 
-static const ferry_geometry direct = {UNIT, 512, MIB, 512 * KIB, FERRY_MEMORY_HOST};
+static const ferry_geometry direct = {UNIT, 512, MIB, 512 * KIB, FERRY_MEMORY_HOST, false};
 
 static char *address(uintptr_t value)
 {
@@ -74,7 +74,13 @@ static void check_block(const ferry_plan *plan, const ferry_block *block, uint64
         assert_int_equal(payload, block->length);
         assert_true(block->offset % geometry->zero_copy_size + block->length <=
                     geometry->zero_copy_size);
+    } else if (block->route == FERRY_EXACT) {
+        assert_true(geometry->writes_exactly);
+        assert_int_equal(block->length, geometry->alignment);
+        assert_int_equal(payload, block->end - block->begin);
+        assert_true(payload < block->length);
     } else if (block->route == FERRY_EDGE) {
+        assert_false(geometry->writes_exactly);
         assert_int_equal(plan->intent, FERRY_WRITING);
         assert_int_equal(block->length, geometry->alignment);
     } else {
@@ -95,6 +101,7 @@ static void every_byte_is_planned_exactly_once(void **state)
         if (random_below(&seed, 5) == 0)
             geometry.alignment = geometry.memory_alignment = 1;
         const ferry_intent intent = (ferry_intent)random_below(&seed, 3);
+        geometry.writes_exactly = round % 4 > 1;
 
         ferry_region regions[MOST_SPANS];
         ferry_span spans[MOST_SPANS];
@@ -126,8 +133,10 @@ static void every_byte_is_planned_exactly_once(void **state)
                 payload += piece.end - piece.begin;
             }
             check_block(&plan, &block, payload);
-            assert_true(intent == FERRY_READING || block.offset >= written_to);
-            written_to = block.offset + block.length;
+            const bool is_exact = block.route == FERRY_EXACT;
+            assert_true(intent == FERRY_READING ||
+                        (is_exact ? block.begin : block.offset) >= written_to);
+            written_to = is_exact ? block.end : block.offset + block.length;
         }
         for (size_t i = 0; i < count; i++)
             assert_int_equal(covered[i], spans[i].end);

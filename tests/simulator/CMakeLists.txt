@@ -1,5 +1,5 @@
 # Every wait, lock and clock goes through turns.c, and every sync through drive.c.
-set(wrapped clock_gettime close eventfd_read eventfd_write fcntl fsync ppoll preadv2
+set(wrapped clock_gettime close eventfd_read eventfd_write fcntl fstatfs fsync ppoll preadv2
   pthread_cond_broadcast pthread_cond_signal pthread_cond_timedwait pthread_cond_wait
   pthread_create pthread_join pthread_mutex_lock pthread_mutex_unlock renameat sched_yield
   statx syscall)
@@ -39,5 +39,6 @@ plant(ignored_completion engine/job.c "int rc = judge(job)" "int rc = 0 * judge(
 plant(no_file_fsync engine/file_finish.c "&& file->is_durable)" "&& false)")
 plant(no_directory_fsync os/replace.c "return durable ?" "return durable && false ?")
 plant(no_edge_lock engine/edge.c "ferry_claim_try(file, &job->edge, job->block.offset)" "1")
+plant(trusted_locks engine/file.c "!= FERRY_MOUNT_LOCAL" "< 0")
 plant(early_staging_reuse memory/staging.c "^= UINT64_MAX" "^= 0ULL")
 plant(skipped_checksum engine/payload.c "    add_checksum(piece, crc)" "    (void)crc")

@@ -2,12 +2,14 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/arithmetic.h"
@@ -35,6 +37,8 @@ static struct {
     uint64_t hiccup_odds;
     uint64_t longest_delay_ns;
     uint32_t alignment;
+    bool is_shared_by_hosts; /* Each handle is then on its own, and no lock reaches another. */
+    bool takes_any_range;
     bool has_failed;
     held_io held[MOST_HELD];
     unsigned held_count;
@@ -66,6 +70,12 @@ static int open_queue(unsigned depth, int bell, ferry_queue **queue)
     return 0;
 }
 
+static bool is_misaligned(const ferry_io *io)
+{
+    return drive.is_direct[io->fd] &&
+           ((uintptr_t)io->buffer | io->offset | io->length) % drive.alignment;
+}
+
 static int submit(ferry_queue *queue, ferry_io *const *ios, unsigned count)
 {
     if (one_in(drive.hiccup_odds))
@@ -78,8 +88,8 @@ static int submit(ferry_queue *queue, ferry_io *const *ios, unsigned count)
     queue->room -= count;
     for (unsigned i = 0; i < count; i++) {
         const ferry_io *io = ios[i];
-        require(!drive.is_direct[io->fd] ||
-                    ((uintptr_t)io->buffer | io->offset | io->length) % drive.alignment == 0,
+        require(!is_misaligned(io) ||
+                    (drive.is_shared_by_hosts && io->is_write && io->length < FERRY_UNIT),
                 "a direct request is not aligned");
         const int64_t due_ns = turns_now_ns() + (int64_t)below(drive.longest_delay_ns);
         drive.held[drive.held_count++] = (held_io){queue, ios[i], due_ns};
@@ -99,7 +109,9 @@ static void run_part(ferry_io *io, uint64_t length)
 static void complete(ferry_io *io)
 {
     const uint64_t some_sectors = ferry_align_down(below(io->length), SECTOR);
-    if (fails()) {
+    if (is_misaligned(io) && !drive.takes_any_range) {
+        io->result = -EINVAL;
+    } else if (fails()) {
         if (io->is_write)
             run_part(io, some_sectors);
         else
@@ -165,6 +177,8 @@ ferry_engine *drive_start(void)
     drive.hiccup_odds = one_in(2) ? 6 : 1000;
     drive.longest_delay_ns = one_in(2) ? 5000 : 2000000;
     drive.alignment = one_in(2) ? SECTOR : FERRY_UNIT;
+    drive.is_shared_by_hosts = one_in(4);
+    drive.takes_any_range = one_in(2);
 
     ferry_engine_options options = {.struct_size = sizeof options};
     options.threads = 1 + (uint32_t)below(3);
@@ -296,9 +310,18 @@ WRAP(int, statx, int fd, const char *path, int flags, unsigned mask, struct stat
     return 0;
 }
 
+WRAP(int, fstatfs, int fd, struct statfs *found)
+{
+    const int rc = __real_fstatfs(fd, found);
+    found->f_type = drive.is_shared_by_hosts ? NFS_SUPER_MAGIC : EXT4_SUPER_MAGIC;
+    return rc;
+}
+
 WRAP(int, fcntl, int fd, int command, ...)
 {
     TAKE_WORDS(words, 1, command);
+    if (command == F_OFD_SETLK && drive.is_shared_by_hosts)
+        return 0;
     if (command != F_SETFL)
         return __real_fcntl(fd, command, words[0]);
     drive.is_direct[fd] = words[0] & O_DIRECT;
