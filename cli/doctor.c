@@ -21,7 +21,7 @@ static void examine(findings *all)
     ferry_directory_info info;
     /* If it fails, so does a later check, which has the remedy. */
     const bool is_probed = probe_directory(all->directory, &info);
-    const bool only_saves = is_probed && !info.writes_anywhere;
+    const bool only_saves = is_probed && !(info.writes_anywhere && info.renames_open);
     bool usable = check_directory(all, &file, only_saves);
     if (usable) {
         check_file_system(all, &file);

@@ -40,6 +40,9 @@ void check_saves(findings *all, const ferry_directory_info *info)
                       "Saves and loads work. Keep swap files, and files that are updated, on a "
                       "local drive.");
     }
+    if (info->renames && !info->renames_open)
+        finding_judge(found, VERDICT_NOTE,
+                      "An open file keeps its name here. Keep swap files on a local drive.");
     finding_say(found, info->syncs_names ? "; names are synced" : "; names cannot be synced");
     if (!info->syncs_names)
         finding_judge(found, VERDICT_NOTE,

@@ -278,6 +278,7 @@ typedef struct ferry_directory_info {
     bool is_local;        /**< Its file system is known to be this host's alone. */
     bool renames;         /**< A save under a new name is atomic. */
     bool replaces;        /**< So is one over a file. */
+    bool renames_open;    /**< An open file's name can change, or go, as a store needs. */
     bool writes_anywhere; /**< Writes need not be in order. Tried only where it renames. */
     bool syncs_names;     /**< The directory can be synced. */
 } ferry_directory_info;

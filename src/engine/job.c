@@ -66,6 +66,18 @@ static bool insists_on_cufile(const ferry_job *job)
     return job->request->engine->options.gds == FERRY_ON;
 }
 
+/* FUSE splits an asynchronous write into parts that race. Only a plain pwrite keeps its order. */
+static bool needs_plain_write(const ferry_job *job)
+{
+    const ferry_file *file = job->request->file;
+    return job->io.is_write && file->is_in_order && file->replacement.mount == FERRY_MOUNT_OTHER;
+}
+
+static ferry_job_need run_io(const ferry_job *job)
+{
+    return needs_plain_write(job) ? FERRY_NEEDS_THREAD : FERRY_NEEDS_IO;
+}
+
 /* Point the io at the whole block. */
 static void aim(ferry_job *job, int fd, bool is_write)
 {
@@ -187,7 +199,7 @@ static ferry_job_need follow_copies(ferry_job *job, int status)
         return end(job, rc);
     aim(job, job->request->file->fd, true);
     (void)ferry_exact_reroute(job);
-    return FERRY_NEEDS_IO;
+    return run_io(job);
 }
 
 static ferry_job_need write_block(ferry_job *job)
@@ -279,7 +291,7 @@ ferry_job_need ferry_job_start(ferry_job *job)
     return FERRY_NEEDS_IO;
 }
 
-void ferry_job_call_cufile(ferry_job *job)
+static void call_cufile(ferry_job *job)
 {
     ferry_cuda_ignore_captures();
     int rc = job->request->status;
@@ -289,6 +301,14 @@ void ferry_job_call_cufile(ferry_job *job)
         rc = ferry_gpu_blame(job, rc);
     job->status = rc;
     job->cufile_error = rc < 0 ? ferry_error_save() : NULL;
+}
+
+void ferry_job_block(ferry_job *job)
+{
+    if (needs_plain_write(job))
+        ferry_io_run(&job->io);
+    else
+        call_cufile(job);
 }
 
 static ferry_job_need resume_from_cufile(ferry_job *job)
@@ -318,7 +338,7 @@ ferry_job_need ferry_job_resume(ferry_job *job)
     if (job->request->status)
         return end(job, job->request->status);
     if (rc > 0)
-        return FERRY_NEEDS_IO;
+        return run_io(job);
     if (job->block.route == FERRY_EDGE)
         return write_block(job);
 

@@ -12,7 +12,7 @@
 
 typedef enum ferry_job_need {
     FERRY_NEEDS_IO,     /* Run its io, then call ferry_job_resume(). */
-    FERRY_NEEDS_THREAD, /* For ferry_job_call_cufile(). Then call ferry_job_resume(). */
+    FERRY_NEEDS_THREAD, /* For ferry_job_block(). Then call ferry_job_resume(). */
     FERRY_NEEDS_STAGING,
     FERRY_NEEDS_TIME, /* For a lock or a GPU. For these two, call ferry_job_start() again later. */
     FERRY_NEEDS_RESTART, /* Call it again now. */
@@ -63,8 +63,8 @@ typedef struct ferry_job {
 ferry_job_need ferry_job_start(ferry_job *job);
 ferry_job_need ferry_job_resume(ferry_job *job);
 
-/* The part of a job that blocks in cuFile. Any thread may run it. */
-void ferry_job_call_cufile(ferry_job *job);
+/* The part of a job that blocks, in cuFile or in pwrite. Any thread may run it. */
+void ferry_job_block(ferry_job *job);
 
 static inline bool ferry_job_is_restaged(const ferry_job *job)
 {

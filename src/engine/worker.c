@@ -53,9 +53,9 @@ static void retire(ferry_worker *worker, ferry_job *job)
     worker->job_count--;
 }
 
-static void call_cufile(ferry_io *io)
+static void block(ferry_io *io)
 {
-    ferry_job_call_cufile(job_of(io));
+    ferry_job_block(job_of(io));
 }
 
 /* Returns false if no thread can be had. */
@@ -63,7 +63,7 @@ static bool send_to_pool(ferry_worker *worker, ferry_job *job)
 {
     if (!worker->pool) {
         ferry_queue *pool = NULL;
-        if (ferry_pool_open("ferry-cufile", call_cufile, worker->bell, &pool) < 0)
+        if (ferry_pool_open("ferry-blocking", block, worker->bell, &pool) < 0)
             return false;
         pthread_mutex_lock(&worker->engine->lock);
         worker->pool = pool;
@@ -83,7 +83,7 @@ static bool provide(ferry_worker *worker, ferry_job *job, ferry_job_need need)
         } else if (send_to_pool(worker, job)) {
             return false;
         } else {
-            ferry_job_call_cufile(job);
+            ferry_job_block(job);
             need = ferry_job_resume(job);
         }
     }

@@ -15,7 +15,7 @@ struct ferry_worker {
     /* Guarded by the engine's lock. */
     ferry_link hunger;  /* In hungry_workers if it last found no job, and has room for one. */
     ferry_queue *queue; /* NULL after it broke. Locked only to change it, for fork's sake. */
-    ferry_queue *pool;  /* Threads for cuFile, from its first use. Locked likewise. */
+    ferry_queue *pool;  /* Threads for calls that block, from the first. Locked likewise. */
 
     /* The thread's own. */
     ferry_tools tools;

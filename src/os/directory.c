@@ -19,6 +19,7 @@ static int probe(int directory, unsigned flags, ferry_directory_info *info)
     const int rc = ferry_mount_probe(directory, &can);
     info->renames = can.renames;
     info->replaces = can.replaces;
+    info->renames_open = can.renames_open;
     info->writes_anywhere = can.writes_anywhere;
     const int sync_rc = FERRY_SYSCALL(fsync(directory));
     info->syncs_names = sync_rc == 0 || sync_rc == -EBADF; /* A drop box, which syncfs covers. */

@@ -10,6 +10,7 @@
 
 #include "base/arithmetic.h"
 #include "os/descriptor.h"
+#include "os/process.h"
 #include "os/temporary.h"
 
 /* Not in the headers of every kernel. */
@@ -53,22 +54,24 @@ int ferry_mount_kind_of(int directory)
  * A bucket that can't rename may not let a file be removed either, so a trial file would stay.
  * An empty directory exists only in its mount, and can always go.
  */
-static bool surely_lacks_rename(int directory)
+static int try_renaming_a_directory(int directory)
 {
     ferry_temporary name = ferry_temporary_name();
     const ferry_temporary other = ferry_temporary_name();
     if (FERRY_SYSCALL(mkdirat(directory, name.text, 0700)) < 0)
-        return false;
+        return 0;
     const int rc = FERRY_SYSCALL(renameat(directory, name.text, directory, other.text));
     if (rc == 0)
         name = other;
     (void)ferry_temporary_remove(directory, name.text, AT_REMOVEDIR);
-    return rc == -ENOSYS || rc == -EOPNOTSUPP || rc == -EPERM;
+    return rc;
 }
 
 /* All that the engine does to a new file. Any failure here only costs speed. */
 static int try_writes(int directory, bool *work)
 {
+    if (ferry_file_size_limit() < 2 * FERRY_UNIT) /* This thread would get SIGXFSZ. */
+        return 0;
     ferry_temporary name;
     const int fd = ferry_temporary_create(directory, 0600, &name);
     if (fd < 0)
@@ -83,14 +86,16 @@ static int try_writes(int directory, bool *work)
     return ferry_temporary_remove(directory, name.text, 0);
 }
 
-static int try_renames(int directory, ferry_mount_abilities *can)
+static int try_renames(int directory, int for_directory, ferry_mount_abilities *can)
 {
     ferry_temporary first, second, moved = ferry_temporary_name();
     int fd = ferry_temporary_create(directory, 0600, &first);
     if (fd < 0)
         return fd;
     int rc = FERRY_SYSCALL(renameat(directory, first.text, directory, moved.text));
-    const int while_open = rc;
+    /* What a directory gets too has nothing to do with being open, and is not waited out. */
+    const int while_open = rc == for_directory ? 0 : rc;
+    can->renames_open = rc == 0;
     close(fd);
     if (ferry_is_refusal(rc))
         rc = ferry_rename_closed(directory, first.text, moved.text, while_open);
@@ -113,8 +118,9 @@ static int try_renames(int directory, ferry_mount_abilities *can)
 int ferry_mount_probe(int directory, ferry_mount_abilities *can)
 {
     *can = (ferry_mount_abilities){0};
-    if (surely_lacks_rename(directory))
+    int rc = try_renaming_a_directory(directory);
+    if (rc == -ENOSYS || rc == -EOPNOTSUPP || rc == -EPERM)
         return 0;
-    int rc = try_renames(directory, can);
+    rc = try_renames(directory, rc, can);
     return rc == 0 && can->renames ? try_writes(directory, &can->writes_anywhere) : rc;
 }
