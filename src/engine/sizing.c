@@ -60,6 +60,17 @@ static int grow(const ferry_request *request, uint64_t size)
     return grow_for(file, size, (ferry_demand){request->begin, request->end, request->bytes});
 }
 
+/* When a direct write past the end fails, FUSE cuts the file to the size that this host knows. */
+static int learn_size(const ferry_request *request)
+{
+    const ferry_file *file = request->file;
+    if (!file->geometry.writes_exactly || request->end <= file->known_size)
+        return 1;
+    uint64_t size;
+    const int rc = ferry_fd_fresh_size(file->fd, file->path, &size);
+    return rc < 0 ? rc : 1;
+}
+
 int ferry_sizing_run(ferry_job *job)
 {
     const ferry_request *request = job->request;
@@ -72,7 +83,7 @@ int ferry_sizing_run(ferry_job *job)
         return 1;
     /* With no lock on the size, setting it could cut off another writer's bytes. */
     if (!file->is_private && !file->has_locks)
-        return 1;
+        return learn_size(request);
 
     int rc = ferry_claim_surely_reaches(file, request->end);
     if (rc != 0)

@@ -1,11 +1,12 @@
 """Two hosts that share a folder, but not their locks or caches, write one file."""
 
+import errno
 import functools
 import os
 
 import pytest
 from fork_server import in_forked_process
-from mounts import two_nodes
+from mounts import mounted, two_nodes
 from shared_writes import all_at_once, check_shared_writes, one_by_one
 from support import MIB, noise, require
 
@@ -41,6 +42,17 @@ def test_a_write_keeps_what_its_host_has_not_heard_of(tmp_path):
                 (second / name).write_bytes(data[:start] + bytes(end - start) + data[end:])
                 file.write(data[start:end], start).wait()
             assert (tmp_path / "backing" / name).read_bytes() == data
+
+
+@in_forked_process
+def test_a_failed_write_keeps_what_the_other_host_wrote(tmp_path):
+    small = mounted(tmp_path / "backing", "mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs")
+    with small as backing, two_nodes(tmp_path, *LONG_MEMORY) as (first, second):
+        with ferry.File(first / "file", "w") as file:
+            (second / "file").write_bytes(noise(MIB))
+            with pytest.raises(OSError, check=lambda error: error.errno == errno.ENOSPC):
+                file.write(bytes(10_000), 2 * MIB).wait()
+        assert (backing / "file").read_bytes() == noise(MIB)
 
 
 @in_forked_process
