@@ -108,7 +108,7 @@ typedef struct ferry_engine_options {
     uint64_t staging_bytes;
     /** The most device requests that each worker keeps in flight, up to 4096. */
     uint32_t queue_depth;
-    /** Workers, up to 256. */
+    /** Workers, up to 256. They inherit the caller's affinity, but not OpenMP's binding of it. */
     uint32_t threads;
     /**
      * On: always bypass the page cache, and refuse a file that can't. Off: never bypass it.
@@ -402,9 +402,9 @@ FERRY_API int ferry_read(ferry_file *file, void *into, size_t size, uint64_t off
  * Start writing size bytes from source to the file at offset, growing the file to fit.
  *
  * As ferry_read(), and -EBADF for a read-only file. No other byte changes, even with other
- * threads and processes writing beside it through this library. A write that fails or is
- * cancelled leaves its range undefined, and the file may have grown to hold it.
- * An fcntl lock on the file can fail it with -EBUSY.
+ * threads, processes and hosts writing beside it through this library. A write that fails
+ * or is cancelled leaves its range undefined, and the file may have grown to hold it.
+ * On a local file system, an fcntl lock on the file can fail it with -EBUSY.
  * Completion is not durability: follow it with ferry_file_sync().
  */
 FERRY_API int ferry_write(ferry_file *file, const void *source, size_t size, uint64_t offset,
@@ -464,6 +464,7 @@ FERRY_API bool ferry_request_cancel(ferry_request *request);
  * Call callback(context) once, when the request has finished: at once if it has, otherwise
  * on the thread that finishes it, maybe just after a wait has returned. The callback must
  * not block, or close or free a file or an engine. It is not called in a forked child.
+ * It runs under none of the library's locks, so it may start requests, also on a store.
  *
  * @return 0, or -EBUSY if the request already has a callback to make.
  */
@@ -626,7 +627,7 @@ FERRY_API int ferry_store_create(ferry_engine *engine, const char *const *direct
 /**
  * Hold disk space for values of this many bytes in all, those already stored included, so
  * that a lack of room shows now. Unlike a capacity, it is no limit. It replaces any earlier
- * reservation.
+ * reservation. A file system that can't set space aside is only checked for room.
  *
  * @return 0, or -ENOSPC with the directory and the bytes that it lacks room for.
  */
