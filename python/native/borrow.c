@@ -161,20 +161,30 @@ static PyObject *torch_tensor_type;
 static PyObject *locate_torch_tensor;
 static PyObject *relay_type;
 
-static int load_torch_support(void)
+static int use_torch(void)
+{
+    PyObject *support = PyImport_ImportModule("tensorferry._torch_memory");
+    PyObject *result = support ? PyObject_CallMethod(support, "use_torch", NULL) : NULL;
+    locate_torch_tensor = result ? PyObject_GetAttrString(support, "locate") : NULL;
+    relay_type = locate_torch_tensor ? PyObject_GetAttrString(support, "Relay") : NULL;
+    Py_XDECREF(result);
+    Py_XDECREF(support);
+    return relay_type ? 0 : -1;
+}
+
+/* Does nothing for any other object, since torch may be in the middle of its import. */
+static int load_torch_support(PyObject *object)
 {
     PyObject *torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-    if (!torch || torch == Py_None)
+    if (!torch || !PyModule_Check(torch))
         return 0;
-    PyObject *support = PyImport_ImportModule("tensorferry._torch_memory");
-    if (!support)
+    PyObject *type = PyDict_GetItemString(PyModule_GetDict(torch), "Tensor");
+    if (!type || !PyType_Check(type) || !PyObject_TypeCheck(object, (PyTypeObject *)type))
+        return 0;
+    if (use_torch() < 0)
         return -1;
-    locate_torch_tensor = PyObject_GetAttrString(support, "locate");
-    relay_type = locate_torch_tensor ? PyObject_GetAttrString(support, "Relay") : NULL;
-    if (relay_type)
-        torch_tensor_type = PyObject_GetAttrString(support, "Tensor");
-    Py_DECREF(support);
-    return torch_tensor_type ? 0 : -1;
+    torch_tensor_type = Py_NewRef(type);
+    return 0;
 }
 
 static int set_torch_layout(ferry_segment *segment, PyObject *layout)
@@ -236,7 +246,7 @@ int borrow_memory(PyObject *object, bool writable, struct loan *loan, ferry_segm
     }
 
     /* torch's DLPack refuses parameters, loses lazy signs and does not hold the storage. */
-    if (!torch_tensor_type && load_torch_support() < 0)
+    if (!torch_tensor_type && load_torch_support(object) < 0)
         return -1;
     if (torch_tensor_type && PyObject_TypeCheck(object, (PyTypeObject *)torch_tensor_type))
         return borrow_torch(object, writable, loan, segment);

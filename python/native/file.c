@@ -396,7 +396,14 @@ static PyObject *file_exit(file_object *self, PyObject *args)
     if (!PyArg_UnpackTuple(args, "__exit__", 3, 3, &type, &value, &traceback))
         return NULL;
     bool discard = type != Py_None && is_replacement(self);
-    return close_file(self, discard) < 0 ? NULL : Py_NewRef(Py_None);
+    if (close_file(self, discard) == 0)
+        return Py_NewRef(Py_None);
+    if (is_replacement(self) && !self->closed) { /* The wait was interrupted. */
+        saved_error interruption = save_error();
+        close_file(self, true);
+        restore_error(interruption);
+    }
+    return NULL;
 }
 
 /* A replacement that nobody closed may be incomplete, and a parent reports its own failures. */
@@ -405,35 +412,56 @@ static bool owes_report(const file_object *self)
     return !is_replacement(self) && self->opener == getpid();
 }
 
+static void abandon(file_object *self)
+{
+    saved_error pending = save_error();
+    self->pins++;
+    if (shut(self, owes_report(self) ? ferry_file_close : abort_handle) < 0)
+        PyErr_WriteUnraisable(self->path);
+    unpin(self);
+    restore_error(pending);
+}
+
 static void file_dealloc(file_object *self)
 {
-    if (self->handle) {
-        saved_error pending = save_error();
-        self->pins++;
-        if (shut(self, owes_report(self) ? ferry_file_close : abort_handle) < 0)
-            PyErr_WriteUnraisable(self->path);
-        unpin(self);
-        restore_error(pending);
-    }
+    if (self->handle)
+        abandon(self);
     while (!list_is_empty(&self->transfers))
         list_remove(self->transfers.next);
     Py_XDECREF(self->path);
     free_instance(&self->base);
 }
 
-void files_finish_at_exit(void)
+void files_drain_at_exit(void)
 {
-    while (!list_is_empty(&open_files)) {
-        file_object *self = LIST_ITEM(open_files.next, file_object, in_open_files);
-        list_remove(&self->in_open_files);
+    /* Set apart, since other threads may open and close files during each wait. */
+    list_node due;
+    list_init(&due);
+    while (!list_is_empty(&open_files))
+        list_move_to_end(&due, open_files.next);
+    while (!list_is_empty(&due)) {
+        file_object *self = LIST_ITEM(due.next, file_object, in_open_files);
+        list_move_to_end(&open_files, &self->in_open_files);
         if (!owes_report(self))
             continue;
         Py_INCREF(&self->base);
         self->pins++;
-        /* Readers stay open for exit handlers that run after this one. */
-        if (drain(self) < 0 || (is_writable(self) && shut(self, ferry_file_close) < 0))
+        if (drain(self) < 0)
             PyErr_WriteUnraisable(self->path);
         unpin(self);
+        Py_DECREF(&self->base);
+    }
+}
+
+void files_close_at_exit(void)
+{
+    while (!list_is_empty(&open_files)) {
+        file_object *self = LIST_ITEM(open_files.next, file_object, in_open_files);
+        list_remove(&self->in_open_files);
+        if (self->opener != getpid())
+            continue;
+        Py_INCREF(&self->base);
+        abandon(self);
         Py_DECREF(&self->base);
     }
 }

@@ -4,8 +4,11 @@
 
 #include <Python.h>
 
-/* Finish the requests of every open file, and report failed writes that nobody has seen. */
-void files_finish_at_exit(void);
+/* Wait for the requests of every open file. They all stay open. */
+void files_drain_at_exit(void);
+
+/* End the files that nothing collected, and report failed writes that nobody has seen. */
+void files_close_at_exit(void);
 
 int file_add_to_module(PyObject *module);
 

@@ -5,12 +5,12 @@
 
 typedef struct guard_object {
     PyObject base;
-    PyObject *pairs; /* A tuple of (begin, end). */
+    PyObject *steps; /* A tuple. */
     PyObject *then;
     Py_ssize_t begun;
 } guard_object;
 
-static PyObject *guard_new(PyTypeObject *type, PyObject *pairs, PyObject *keywords)
+static PyObject *guard_new(PyTypeObject *type, PyObject *steps, PyObject *keywords)
 {
     static char *names[] = {"then", NULL};
     PyObject *then = Py_None, *nothing = PyTuple_New(0);
@@ -19,25 +19,35 @@ static PyObject *guard_new(PyTypeObject *type, PyObject *pairs, PyObject *keywor
     Py_XDECREF(nothing);
     if (!parsed)
         return NULL;
-    for (Py_ssize_t i = 0; i < PyTuple_Size(pairs); i++) {
-        PyObject *pair = PyTuple_GetItem(pairs, i);
-        if (!PyTuple_Check(pair) || PyTuple_Size(pair) != 2)
-            return raise_wrong_type("expected a pair of functions", pair);
+    for (Py_ssize_t i = 0; i < PyTuple_Size(steps); i++) {
+        PyObject *step = PyTuple_GetItem(steps, i);
+        if (!PyTuple_Check(step) || PyTuple_Size(step) < 2 || PyTuple_Size(step) > 3)
+            return raise_wrong_type("expected (begin, end) or (set, during, after)", step);
     }
     guard_object *self = (guard_object *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
-    self->pairs = Py_NewRef(pairs);
+    self->steps = Py_NewRef(steps);
     self->then = Py_NewRef(then);
     return &self->base;
 }
 
-static int call(PyObject *function)
+/* argument may be NULL, for none. */
+static int call(PyObject *function, PyObject *argument)
 {
-    PyObject *result = PyObject_CallNoArgs(function);
+    PyObject *result = PyObject_CallFunctionObjArgs(function, argument, NULL);
     const int rc = result ? 0 : -1;
     Py_XDECREF(result);
     return rc;
+}
+
+enum half { BEGIN, END };
+
+static int take(PyObject *step, enum half half)
+{
+    return PyTuple_Size(step) == 2
+               ? call(PyTuple_GetItem(step, half), NULL)
+               : call(PyTuple_GetItem(step, 0), PyTuple_GetItem(step, 1 + half));
 }
 
 /* Gives -1 if an exception is set: that of the last end to fail, or else the caller's own. */
@@ -45,7 +55,7 @@ static int end_all(guard_object *self)
 {
     saved_error last = save_error();
     while (self->begun > 0) {
-        if (call(PyTuple_GetItem(PyTuple_GetItem(self->pairs, --self->begun), 1)) < 0) {
+        if (take(PyTuple_GetItem(self->steps, --self->begun), END) < 0) {
             const saved_error earlier = last;
             last = save_error();
             discard_error(earlier);
@@ -57,8 +67,8 @@ static int end_all(guard_object *self)
 
 static PyObject *guard_enter(guard_object *self, PyObject *Py_UNUSED(args))
 {
-    for (; self->begun < PyTuple_Size(self->pairs); self->begun++) {
-        if (call(PyTuple_GetItem(PyTuple_GetItem(self->pairs, self->begun), 0)) < 0) {
+    for (; self->begun < PyTuple_Size(self->steps); self->begun++) {
+        if (take(PyTuple_GetItem(self->steps, self->begun), BEGIN) < 0) {
             end_all(self);
             return NULL;
         }
@@ -70,7 +80,8 @@ static PyObject *guard_exit(guard_object *self, PyObject *args)
 {
     PyObject *type, *value, *traceback;
     if (!PyArg_UnpackTuple(args, "__exit__", 3, 3, &type, &value, &traceback) ||
-        end_all(self) < 0 || (type == Py_None && self->then != Py_None && call(self->then) < 0))
+        end_all(self) < 0 ||
+        (type == Py_None && self->then != Py_None && call(self->then, NULL) < 0))
         return NULL;
     return Py_NewRef(Py_None);
 }
@@ -81,7 +92,7 @@ static void guard_dealloc(guard_object *self)
     saved_error pending = save_error();
     if (end_all(self) < 0)
         PyErr_WriteUnraisable(NULL);
-    Py_DECREF(self->pairs);
+    Py_DECREF(self->steps);
     Py_DECREF(self->then);
     restore_error(pending);
     free_instance(&self->base);
@@ -94,10 +105,11 @@ static PyMethodDef guard_methods[] = {
 };
 
 static PyType_Slot guard_slots[] = {
-    {Py_tp_doc, "Guard(*pairs, then=None)\n--\n\n"
-                "Calls each pair's begin() before a with block, and its end() after, in reverse.\n"
+    {Py_tp_doc, "Guard(*steps, then=None)\n--\n\n"
+                "Begins each step before a with block, and ends them after it, in reverse.\n"
                 "If the block raised nothing, then() follows.\n\n"
-                "Python code can be interrupted anywhere, so the pairs must be written in C,\n"
+                "A step is (begin, end), or (set, during, after) for set(during) and set(after).\n"
+                "Python code can be interrupted anywhere, so its functions must be written in C,\n"
                 "and only the with statement may refer to the guard."},
     {Py_tp_new, guard_new},
     {Py_tp_dealloc, guard_dealloc},

@@ -13,6 +13,7 @@
 #include "mailbox.h"
 #include "plot.h"
 #include "request.h"
+#include "signals.h"
 #include "store.h"
 #include "transfer.h"
 #include "writer.h"
@@ -20,7 +21,7 @@
 static PyObject *finish_at_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     transfers_stop_scheduling();
-    files_finish_at_exit();
+    files_drain_at_exit();
     return Py_NewRef(Py_None);
 }
 
@@ -37,6 +38,25 @@ static int register_exit_handler(void)
     return rc;
 }
 
+static void close_files(PyObject *Py_UNUSED(capsule))
+{
+    transfers_stop_scheduling(); /* An exit handler that imports us is too late to add another. */
+    files_close_at_exit();
+}
+
+/*
+ * Exit handlers that are older than ours run after it, and finalizers later still. Both may write.
+ * sys is emptied after the program's modules, and loses its private names before its stderr.
+ */
+static int close_files_last(void)
+{
+    static char unused;
+    PyObject *capsule = PyCapsule_New(&unused, NULL, close_files);
+    const int rc = capsule ? PySys_SetObject("_tensorferry_open_files", capsule) : -1;
+    Py_XDECREF(capsule);
+    return rc;
+}
+
 static PyModuleDef module_definition = {
     .m_base = PyModuleDef_HEAD_INIT,
     .m_name = "tensorferry._native",
@@ -50,24 +70,16 @@ PyMODINIT_FUNC PyInit__native(void)
     PyObject *module = PyModule_Create(&module_definition);
     if (!module)
         return NULL;
-    static int (*const parts[])(PyObject *) = {adamw_add_to_module,
-                                               buffer_add_to_module,
-                                               checksum_add_to_module,
-                                               copy_add_to_module,
-                                               engine_add_to_module,
-                                               file_add_to_module,
-                                               gpu_add_to_module,
-                                               guard_add_to_module,
-                                               mailbox_add_to_module,
-                                               plot_add_to_module,
-                                               request_add_to_module,
-                                               store_add_to_module,
-                                               writer_add_to_module,
-                                               NULL};
+    static int (*const parts[])(PyObject *) = {
+        adamw_add_to_module, buffer_add_to_module,  checksum_add_to_module,
+        copy_add_to_module,  engine_add_to_module,  file_add_to_module,
+        gpu_add_to_module,   guard_add_to_module,   mailbox_add_to_module,
+        plot_add_to_module,  request_add_to_module, signals_add_to_module,
+        store_add_to_module, writer_add_to_module,  NULL};
     int rc = PyModule_AddStringConstant(module, "__version__", ferry_version());
     for (size_t i = 0; rc >= 0 && parts[i]; i++)
         rc = parts[i](module);
-    if (rc < 0 || transfers_init() < 0 || register_exit_handler() < 0)
+    if (rc < 0 || transfers_init() < 0 || register_exit_handler() < 0 || close_files_last() < 0)
         Py_CLEAR(module);
     return module;
 }

@@ -1,5 +1,6 @@
 """Move tensors between memory and NVMe storage at the device's limit."""
 
+from . import _torch_memory as _torch_memory
 from ._errors import ChecksumError, FormatError
 from ._native import Engine, File, Request, Store, __version__, empty, registered
 from ._verify import verify

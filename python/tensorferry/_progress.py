@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from contextvars import ContextVar
 
-from ._native import Request
+from ._native import Guard, Request
 
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
 if TYPE_CHECKING:
@@ -41,6 +41,9 @@ class _Meter:
                 self.finished += size
                 return size
 
+    def finish(self) -> None:
+        self.show(self.total)
+
     def show(self, done: int) -> None:
         more, self._shown = done - self._shown, done
         with reporting(None):  # What it reads or writes itself is no part of the work.
@@ -52,19 +55,10 @@ class _Meter:
         self._due = time.monotonic() + _INTERVAL_S
 
 
-class reporting:
+def reporting(progress: Progress) -> Guard:
     """Within this block, `expect` and `wait` keep `progress` informed."""
-
-    def __init__(self, progress: Progress) -> None:
-        self._own = None if progress is None else _Meter(progress)
-
-    def __enter__(self) -> None:
-        self._token = _meter.set(self._own)
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        _meter.reset(self._token)
-        if self._own and kind is None:
-            self._own.show(self._own.total)
+    own = None if progress is None else _Meter(progress)
+    return Guard((_meter.set, own, _meter.get()), then=own.finish if own else None)
 
 
 def expect(count_bytes: Callable[[], int]) -> None:

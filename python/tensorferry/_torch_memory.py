@@ -1,16 +1,31 @@
-"""Where a torch tensor's values lie. The extension imports this only after torch."""
+"""Where a torch tensor's values lie. Call `use_torch` before anything else.
 
-import threading
+The package imports this at once, and it does not import torch until then. If the extension imported
+it on meeting its first tensor, a signal handler's save could find it half imported.
+"""
 
-import torch
-from torch import Tensor
-from torch.autograd.graph import increment_version
+from __future__ import annotations
+
+import _thread
+
+from ._native import Guard
+
+TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 # The item size, the shape, the strides in bytes and the sign bytes, as in ferry_layout.
 Layout = tuple[int, tuple[int, ...], tuple[int, ...], int]
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_SIGN_BIT_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_plain_types: tuple[type, ...] = ()
+
+
+def use_torch() -> None:
+    global torch, _plain_types
+    import torch
+
+    _plain_types = (torch.Tensor, torch.nn.Parameter)
 
 
 def engine_reaches(device: torch.device) -> bool:
@@ -24,10 +39,10 @@ class Relay:
     def __init__(self, target: Tensor) -> None:
         self.host = torch.empty(target.shape, dtype=target.dtype, device="cpu")
         self._target: Tensor | None = target.detach()
-        self._lock = threading.RLock()  # Whoever comes second must wait for the copy.
+        self._lock = _thread.RLock()  # Whoever comes second must wait for the copy.
 
     def deliver(self) -> None:
-        with self._lock:
+        with Guard((self._lock.acquire, self._lock.release)):
             if self._target is not None:
                 self._target.copy_(self.host)
                 self._target, self.host = None, self.host.new_empty(0)
@@ -41,7 +56,7 @@ def locate(tensor: Tensor, writable: bool) -> tuple[object, int, int, Layout | N
     """
     stream = None
     if (
-        type(tensor) not in _PLAIN_TYPES
+        type(tensor) not in _plain_types
         or not tensor.is_cpu
         or tensor.layout is not torch.strided
         or tensor.is_quantized
@@ -71,12 +86,12 @@ def locate(tensor: Tensor, writable: bool) -> tuple[object, int, int, Layout | N
         if not start or address + extent > start + storage.nbytes():
             raise ValueError("the tensor's storage has been freed, or is too small for its shape")
     if writable:
-        increment_version(tensor)
+        torch.autograd.graph.increment_version(tensor)
     return storage, address, size, layout, stream
 
 
 def _refuse_unless_dense(tensor: Tensor) -> None:
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         kind = type(tensor).__name__
     elif tensor.is_meta:
         kind = "meta"
@@ -100,6 +115,6 @@ def _sign_bytes(tensor: Tensor) -> int:
         return negated ^ last_byte if tensor.is_conj() else negated
     if not tensor.is_neg():
         return 0
-    if tensor.dtype not in _SIGN_BIT_FLOATS:
+    if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         raise TypeError(f"call resolve_neg() on a lazily negated {tensor.dtype} tensor first")
     return last_byte

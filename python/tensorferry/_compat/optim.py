@@ -5,17 +5,21 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
 
 from .lookup import find
 
+if TYPE_CHECKING:
+    from .._native import _Step
+
 _Class = TypeVar("_Class", bound=type)
 
 _preserve_dtypes = find("torch.optim", "preserve_state_dtype_on_load")
 _dtype_choice = find("torch.optim.optimizer", "_preserve_state_dtype_on_load")
+_set_grad_enabled = find("torch._C", "_set_grad_enabled") or torch.set_grad_enabled
 _REGISTERS = [name for name in vars(Optimizer) if name.startswith("register_") and "hook" in name]
 
 
@@ -42,6 +46,31 @@ def is_asked_to_keep_dtypes() -> bool:
     with warnings.catch_warnings(action="ignore"):  # torch warns when it casts.
         trial.load_state_dict(saved)
     return trial.state[param]["momentum_buffer"].dtype is torch.float64
+
+
+def without_grad() -> _Step:
+    """For a Guard. Ctrl-C can leave torch.no_grad() in force."""
+    return _set_grad_enabled, False, torch.is_grad_enabled()
+
+
+class PassingHook:
+    """A place for a hook that lasts for one call, as the first or the last of its kind.
+
+    It goes into a copy of the optimizer's table, which an interrupted call may be walking over.
+    """
+
+    _KEY = -1  # Handles count from 0.
+
+    def __init__(self, optimizer: Optimizer, register: str, *, first: bool) -> None:
+        self._name = _table_of(optimizer, register)
+        self._first = first
+
+    def using(self, optimizer: Optimizer, hook: Callable[..., Any]) -> _Step:
+        before = vars(optimizer)[self._name]
+        table = before.copy()
+        table[self._KEY] = hook
+        table.move_to_end(self._KEY, last=not self._first)
+        return vars(optimizer).update, {self._name: table}, {self._name: before}
 
 
 def step_pre_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from .._native import Engine, empty
-from .._torch_memory import engine_reaches
+from .._torch_memory import engine_reaches, use_torch
 from ._files import OpenFile, OpenFiles, Path
 from ._ranges import Ranges, extent
 from ._utils import require_tensor
+
+use_torch()
 
 _LONG_RUN = 64
 _SMALL_READ = 256 * 1024

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from .._compat.optim import unscales_in_step
+from .._compat.optim import PassingHook, unscales_in_step
+from .._native import Guard
 from .._progress import reporting
+from ._access import DEFERRING_SIGNALS, Access
 from ._adamw_bounce import gather
 from ._adamw_disk import (
     AMSGRAD,
@@ -74,8 +74,10 @@ class AdamW(torch.optim.AdamW):
         limit = parse_memory_limit(memory_limit)
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
         self._integrity = Integrity()
-        self._lock = threading.RLock()
-        self._process = os.getpid()
+        self._access = Access()
+        self._after_packing = PassingHook(self, "register_state_dict_post_hook", first=True)
+        self._before_loading = PassingHook(self, "register_load_state_dict_pre_hook", first=False)
+        self._after_loading = PassingHook(self, "register_load_state_dict_post_hook", first=True)
         self._disk = DiskState(swap_dir, limit)
         self._reserve(self.param_groups)
 
@@ -89,7 +91,7 @@ class AdamW(torch.optim.AdamW):
             _check_decay(param_group)
             # The constructor reserves for all its groups together, so that they share chunks.
             if hasattr(self, "_disk"):
-                with self._exclusively():
+                with self._access.changing():
                     self._reserve([param_group])
         except BaseException:
             self.param_groups.pop()
@@ -103,13 +105,6 @@ class AdamW(torch.optim.AdamW):
             for param in group["params"]
             if param.requires_grad
         )
-
-    @contextmanager
-    def _exclusively(self) -> Iterator[None]:
-        if os.getpid() != self._process:
-            raise RuntimeError("the optimizer's state belongs to the process that made it")
-        with self._lock, torch.no_grad():
-            yield
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -137,16 +132,17 @@ class AdamW(torch.optim.AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return the closure's result.
 
-        If it fails or is interrupted midway, later steps are refused until a state is loaded.
+        Signal handlers wait for it. If an error or Ctrl-C ends it midway, later steps are refused
+        until a state is loaded.
         """
-        with self._exclusively():
+        with self._access.holding():
             self._integrity.check()
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         if not getattr(self, "found_inf", None):
-            with self._exclusively():
+            with self._access.changing():
                 self._adopt()
                 updates = list(self._updates())
                 self._disk.admit((update.param, update.flags) for update in updates)
@@ -276,7 +272,7 @@ class AdamW(torch.optim.AdamW):
             self._disk.read(Window(a, 0, shard) for a, shard in zip(arrays, shards, strict=True))
             return [sharded_like(a.param, shard) for a, shard in zip(arrays, shards, strict=True)]
 
-        with self._exclusively():
+        with self._access.reading():
             return self._pack(read)
 
     def save_state(self, path: _Path, *, progress: Progress = None) -> None:
@@ -288,7 +284,7 @@ class AdamW(torch.optim.AdamW):
                 stand_ins[array] = OnDisk(torch.float32, tuple(local_shard(array.param).shape))
             return stand_ins.values()
 
-        with reporting(progress), self._exclusively():
+        with reporting(progress), self._access.reading():
             packed = self._pack(describe)
             found = _addresses(packed)
             names = {array: found[id(it)] for array, it in stand_ins.items() if id(it) in found}
@@ -304,7 +300,8 @@ class AdamW(torch.optim.AdamW):
         """torch's state dict, with each array put in before the user's hooks see it."""
 
         def complete(_: object, packed: StateDict) -> None:
-            self._adopt()
+            with Guard(DEFERRING_SIGNALS):
+                self._adopt()
             states = packed["state"] = {at: dict(state) for at, state in packed["state"].items()}
             arrays = [
                 Array(param, position, key)
@@ -317,7 +314,7 @@ class AdamW(torch.optim.AdamW):
                 states[array.position][array.key] = value
 
         self._integrity.check()
-        with self.register_state_dict_post_hook(complete, prepend=True):
+        with Guard(self._after_packing.using(self, complete)):
             packed = super().state_dict()
         return packed
 
@@ -337,12 +334,16 @@ class AdamW(torch.optim.AdamW):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Replace the state with one from this class or from torch.optim.AdamW."""
-        with self._exclusively():
+        with self._access.changing():
             self._load(state_dict, None)
 
     def load_state(self, path: _Path, *, progress: Progress = None) -> None:
         """Replace the state with a file's. One that is damaged or does not fit changes nothing."""
-        with reporting(progress), self._exclusively(), StateReader(path, self._params()) as saved:
+        with (
+            reporting(progress),
+            self._access.changing(),
+            StateReader(path, self._params()) as saved,
+        ):
             self._load(saved.state_dict, saved)
 
     def _load(self, state_dict: StateDict, file: StateReader | None) -> None:
@@ -362,11 +363,8 @@ class AdamW(torch.optim.AdamW):
             self._write(sources, file, addresses)
             damage.close()
 
-        with (
-            damage,
-            self.register_load_state_dict_pre_hook(divert),
-            self.register_load_state_dict_post_hook(store, prepend=True),
-        ):
+        before, after = self._before_loading, self._after_loading
+        with damage, Guard(before.using(self, divert), after.using(self, store)):
             super().load_state_dict(state_dict)
 
     def _take_arrays(self, packed: StateDict, sources: _Sources) -> StateDict:

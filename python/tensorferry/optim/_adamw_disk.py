@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._native import Store
+from .._native import Guard, Store
+from ._access import DEFERRING_SIGNALS
 from ._adamw_bounce import Bounce, is_plain
 from ._swapping import local_shard
 
@@ -176,7 +177,8 @@ class DiskState:
             yield batch
 
     def read(self, windows: Iterable[Window]) -> None:
-        self._pipeline.read(self._ranges(windows))
+        with Guard(DEFERRING_SIGNALS):  # A handler's save would need the pipeline's buffers too.
+            self._pipeline.read(self._ranges(windows))
 
     def write(self, windows: Iterable[Window]) -> None:
         self._pipeline.write(self._ranges(windows))

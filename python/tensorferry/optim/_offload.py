@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-import os
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._compat.optim import hand_over_hooks, is_asked_to_keep_dtypes, keeping_dtypes
-from .._native import Engine, Store
+from .._compat.optim import PassingHook, hand_over_hooks, is_asked_to_keep_dtypes, keeping_dtypes
+from .._native import Engine, Guard, Store
 from .._progress import reporting
+from ._access import Access
 from ._offload_conveyor import Batch, Conveyor, Item
 from ._offload_loading import (
     PARAM_DTYPES,
@@ -81,8 +80,7 @@ class Offloaded(Optimizer):
         self._shelf = Shelf(Store(swap_dir, engine=engine))
         self._conveyor = Conveyor(self._shelf, limit)
         self._integrity = Integrity()
-        self._lock = threading.RLock()
-        self._process = os.getpid()
+        self._access = Access()
         self._reserved = 0
         self._reserve(optimizer.param_groups)
         on_disk = self._swap_out(optimizer.state)
@@ -92,6 +90,9 @@ class Offloaded(Optimizer):
         self._share()
         hand_over_hooks(optimizer, self)  # Step hooks are to run once a step, not once a batch.
         self._piecewise = Piecewise(optimizer)
+        self._before_loading = PassingHook(
+            optimizer, "register_load_state_dict_pre_hook", first=False
+        )
 
     def _share(self) -> None:
         self.defaults = self.optimizer.defaults
@@ -130,13 +131,9 @@ class Offloaded(Optimizer):
         shards = math.prod(count for count, placement in mesh_sizes if not placement.is_replicate())
         return Item(subject, wanted, size, param.numel() // shards * _GUESSED_BYTES_PER_ELEMENT)
 
-    @contextmanager
-    def _exclusively(self) -> Iterator[None]:
-        if os.getpid() != self._process:
-            raise RuntimeError("the optimizer's state belongs to the process that made it")
-        with self._lock, torch.no_grad():
-            self.optimizer.param_groups, self.optimizer.state = self.param_groups, self.state
-            yield
+    def _share_back(self) -> None:
+        """Callers may have assigned to either attribute."""
+        self._piecewise.share(self.param_groups, self.state)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -148,7 +145,8 @@ class Offloaded(Optimizer):
         return f"offload({self.optimizer!r})"
 
     def add_param_group(self, param_group: Group) -> None:
-        with self._exclusively():
+        with self._access.changing():
+            self._share_back()
             self.optimizer.add_param_group(param_group)
             try:
                 check_group(self.optimizer, self.param_groups[-1])
@@ -161,18 +159,20 @@ class Offloaded(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return the closure's result.
 
-        If it ends early, by an error or Ctrl-C, steps are refused until a state is loaded.
+        Signal handlers wait for it. If an error or Ctrl-C ends it midway, later steps are refused
+        until a state is loaded.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with self._exclusively():
+        with self._access.changing():
             self._in_pieces(None)
         return loss
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        with self._exclusively():
+        with self._access.holding():
+            self._share_back()
             self.optimizer.zero_grad(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
@@ -182,13 +182,14 @@ class Offloaded(Optimizer):
         method = getattr(self.optimizer, name)
 
         def switch_mode(*args: Any, **kwargs: Any) -> None:
-            with self._exclusively():
+            with self._access.changing():
                 self._in_pieces(functools.partial(method, *args, **kwargs), f"{name}()")
 
         return switch_mode
 
     def _in_pieces(self, method: Callable[[], object] | None, action: str = "a step") -> None:
         """Run a method over all parameters, or else the step over those with a gradient."""
+        self._share_back()
         members = self._members(everyone=method is not None)
         items = [self._item(m, m.param, self.state.get(m.param)) for m in members]
         step = Step(self._piecewise, self.param_groups, method)
@@ -231,20 +232,20 @@ class Offloaded(Optimizer):
                 # Copies, so that no tensor shares its storage with the rest of its batch.
                 states[param] = mapped(_arrived(batch, self.state[param]), _copied)
 
-        with self._exclusively():
+        with self._access.reading():
             self._integrity.check()
             self._conveyor.run([self._item(p, p, state) for p, state in self.state.items()], work)
-            with self._piecewise.lent(self.param_groups, states) as optimizer:
-                packed: dict[str, Any] = optimizer.state_dict()
+            with self._piecewise.lent(self.param_groups, states):
+                packed: dict[str, Any] = self.optimizer.state_dict()
         return packed
 
     def save_state(self, path: _Path, *, progress: Progress = None) -> None:
         """Stream the state to a safetensors file, atomically. Each rank needs its own path."""
-        with reporting(progress), self._exclusively():
+        with reporting(progress), self._access.reading():
             self._integrity.check()
             states = {param: mapped(state, _described) for param, state in self.state.items()}
-            with self._piecewise.lent(self.param_groups, states) as optimizer:
-                packed = optimizer.state_dict()
+            with self._piecewise.lent(self.param_groups, states):
+                packed = self.optimizer.state_dict()
             params = params_by_index(packed["param_groups"], self.param_groups)
             packed[PARAM_DTYPES] = {index: param.dtype for index, param in params.items()}
             if shardings := describe_shardings(self.state, params):
@@ -264,14 +265,14 @@ class Offloaded(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Replace the state with one from this or a plain optimizer of the same kind."""
-        with self._exclusively():
+        with self._access.changing():
             self._load(state_dict, None, is_asked_to_keep_dtypes())
 
     def load_state(self, path: _Path, *, progress: Progress = None) -> None:
         """Replace the state with a file's. One that is damaged or does not fit changes nothing."""
         params = [param for group in self.param_groups for param in group["params"]]
         keep_dtypes = is_asked_to_keep_dtypes()
-        with reporting(progress), self._exclusively(), StateReader(path, params) as file:
+        with reporting(progress), self._access.changing(), StateReader(path, params) as file:
             is_adamws = PARAM_DTYPES not in file.state_dict
             if is_adamws:
                 for state in file.state_dict["state"].values():
@@ -300,12 +301,13 @@ class Offloaded(Optimizer):
             self._conveyor.run(items, work)
             return packed | {"state": states}
 
+        self._share_back()
         with (
             ExitStack() as replacing,
-            self._piecewise.allowed() as optimizer,
-            optimizer.register_load_state_dict_pre_hook(divert),
+            self._piecewise.allowed(),
+            Guard(self._before_loading.using(self.optimizer, divert)),
         ):
-            optimizer.load_state_dict(state_dict)
+            self.optimizer.load_state_dict(state_dict)
             self._share()
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._compat.optim import step_pre_hooks
+from .._native import Guard
 
 Group = dict[str, Any]
 
@@ -44,7 +45,7 @@ def check_per_parameter(optimizer: Optimizer) -> None:
             raise refusal(optimizer, _REFUSED[kind.__name__])
         if kind.__module__.startswith(f"{__package__}."):
             raise refusal(optimizer, "its state is on disk already")
-    if any(isinstance(hook, _Guard) for hook in step_pre_hooks(optimizer)):
+    if any(isinstance(hook, _Barrier) for hook in step_pre_hooks(optimizer)):
         raise refusal(optimizer, "its state is on disk already")
     try:
         inspect.signature(type(optimizer).step).bind(optimizer)
@@ -94,7 +95,7 @@ def _is_array(value: object) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
 
 
-class _Guard:
+class _Barrier:
     """A hook that keeps an offloaded optimizer from being used behind its wrapper's back."""
 
     is_lifted = False
@@ -112,30 +113,30 @@ class Piecewise:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self._guard = _Guard()
-        optimizer.register_step_pre_hook(self._guard)
-        optimizer.register_state_dict_pre_hook(self._guard, prepend=True)
-        optimizer.register_load_state_dict_pre_hook(self._guard, prepend=True)
+        self._barrier = _Barrier()
+        optimizer.register_step_pre_hook(self._barrier)
+        optimizer.register_state_dict_pre_hook(self._barrier, prepend=True)
+        optimizer.register_load_state_dict_pre_hook(self._barrier, prepend=True)
 
-    @contextmanager
-    def allowed(self) -> Iterator[Optimizer]:
-        self._guard.is_lifted = True
-        try:
-            yield self.optimizer
-        finally:
-            self._guard.is_lifted = False
+    def share(self, groups: list[Group], state: defaultdict[Tensor, Any]) -> None:
+        """Give the optimizer these for good, unless a signal handler has found it in use."""
+        if not self._barrier.is_lifted:
+            self.optimizer.param_groups, self.optimizer.state = groups, state
 
-    @contextmanager
-    def lent(self, groups: list[Group], state: dict[Tensor, Any]) -> Iterator[Optimizer]:
-        """The optimizer, with these in place of its own groups and state."""
-        optimizer = self.optimizer
-        own = optimizer.param_groups, optimizer.state
-        try:
-            optimizer.param_groups, optimizer.state = groups, defaultdict(dict, state)
-            with self.allowed():
-                yield optimizer
-        finally:
-            optimizer.param_groups, optimizer.state = own
+    def allowed(self) -> Guard:
+        return Guard(_setting(self._barrier, "is_lifted", True))
+
+    def lent(self, groups: list[Group], state: dict[Tensor, Any]) -> Guard:
+        """Allow the optimizer's use, with these in place of its own groups and state."""
+        return Guard(
+            _setting(self._barrier, "is_lifted", True),
+            _setting(self.optimizer, "param_groups", groups),
+            _setting(self.optimizer, "state", defaultdict(dict, state)),
+        )
+
+
+def _setting(owner: object, name: str, value: object) -> tuple[partial[None], object, object]:
+    return partial(setattr, owner, name), value, getattr(owner, name)
 
 
 class Step:
@@ -182,7 +183,8 @@ class Step:
         # torch's own never look from one group to another, so they are spared the empty ones.
         shown = members if _is_torchs_own(self._piecewise.optimizer) else range(len(self._groups))
         pieces = {at: _piece_of(self._groups[at], members.get(at, ())) for at in shown}
-        with self._piecewise.lent(list(pieces.values()), state) as optimizer:
+        optimizer = self._piecewise.optimizer
+        with self._piecewise.lent(list(pieces.values()), state):
             self._rewind()
             self._method()
             _check_state_keys(optimizer, optimizer.state)

@@ -2,8 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Self
 
 from torch import Tensor
 
@@ -50,6 +49,7 @@ class Integrity:
 
     def __init__(self) -> None:
         self._damage: str | None = None
+        self._action = ""
 
     def check(self) -> None:
         if self._damage is not None:
@@ -58,21 +58,23 @@ class Integrity:
                 "model from a checkpoint, and call load_state() or load_state_dict()"
             )
 
-    @contextmanager
-    def changing(self, action: str = "a step") -> Iterator[None]:
+    def changing(self, action: str = "a step") -> Self:
         """Around a change that needs sound state, and spoils it unless it runs to its end."""
         self.check()
-        with self.replacing(action):
-            yield
+        return self.replacing(action)
 
-    @contextmanager
-    def replacing(self, action: str = "loading a state") -> Iterator[None]:
+    def replacing(self, action: str = "loading a state") -> Self:
         """Around a change that makes the state sound if it runs to its end."""
+        self._action = action
+        return self
+
+    def __enter__(self) -> None:
         # Marked first and cleared last, so there is no moment at which Ctrl-C slips through.
-        self._damage = f"{action} has not finished"
-        try:
-            yield
-        except BaseException as error:
-            self._damage = f"{action} ended with {type(error).__name__}: {error}".removesuffix(": ")
-            raise
-        self._damage = None
+        self._damage = f"{self._action} has not finished"
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self._damage = None
+        else:
+            cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+            self._damage = f"{self._action} ended with {cause}"

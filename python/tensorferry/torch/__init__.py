@@ -1,9 +1,12 @@
 """Drop-in replacements for safetensors.torch, torch.save and torch.load."""
 
+from .._torch_memory import use_torch as _use_torch
 from ._async_save import async_save
 from ._safetensors import load_file, safe_open, save_file
 from ._safetensors_model import load_model, save_model
 from ._zip import load, save
+
+_use_torch()
 
 __all__ = [
     "async_save",

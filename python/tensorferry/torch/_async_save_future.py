@@ -90,15 +90,14 @@ class SaveFuture(Future[None]):
     def finish(self, failure: BaseException | None) -> None:
         """Wake every waiter, and start the callbacks."""
         self._failure = failure
-        # With the lock, wait() and result() agree at once. Its holder may be interrupted, though.
-        if self._condition.acquire(timeout=SLICE_S):
-            try:
-                self._finished.set()
-                self._tell_waiters()
-            finally:
-                self._condition.release()
-        else:
-            self._finished.set()
+        # An interrupted caller of wait() may hold this lock, or its waiter's, for any time.
+        is_locked = self._condition.acquire(timeout=SLICE_S)
+        self._finished.set()
+        if is_told := is_locked and not self._waiters:
+            self._tell_waiters()
+        if is_locked:
+            self._condition.release()
+        if not is_told:
             on_new_thread(self._tell_waiters, daemon=True)
         if self._callbacks:
             on_new_thread(self._run_callbacks)

@@ -1,0 +1,111 @@
+"""Ctrl-C, and a signal handler that saves, at every line of every save and load."""
+
+import contextlib
+import gc
+import os
+
+import pytest
+import saves
+from interrupts import at_every_line, noting, press_ctrl_c
+from saves import KINDS
+from support import count_descriptors, eventually
+
+import tensorferry as ferry
+from tensorferry import _progress
+
+# The optimizers have tests of their own.
+each_kind = pytest.mark.parametrize("name", [n for n in KINDS if n not in ("adamw", "offload")])
+each_format = pytest.mark.parametrize("name", ["whole", "numpy", "safetensors", "zip", "dcp"])
+pytestmark = pytest.mark.filterwarnings("ignore:.*its Writer was never closed")
+
+
+@contextlib.contextmanager
+def leaking_nothing():
+    gc.collect()
+    before = count_descriptors()
+    yield
+    gc.collect()
+    eventually(lambda: count_descriptors() <= before)
+
+
+@each_kind
+def test_ctrl_c_in_a_save(tmp_path, name):
+    kind, path, edition = KINDS[name], tmp_path / name, 0
+    kind.save(path, edition)
+    entries = len(list(tmp_path.rglob("*")))
+
+    def save():
+        kind.save(path, edition + 1)
+
+    with leaking_nothing():
+        for place, error in at_every_line(save, press_ctrl_c):
+            with noting(place):
+                assert isinstance(error, KeyboardInterrupt | saves.dcp.CheckpointException)
+                assert kind.load(path) in (edition, edition + 1)
+                assert os.listdir(tmp_path) == [name]
+                edition += 2
+                kind.save(path, edition)
+                assert kind.load(path) == edition
+        del error
+    kind.save(path, edition)
+    assert len(list(tmp_path.rglob("*"))) == entries
+
+
+@each_format
+def test_ctrl_c_in_a_load(tmp_path, name):
+    kind, path = KINDS[name], tmp_path / name
+    kind.save(path, 1)
+    with leaking_nothing():
+        for place, error in at_every_line(lambda: kind.load(path), press_ctrl_c):
+            with noting(place):
+                assert isinstance(error, KeyboardInterrupt | saves.dcp.CheckpointException)
+                assert kind.load(path) == 1
+        del error
+
+
+@each_kind
+def test_a_handler_saves_during_a_save(tmp_path, name):
+    kind, path, edition = KINDS[name], tmp_path / name, 0
+    kind.save(path, edition)
+
+    def save():
+        kind.save(path, edition + 1)
+
+    def handler():
+        kind.save(path, edition + 2)
+        assert kind.load(path) == edition + 2
+
+    for place, error in at_every_line(save, handler):
+        with noting(place):
+            if error:
+                raise error
+            assert kind.load(path) in (edition + 1, edition + 2)
+            assert os.listdir(tmp_path) == [name]
+            edition += 2
+
+
+@each_format
+def test_a_handler_saves_during_a_load(tmp_path, name):
+    kind, path, other, edition = KINDS[name], tmp_path / name, tmp_path / "other", 0
+    kind.save(path, -1)
+
+    def load():
+        assert kind.load(path) == -1
+
+    def handler():
+        ferry.write(other, b"%d" % edition, durable=False)
+
+    for place, error in at_every_line(load, handler):
+        with noting(place):
+            if error:
+                raise error
+            assert int(other.read_bytes()) == edition
+            edition += 1
+
+
+def test_ctrl_c_leaves_no_progress_callback_behind(path):
+    def save():
+        saves.ours.save(saves.tensors(0), path, progress=lambda *_: None)
+
+    for place, _ in at_every_line(save, press_ctrl_c):
+        assert _progress._meter.get() is None, place
