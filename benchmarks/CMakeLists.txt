@@ -1,15 +1,15 @@
 if(FERRY_URING)
-  find_optional_library(uring liburing.h bare_uring.c)
+  find_optional_library(uring liburing.h contenders/bare_uring.c)
 endif()
 
 if(uring_headers AND uring_library)
-  add_library(bare_uring MODULE bare_uring.c)
+  add_library(bare_uring MODULE contenders/bare_uring.c)
   target_include_directories(bare_uring SYSTEM PRIVATE ${uring_headers})
   target_link_libraries(bare_uring PRIVATE ${uring_library})
 else()
   message(STATUS "No liburing: the device's limit will be measured with threads")
 endif()
 
-add_executable(simulated_array simulated_array.c)
+add_executable(simulated_array suites/simulated_array.c)
 target_include_directories(simulated_array PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(simulated_array PRIVATE tensorferry_static)

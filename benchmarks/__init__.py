@@ -1,1 +1,1 @@
-"""Benchmarks, and the harness that they share. Run one with `python -m benchmarks.NAME`."""
+"""Suites time contenders with the harness. Run one with `python -m benchmarks.suites.NAME`."""

@@ -5,29 +5,29 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from benchmarks import chart, disk, options
+from benchmarks.harness import chart, disk, options
 
 RESULTS = disk.BUILD_DIRECTORY / "bench"
 CHART = disk.BUILD_DIRECTORY.parent / "docs/speed.svg"
 # A module and its arguments, or a program. Each is given the directory last.
 BENCHMARKS = {
-    "transfers": "-m benchmarks.transfers --json {results}/transfers.json --dir",
-    "sizes": "-m benchmarks.sizes --dir",
-    "rest": "-m benchmarks.rest --dir",
+    "transfers": "-m benchmarks.suites.transfers --json {results}/transfers.json --dir",
+    "sizes": "-m benchmarks.suites.sizes --dir",
+    "rest": "-m benchmarks.suites.rest --dir",
     "array": "{build}/extras/benchmarks/simulated_array",
-    "checkpoints": "-m benchmarks.checkpoints --rows save-* load-* warm-* stall-* "
+    "checkpoints": "-m benchmarks.suites.checkpoints --rows save-* load-* warm-* stall-* "
     "--json {results}/checkpoints.json --dir",
-    "small-checkpoints": "-m benchmarks.checkpoints --rows small-* --rounds 2 --dir",
-    "checkpoint-memory": "-m benchmarks.checkpoints --rows memory* --dir",
-    "optimizer": "-m benchmarks.optimizer --rounds 3 --dir",
-    "store": "-m benchmarks.swap store --dir",
-    "offload": "-m benchmarks.swap speed --dir",
-    "deepspeed-ops": "-m benchmarks.deepspeed_ops --dir",
-    "deepspeed-step": "-m benchmarks.deepspeed_step --dir",
+    "small-checkpoints": "-m benchmarks.suites.checkpoints --rows small-* --rounds 2 --dir",
+    "checkpoint-memory": "-m benchmarks.suites.checkpoints --rows memory* --dir",
+    "optimizer": "-m benchmarks.suites.optimizer --rounds 3 --dir",
+    "store": "-m benchmarks.suites.swap store --dir",
+    "offload": "-m benchmarks.suites.swap speed --dir",
+    "deepspeed-ops": "-m benchmarks.suites.deepspeed_ops --dir",
+    "deepspeed-step": "-m benchmarks.suites.deepspeed_step --dir",
     "gpu-overlap": "-m tests.gpu.overlap",
-    "gpu": "-m benchmarks.gpu --dir",
-    "tuning": "-m benchmarks.tuning --dir",
-    "scale": "-m benchmarks.scale --dir",
+    "gpu": "-m benchmarks.suites.gpu --dir",
+    "tuning": "-m benchmarks.suites.tuning --dir",
+    "scale": "-m benchmarks.suites.scale --dir",
 }
 
 

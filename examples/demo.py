@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 import tensorferry as ferry
-from benchmarks import disk, harness, payload, report
-from benchmarks.engine import paths_taken
-from benchmarks.jobs import Work, Workspace, WrongBytesError
-from benchmarks.limit import Limit
+from benchmarks.contenders.engine import paths_taken
+from benchmarks.contenders.limit import Limit
+from benchmarks.harness import disk, payload, report, timing
+from benchmarks.harness.jobs import Work, Workspace, WrongBytesError
 from examples import gpt2
 
 Tensors = dict[str, torch.Tensor]
@@ -59,18 +59,18 @@ def race(
             if not torch.equal(raw(tensor), raw(returned[name])):
                 raise WrongBytesError(f"{name} came back different")
 
-    out = harness.Contender(
+    out = timing.Contender(
         lambda: swap_out(engine, path, model), prepare=lambda: path.unlink(missing_ok=True)
     )
-    back = harness.Contender(lambda: swap_in(engine, path, returned), spoil, compare)
+    back = timing.Contender(lambda: swap_in(engine, path, returned), spoil, compare)
 
     size = sum(tensor.nbytes for tensor in model.values())
     directions = [("Out, with fsync", Work.NEW_FILE, out), ("Back", Work.READ, back)]
     lines = []
     if not disk.takes_direct_io(directory):
         for label, _, ours in directions:
-            alone = harness.interleave({"ours": ours}, rounds=rounds)["ours"]
-            speed = harness.gb_per_s(alone, size).median
+            alone = timing.interleave({"ours": ours}, rounds=rounds)["ours"]
+            speed = timing.gb_per_s(alone, size).median
             lines.append([label, f"{speed:.2f} GB/s", "needs direct I/O", "-"])
         return lines
 
@@ -80,13 +80,13 @@ def race(
     for label, work, ours in directions:
         job = workspace.job(work)
         run = limit.plan(limit.best(workspace, job, bare), bare, job)
-        samples = harness.interleave(
+        samples = timing.interleave(
             {"ours": ours, "limit": workspace.contender(job, run, bare)},
             rounds=rounds,
             before_each=workspace.lead_in(job),
         )
-        speed = harness.gb_per_s(samples["ours"], size).median
-        most = harness.gb_per_s(samples["limit"], job.size).median
+        speed = timing.gb_per_s(samples["ours"], size).median
+        most = timing.gb_per_s(samples["limit"], job.size).median
         lines.append([label, f"{speed:.2f} GB/s", f"{most:.2f} GB/s", f"{speed / most:.0%}"])
     return lines
 

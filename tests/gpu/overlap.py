@@ -16,8 +16,8 @@ import numpy as np
 from fake_gpu import FakeGpu, libraries
 
 import tensorferry as ferry
-from benchmarks import disk, harness, payload, report
-from benchmarks.jobs import Work, Workspace
+from benchmarks.harness import disk, payload, report, timing
+from benchmarks.harness.jobs import Work, Workspace
 
 SIZE = payload.GIB
 ROUNDS = 5
@@ -75,13 +75,13 @@ def measure(gpu, workspace, case, host, array, copies):
         return workspace.contender(job, run, contents)
 
     def race(contenders, rounds):
-        return harness.interleave(contenders, rounds=rounds, before_each=workspace.lead_in(job))
+        return timing.interleave(contenders, rounds=rounds, before_each=workspace.lead_in(job))
 
     drive = contender(host, host)
     link_seconds = statistics.median(each.seconds for each in race({0: drive}, 2)[0])
     gpu.set("bytes_per_s", int(SIZE / link_seconds))
     both = contender(array, np.frombuffer(gpu.contents(array.address, SIZE), np.uint8))
-    floor = harness.Contender(
+    floor = timing.Contender(
         lambda: copies.beside(drive.run, work.writes), drive.prepare, drive.finish
     )
     samples = race({"drive": drive, "both": both, "floor": floor}, ROUNDS)
@@ -89,9 +89,9 @@ def measure(gpu, workspace, case, host, array, copies):
     def slowdown(name):
         pairs = zip(samples["drive"], samples[name], strict=True)
         ratios = (each.seconds / max(alone.seconds, link_seconds) for alone, each in pairs)
-        return f"{harness.Spread.of(ratios):.2f}"
+        return f"{timing.Spread.of(ratios):.2f}"
 
-    speeds = [f"{harness.gb_per_s(samples[name], SIZE).median:.2f}" for name in ("drive", "both")]
+    speeds = [f"{timing.gb_per_s(samples[name], SIZE).median:.2f}" for name in ("drive", "both")]
     return [case, f"{SIZE / link_seconds / 1e9:.2f}", *speeds, slowdown("both"), slowdown("floor")]
 
 

@@ -1,4 +1,4 @@
-from benchmarks import gpu as benchmark
+from benchmarks.suites import gpu as benchmark
 
 
 def test_the_benchmark_runs_and_checks_its_bytes(device, tmp_path, capsys):

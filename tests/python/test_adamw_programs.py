@@ -3,8 +3,8 @@
 import pytest
 from support import missing
 
-from benchmarks import optimizer as benchmark
-from benchmarks.jobs import WrongBytesError
+from benchmarks.harness.jobs import WrongBytesError
+from benchmarks.suites.optimizer import __main__ as benchmark
 from examples import finetune_gpt2
 
 

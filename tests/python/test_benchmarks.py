@@ -11,22 +11,13 @@ from pathlib import Path
 import pytest
 
 from benchmarks import __main__ as everything
-from benchmarks import (
-    chart,
-    fio,
-    harness,
-    jobs,
-    limit,
-    payload,
-    rest,
-    scale,
-    sizes,
-    transfers,
-    tuning,
-)
-from benchmarks.harness import Contender, Sample
-from benchmarks.jobs import Job, Work, Workspace, WrongBytesError
-from benchmarks.payload import MIB
+from benchmarks.contenders import fio, limit
+from benchmarks.harness import chart, jobs, payload, timing
+from benchmarks.harness.jobs import Job, Work, Workspace, WrongBytesError
+from benchmarks.harness.payload import MIB
+from benchmarks.harness.timing import Contender, Sample
+from benchmarks.suites import rest, scale, sizes, tuning
+from benchmarks.suites.transfers import __main__ as transfers
 
 SIZE = 8 * MIB
 
@@ -49,7 +40,7 @@ def bare(request, tmp_path):
 
 @pytest.mark.parametrize("count", range(2, 8))
 def test_every_contender_gets_every_place_and_predecessor_equally(count):
-    orders = [harness.turn_order(count, index) for index in range(2 * count)]
+    orders = [timing.turn_order(count, index) for index in range(2 * count)]
     places = collections.Counter(pair for order in orders for pair in enumerate(order))
     neighbours = collections.Counter(pair for order in orders for pair in itertools.pairwise(order))
     assert places == dict.fromkeys(itertools.product(range(count), repeat=2), 2)
@@ -64,7 +55,7 @@ def test_steps_run_in_order_and_the_warm_up_is_dropped():
         return Sample(steps.count("run"), 0)
 
     only = Contender(run, lambda: steps.append("prepare"), lambda: steps.append("finish"))
-    samples = harness.interleave({"a": only}, rounds=2, before_each=lambda: steps.append("lead"))
+    samples = timing.interleave({"a": only}, rounds=2, before_each=lambda: steps.append("lead"))
     assert steps == ["prepare", "lead", "run", "finish"] * 3
     assert samples == {"a": [Sample(2, 0), Sample(3, 0)]}
 
@@ -74,13 +65,13 @@ def test_one_lucky_turn_does_not_win_a_calibration():
         return Contender(iter([Sample(each, 0) for each in seconds]).__next__)
 
     candidates = {"lucky": taking(1, 9, 9), "steady": taking(2, 2, 2), "slow": taking(5)}
-    assert harness.fastest(candidates, before_each=harness.nothing) == "steady"
+    assert timing.fastest(candidates, before_each=timing.nothing) == "steady"
 
 
 def test_ratios_pair_turns_of_the_same_round():
     ours = [Sample(seconds, 0) for seconds in (2, 8, 3)]
     baseline = [Sample(seconds, 0) for seconds in (1, 2, 3)]
-    assert f"{harness.speed_ratio(ours, baseline):.2f}" == "0.50 (0.25-1.00)"
+    assert f"{timing.speed_ratio(ours, baseline):.2f}" == "0.50 (0.25-1.00)"
 
 
 def test_the_payload_neither_compresses_nor_repeats():
@@ -103,7 +94,7 @@ def test_the_limit_passes_the_check_and_a_wrong_bit_does_not(workspace, bare, wo
     job, memory = workspace.job(work), payload.huge_buffer(SIZE)
     settings = limit.Settings(jobs.PIECE if job.offsets else 3 * MIB, 2)
     contender = workspace.contender(job, bare.plan(settings, memory, job), memory)
-    harness.interleave({"limit": contender}, rounds=1)
+    timing.interleave({"limit": contender}, rounds=1)
 
     contender.prepare()
     contender.run()
@@ -116,9 +107,9 @@ def test_the_limit_passes_the_check_and_a_wrong_bit_does_not(workspace, bare, wo
 def test_doing_nothing_after_an_honest_turn_is_caught(workspace, work):
     job, memory = workspace.job(work), payload.huge_buffer(SIZE)
     honest = limit.Limit().plan(limit.SCATTERED[0], memory, job)
-    harness.interleave({"honest": workspace.contender(job, honest, memory)}, rounds=1)
+    timing.interleave({"honest": workspace.contender(job, honest, memory)}, rounds=1)
     with pytest.raises(WrongBytesError):
-        harness.interleave({"idle": workspace.contender(job, harness.nothing, memory)}, rounds=1)
+        timing.interleave({"idle": workspace.contender(job, timing.nothing, memory)}, rounds=1)
 
 
 def test_the_limit_reports_a_short_file(bare, tmp_path):
@@ -177,7 +168,7 @@ def test_a_bad_argument_is_named(arguments, capsys):
 def test_scale_rest_and_sizes_print_their_rows(tmp_path, capsys):
     scale.main(["--dir", str(tmp_path), "--divisor=1000", "--rounds=1", "--only", "requests"])
     for make, usual, _ in scale.WORK.values():
-        harness.interleave({0: make(tmp_path / "file", usual // 1000)}, rounds=1)
+        timing.interleave({0: make(tmp_path / "file", usual // 1000)}, rounds=1)
     rest.main(["--dir", str(tmp_path), "--rounds=1"])
     sizes.main(["--dir", str(tmp_path), "--largest-kib=4"])
     output = capsys.readouterr().out
@@ -195,10 +186,11 @@ def test_tuning_compares_tunes_choice_with_a_sweep(tmp_path, capsys, monkeypatch
 
 
 def test_make_bench_leaves_no_benchmark_out():
-    folder = Path(everything.__file__).parent
-    programs = {p.stem for p in folder.glob("[a-z]*.py") if '"__main__"' in p.read_text()}
+    folder = Path(everything.__file__).with_name("suites")
+    programs = {each.stem for each in folder.glob("[a-z]*")} - {"simulated_array"}
+    assert "transfers" in programs
     named = {each.split()[1] for each in everything.BENCHMARKS.values() if " " in each}
-    assert {f"benchmarks.{name}" for name in programs} <= named
+    assert {f"benchmarks.suites.{name}" for name in programs} <= named
 
 
 def test_the_chart_shows_the_ratios_of_the_samples(tmp_path):

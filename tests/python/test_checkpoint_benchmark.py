@@ -4,8 +4,9 @@ import dataclasses
 
 import pytest
 
-from benchmarks import checkpoints, checkpoints_libraries
-from benchmarks.jobs import WrongBytesError
+from benchmarks.contenders import checkpoints as checkpoints_libraries
+from benchmarks.harness.jobs import WrongBytesError
+from benchmarks.suites.checkpoints import __main__ as checkpoints
 
 
 def run(tmp_path, *rows):

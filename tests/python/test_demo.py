@@ -11,7 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from benchmarks.limit import Limit
+from benchmarks.contenders.limit import Limit
 from examples import demo, gpt2
 
 ROOT = Path(__file__).resolve().parents[2]

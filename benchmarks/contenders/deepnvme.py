@@ -1,0 +1,105 @@
+"""DeepSpeed's DeepNVMe as a contender, on its CPU accelerator."""
+
+import contextlib
+import functools
+import importlib.metadata
+import os
+import resource
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.harness import disk
+from benchmarks.harness.jobs import PIECE, Job, Run, Work, Workspace
+from benchmarks.harness.payload import MIB
+
+
+@dataclass(frozen=True)
+class Settings:
+    block_size: int
+    depth: int
+    threads: int
+    overlap_events: bool = True
+
+    def __str__(self) -> str:
+        overlap = "overlapped" if self.overlap_events else "in batches"
+        return f"{self.block_size // 1024} KiB x {self.depth}, threads: {self.threads}, {overlap}"
+
+
+SEQUENTIAL = [
+    Settings(MIB, 128, 1, overlap_events=False),  # its defaults
+    Settings(MIB // 4, 32, 4),
+    Settings(MIB, 32, 1),
+    Settings(MIB, 32, 2),
+    Settings(MIB, 8, 8),
+    Settings(4 * MIB, 16, 1),
+    Settings(4 * MIB, 8, 4),
+    Settings(8 * MIB, 32, 2),
+]
+SCATTERED = [Settings(PIECE, 8, threads) for threads in (1, 2, 4)] + [Settings(MIB, 128, 1, False)]
+
+
+def version() -> str | None:
+    try:
+        return importlib.metadata.version("deepspeed")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+@functools.cache
+def _module() -> Any:
+    """DeepNVMe's op. The first use on a machine compiles it, which takes minutes."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # for ninja
+    # It holds a descriptor for every queued read.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with contextlib.redirect_stdout(sys.stderr):
+        from deepspeed.ops.op_builder import AsyncIOBuilder
+
+        return AsyncIOBuilder().load(verbose=False)
+
+
+@functools.cache
+def handle(settings: Settings) -> Any:
+    return _module().aio_handle(
+        settings.block_size, settings.depth, False, settings.overlap_events, settings.threads
+    )
+
+
+def pinned(size: int) -> torch.Tensor:
+    """Its counterpart of `ferry.empty`. The memory stays locked until the process ends."""
+    example = torch.empty(0, dtype=torch.uint8)
+    tensor: torch.Tensor = handle(SEQUENTIAL[0]).new_cpu_locked_tensor(size, example)
+    return tensor
+
+
+def best(workspace: Workspace, job: Job, tensor: torch.Tensor) -> Settings:
+    candidates = SCATTERED if job.offsets else SEQUENTIAL
+    return workspace.calibrate(
+        job, {each: functools.partial(plan, each, tensor) for each in candidates}
+    )
+
+
+def plan(settings: Settings, tensor: torch.Tensor, job: Job) -> Run:
+    aio, name, whole = handle(settings), str(job.path), tensor[: job.size]
+    pieces = list(zip(torch.split(whole, PIECE), job.offsets, strict=False))
+
+    def run() -> None:
+        if job.work is Work.SCATTERED:
+            for piece, offset in pieces:
+                aio.async_pread(piece, name, offset)
+            finished = aio.wait()
+        else:
+            finished = (aio.sync_pwrite if job.work.writes else aio.sync_pread)(whole, name, 0)
+        if finished != (len(pieces) or 1):
+            raise OSError(f"DeepNVMe returned {finished} for {name}")
+        if job.work.writes:
+            disk.fsync(job.path)
+        if job.work is Work.NEW_FILE:
+            disk.fsync(job.path.parent)
+
+    return run

@@ -1,0 +1,1 @@
+"""What every benchmark shares: timing, data, a settled drive, options and tables."""

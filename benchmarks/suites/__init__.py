@@ -1,0 +1,1 @@
+"""The benchmarks. Each gives a job to some contenders, and prints tables."""

@@ -1,0 +1,1 @@
+"""Saves and loads of state dicts."""

@@ -1,0 +1,153 @@
+"""tensorferry against DeepNVMe, both through DeepSpeed's `aio_handle`.
+
+Run `python -m benchmarks.suites.deepspeed_ops`. Neither side syncs, because that API never does.
+"""
+
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tensorferry.deepspeed
+from benchmarks.contenders import deepnvme
+from benchmarks.contenders.deepnvme import Settings
+from benchmarks.harness import disk, options, payload, report, timing
+from benchmarks.harness.jobs import PIECE, Job, Run, Work, Workspace, WrongBytesError
+from benchmarks.harness.payload import MIB
+from benchmarks.harness.timing import Contender
+
+# What DeepSpeed uses when a job's config has no "aio" section. Our side is not tuned.
+UNTUNED = Settings(MIB, 8, 1)
+
+CASES = {
+    "pinned-read": (Work.READ, True, 1.15),
+    "pinned-overwrite": (Work.OVERWRITE, True, 1.15),
+    "pinned-new-file": (Work.NEW_FILE, True, 1.35),
+    "ordinary-read": (Work.READ, False, 4),
+    "ordinary-overwrite": (Work.OVERWRITE, False, 4),
+    "ordinary-new-file": (Work.NEW_FILE, False, 4),
+    "small-reads": (Work.SCATTERED, True, 4),
+    "small-files": (Work.SCATTERED, True, 4),
+}
+
+FIRST_USE = """
+import sys, time, torch, deepspeed
+start = time.perf_counter()
+import tensorferry.deepspeed
+tensorferry.deepspeed.install()
+handle = deepspeed.ops.op_builder.AsyncIOBuilder().load().aio_handle()
+tensor = handle.new_cpu_locked_tensor(1 << 20, torch.empty(0))
+assert handle.sync_pwrite(tensor, sys.argv[1]) == handle.sync_pread(tensor, sys.argv[1]) == 1
+print(time.perf_counter() - start)
+"""
+
+
+@functools.cache
+def handle_types() -> tuple[Any, Any]:
+    """DeepNVMe's `aio_handle` and ours, each as DeepSpeed's builder hands it out."""
+    if "TENSORFERRY_DEEPSPEED" in os.environ:
+        sys.exit("unset TENSORFERRY_DEEPSPEED: this needs DeepSpeed's own ops too")
+    theirs = type(deepnvme.handle(UNTUNED))
+    tensorferry.deepspeed.install()
+    from deepspeed.ops.op_builder import AsyncIOBuilder
+
+    return theirs, AsyncIOBuilder().load().aio_handle
+
+
+def transfer(handle: Any, tensor: torch.Tensor, job: Job, *, one_file: bool = True) -> Run:
+    name, whole = str(job.path), tensor[: job.size]
+    places = [(name, at) if one_file else (f"{name}-{at}", 0) for at in job.offsets]
+    pieces = list(zip(torch.split(whole, PIECE), places, strict=False))
+
+    def run() -> None:
+        for piece, (path, offset) in pieces:
+            handle.async_pread(piece, path, offset)
+        if pieces:
+            finished = handle.wait()
+        else:
+            finished = (handle.sync_pwrite if job.work.writes else handle.sync_pread)(whole, name)
+        if finished != (len(pieces) or 1):
+            raise WrongBytesError(f"{finished} operations finished on {name}")
+
+    return run
+
+
+def split_into_files(job: Job) -> None:
+    """Give each piece a file of its own, as DeepSpeed's swappers do."""
+    piece = payload.huge_buffer(PIECE)
+    with disk.opened(job.path, os.O_RDONLY | os.O_DIRECT) as source:
+        for offset in job.offsets:
+            os.preadv(source, [piece.data], offset)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_DIRECT
+            with disk.opened(Path(f"{job.path}-{offset}"), flags) as fd:
+                os.write(fd, piece.data)
+
+
+def race(workspace: Workspace, case: str, rounds: int) -> list[str]:
+    work, is_pinned, target = CASES[case]
+    job = workspace.job(work)
+    plan: Callable[..., Run] = functools.partial(transfer, one_file=case != "small-files")
+    if case == "small-files":
+        split_into_files(job)
+
+    ours = handle_types()[1](UNTUNED.block_size, UNTUNED.depth, False, True, UNTUNED.threads)
+    owners = {"DeepNVMe": deepnvme.handle(UNTUNED), "tensorferry": ours}
+    ordinary = torch.empty(job.size, dtype=torch.uint8)
+    tensors = {
+        side: owner.new_cpu_locked_tensor(job.size, ordinary) if is_pinned else ordinary
+        for side, owner in owners.items()
+    }
+    payload.fill(tensors["DeepNVMe"].numpy())
+    candidates = deepnvme.SCATTERED if job.offsets else deepnvme.SEQUENTIAL
+    best = workspace.calibrate(
+        job,
+        {s: functools.partial(plan, deepnvme.handle(s), tensors["DeepNVMe"]) for s in candidates},
+    )
+    owners["DeepNVMe"] = deepnvme.handle(best)
+    contenders: dict[str, Contender] = {
+        side: workspace.contender(job, plan(owner, tensors[side], job), tensors[side].numpy())
+        for side, owner in owners.items()
+    }
+    samples = timing.interleave(contenders, rounds=rounds, before_each=workspace.lead_in(job))
+    for side, owner in owners.items():
+        owner.free_cpu_locked_tensor(tensors[side])
+
+    ratio = timing.speed_ratio(samples["tensorferry"], samples["DeepNVMe"])
+    speeds = [f"{timing.gb_per_s(samples[side], job.size).median:.2f}" for side in owners]
+    verdict = f">= {target} {'met' if ratio.median >= target else 'MISSED'}"
+    return [case, *speeds, f"{ratio:.2f}", verdict, str(best)]
+
+
+def first_use(directory: Path) -> float:
+    """Seconds from `import tensorferry` to a round trip, with no compiler and no cache."""
+    variables = {"DS_ACCELERATOR": "cpu", "PATH": "", "HOME": str(directory)}
+    command = [sys.executable, "-c", FIRST_USE, str(directory / "first-use")]
+    child = subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE)
+    return float(child.stdout.split()[-1])
+
+
+def main() -> None:
+    parser = options.parser("benchmarks.suites.deepspeed_ops", __doc__, rounds=5)
+    parser.add_argument("--mib", type=int, default=256, help="the size of each transfer")
+    everything = [*CASES, "first-use"]
+    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
+    arguments = parser.parse_args()
+
+    with disk.scratch_directory(arguments.dir) as directory:
+        workspace = Workspace(directory, arguments.mib * MIB)
+        rows = [race(workspace, case, arguments.rounds) for case in arguments.only if case in CASES]
+        header = ["Work", "DeepNVMe, GB/s", "tensorferry, GB/s", "Ratio", "Target", "Its settings"]
+        print(report.table(header, rows))
+        if "first-use" in arguments.only:
+            print(f"\nFirst use: {first_use(directory):.3f} s")
+        setup = report.machine(directory, ["tensorferry", "deepspeed", "torch"])
+        print("\n" + report.table(["Set-up", ""], list(setup.items())))
+
+
+if __name__ == "__main__":
+    main()

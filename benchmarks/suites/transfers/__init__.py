@@ -1,0 +1,1 @@
+"""Whole tensors and scattered reads."""

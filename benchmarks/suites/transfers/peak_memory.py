@@ -1,0 +1,57 @@
+"""Peak memory beyond the tensor, while an ordinary tensor goes to disk and back.
+
+Each reading takes a fresh process, where nothing earlier can have raised the peak.
+"""
+
+import multiprocessing
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import tensorferry as ferry
+from benchmarks.contenders import deepnvme, engine
+from benchmarks.harness import disk, payload
+from benchmarks.harness.jobs import Job, Work, WrongBytesError
+from benchmarks.harness.memory import peak_during, resident
+
+
+def extra_bytes(directory: Path, size: int, knobs: Mapping[str, Any] | None) -> int:
+    """Measure an engine with these knobs or, given none at all, DeepNVMe."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        extra = child.submit(_round_trip, directory / "memory", size, knobs).result()
+    disk.settle(directory)
+    return extra
+
+
+def _round_trip(path: Path, size: int, knobs: Mapping[str, Any] | None) -> int:
+    tensor = torch.empty(size, dtype=torch.uint8)
+    data = tensor.numpy()
+    payload.fill(data)
+    expected = _sums(data)
+    if knobs is None:
+        deepnvme.pinned(payload.PAGE)  # loads its code, which is not to be counted
+
+    before = resident()
+    jobs = [Job(work, path, size) for work in (Work.NEW_FILE, Work.READ)]
+    if knobs is None:
+        write, read = (deepnvme.plan(deepnvme.SEQUENTIAL[0], tensor, job) for job in jobs)
+    else:
+        ours = ferry.Engine(**knobs)
+        write, read = (engine.plan(ours, tensor, job) for job in jobs)
+    writing = peak_during(write)
+    data.fill(0)
+    peak = max(writing, peak_during(read))
+
+    path.unlink()
+    if not np.array_equal(_sums(data), expected):
+        raise WrongBytesError(f"the tensor changed on its way through {path}")
+    return peak - before
+
+
+def _sums(data: payload.Bytes) -> Any:
+    """A sum per MiB, since there may be no room for a second copy."""
+    return data.view(np.uint64).reshape(-1, payload.MIB // 8).sum(axis=1)
