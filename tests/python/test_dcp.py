@@ -39,6 +39,7 @@ from zip_support import (
 )
 
 import tensorferry as ferry
+from tensorferry._compat.dcp import HIDES_METADATA_ERRORS
 from tensorferry._formats import dcp_folder
 from tensorferry._native import default_engine
 from tensorferry.dcp import Reader, Writer, _fill
@@ -380,7 +381,7 @@ def test_a_flipped_bit_in_a_value_that_is_no_tensor(tmp_path, writer):
             check(tmp_path)
 
 
-def test_damaged_folders(tmp_path):
+def test_damaged_folders(tmp_path, caplog):
     def flip_metadata(folder):
         path = folder / ".metadata"
         path.write_bytes(path.read_bytes().replace(b"weight", b"weighu"))
@@ -411,8 +412,11 @@ def test_damaged_folders(tmp_path):
         with pytest.raises(ferry.FormatError, match=words):
             ferry.verify(folder)
         # torch turns any failure to read the metadata into an AssertionError.
-        with pytest.raises((ferry.FormatError, FileNotFoundError, AssertionError), match=words):
+        caplog.clear()
+        with pytest.raises((ferry.FormatError, FileNotFoundError, AssertionError)) as caught:
             load(blank(sample_state()), folder)
+        logged = [record.getMessage() for record in caplog.records if record.name == "tensorferry"]
+        assert words in str(caught.value) + "".join(logged * HIDES_METADATA_ERRORS)
 
 
 def test_verify_runs_nothing_from_the_metadata(tmp_path):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import io
 import pickle
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorProperties
 
 from .lookup import find
@@ -17,6 +20,12 @@ _FILESYSTEM = "torch.distributed.checkpoint.filesystem"
 _StorageInfo = find(_FILESYSTEM, "_StorageInfo")
 _KNOWS_STRIDES = hasattr(TensorProperties, "strides")
 _VERSION = find(_FILESYSTEM, "CURRENT_DCP_VERSION")
+
+# Releases that fall back to a rank's own metadata say, until 2.16, only that there "is None".
+HIDES_METADATA_ERRORS = (
+    "kwargs" in inspect.signature(FileSystemReader.read_metadata).parameters
+    and torch.__version__ < "2.16"
+)
 
 SerializationFormat: Any = find(_FILESYSTEM, "SerializationFormat") or enum.Enum(
     "SerializationFormat", {"TORCH_SAVE": "torch_save"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
 import os
 import pickle
 from pathlib import Path
@@ -16,7 +17,12 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
-from .._compat.dcp import is_transformed, resolves_in_batches, unpickle_metadata
+from .._compat.dcp import (
+    HIDES_METADATA_ERRORS,
+    is_transformed,
+    resolves_in_batches,
+    unpickle_metadata,
+)
 from .._compat.serialization import CAN_UNPICKLE
 from .._errors import FormatError
 from .._formats import dcp_folder
@@ -51,6 +57,16 @@ class Reader(FileSystemReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         path = Path(self.path, dcp_folder.metadata_name(kwargs.get("rank")))
+        try:
+            return self._read_metadata_at(path)
+        except Exception as error:
+            # A missing file is how torch finds out that each rank has its own.
+            is_expected = isinstance(error, FileNotFoundError) and "rank" not in kwargs
+            if HIDES_METADATA_ERRORS and not is_expected:
+                logging.getLogger("tensorferry").warning("%s", error)
+            raise
+
+    def _read_metadata_at(self, path: Path) -> Metadata:
         pickled = dcp_folder.read_metadata(path)
         try:
             metadata = unpickle_metadata(pickled)
