@@ -9,6 +9,7 @@
 #include "engine.h"
 #include "errors.h"
 #include "request.h"
+#include "saving.h"
 #include "types.h"
 #include "waiting.h"
 
@@ -128,13 +129,29 @@ static PyObject *file_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObjec
 
 static PyObject *open_replacement(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords)
 {
-    static char *names[] = {"path", "durable", "engine", NULL};
-    PyObject *path, *engine = Py_None;
-    int durable = 1;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O|$pO:open_replacement", names, &path,
-                                     &durable, &engine))
+    static char *names[] = {"path", "durable", "atomic", "follow", "engine", NULL};
+    PyObject *path, *atomic = Py_None, *engine = Py_None;
+    int durable = 1, follow = 0;
+    unsigned flags;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O|$pOpO:open_replacement", names, &path,
+                                     &durable, &atomic, &follow, &engine) ||
+        parse_save_flags(durable, atomic, follow, &flags) < 0)
         return NULL;
-    return open_file(path, FERRY_OPEN_REPLACE | (durable ? 0 : FERRY_OPEN_NOT_DURABLE), engine);
+    return open_file(path, FERRY_OPEN_REPLACE | flags, engine);
+}
+
+static PyObject *open_discarding(PyObject *Py_UNUSED(module), PyObject *path)
+{
+    return open_file(path, FERRY_OPEN_REPLACE | FERRY_OPEN_DISCARD, Py_None);
+}
+
+/* Needs a handle. */
+static ferry_save_info save_info(const file_object *self)
+{
+    ferry_save_info info = {.struct_size = sizeof info};
+    if (is_replacement(self))
+        (void)ferry_file_get_save_info(self->handle, &info);
+    return info;
 }
 
 /* ---- Transfers ---- */
@@ -376,8 +393,9 @@ static int close_file(file_object *self, bool discard)
     self->closers--;
     if (rc == 0)
         rc = shut(self, discard ? abort_handle : ferry_file_close);
+    const ferry_save_info info = save_info(self);
     unpin(self);
-    return rc;
+    return warn_if_not_atomic(self->path, &info, rc, discard);
 }
 
 static PyObject *file_close(file_object *self, PyObject *Py_UNUSED(args))
@@ -487,6 +505,17 @@ static PyObject *file_get_size(PyObject *object, void *Py_UNUSED(context))
     return result;
 }
 
+static PyObject *file_get_name(PyObject *self, void *Py_UNUSED(context))
+{
+    return Py_NewRef(((file_object *)self)->path);
+}
+
+static PyObject *file_get_in_order(PyObject *object, void *Py_UNUSED(context))
+{
+    const file_object *self = (file_object *)object;
+    return check_open(self) < 0 ? NULL : PyBool_FromLong(save_info(self).is_in_order);
+}
+
 static PyObject *file_repr(file_object *self)
 {
     return PyUnicode_FromFormat("<%stensorferry.File %R>", self->closed ? "closed " : "",
@@ -495,6 +524,8 @@ static PyObject *file_repr(file_object *self)
 
 static PyGetSetDef file_attributes[] = {
     {"closed", file_get_closed, NULL, "Whether the file has been closed.", NULL},
+    {"_name", file_get_name, NULL, "The path that it was opened by.", NULL},
+    {"_in_order", file_get_in_order, NULL, "Whether it must be written from start to end.", NULL},
     {"size", file_get_size, NULL, "The size in bytes. Unfinished writes may or may not count.",
      NULL},
     {0},
@@ -554,16 +585,19 @@ static PyType_Spec file_spec = {
 
 static PyMethodDef functions[] = {
     {"open_replacement", AS_METHOD(open_replacement), METH_VARARGS | METH_KEYWORDS,
-     "open_replacement(path, *, durable=True, engine=None)\n--\n\n"
-     "A new File that atomically takes path's place when it is closed.\n\n"
+     "open_replacement(path, *, durable=True, atomic=None, follow=False, engine=None)\n--\n\n"
+     "A new File that takes path's place, atomically at its close where that can be done.\n\n"
      "It is thrown away if it is dropped, or its with block ends in an exception."},
+    {"open_discarding", open_discarding, METH_O,
+     "open_discarding(path, /)\n--\n\n"
+     "A File whose writes go nowhere, for their checksums. path is only for messages."},
     {0},
 };
 
 int file_add_to_module(PyObject *module)
 {
     file_type = add_type(module, &file_spec);
-    if (!file_type)
+    if (!file_type || saving_add_to_module(module) < 0)
         return -1;
     return PyModule_AddFunctions(module, functions);
 }

@@ -8,6 +8,7 @@
 #include "borrow.h"
 #include "engine.h"
 #include "errors.h"
+#include "saving.h"
 #include "types.h"
 #include "waiting.h"
 
@@ -97,13 +98,14 @@ static int open_handle(stream_object *self, const ferry_writer_options *options,
 static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
     ferry_writer_options options = {.struct_size = sizeof options};
-    PyObject *path, *buffer_size, *engine;
-    int durable, buffers;
-    if (!PyArg_ParseTuple(args, "OpOiO:Stream", &path, &durable, &buffer_size, &buffers, &engine) ||
+    PyObject *path, *atomic, *buffer_size, *engine;
+    int durable, follow, buffers;
+    if (!PyArg_ParseTuple(args, "OpOpOiO:Stream", &path, &durable, &atomic, &follow, &buffer_size,
+                          &buffers, &engine) ||
+        parse_save_flags(durable, atomic, follow, &options.flags) < 0 ||
         parse_byte_count(buffer_size, "buffer_size", &options.buffer_size) < 0)
         return NULL;
     options.buffers = (uint32_t)buffers;
-    options.flags = durable ? 0 : FERRY_OPEN_NOT_DURABLE;
 
     stream_object *self = (stream_object *)PyType_GenericAlloc(type, 0);
     if (!self)
@@ -221,7 +223,10 @@ static PyObject *end_stream(stream_object *self, bool keep)
         rc = publish(self);
     self->closed = true;
     end_turn(self);
-    return rc < 0 ? NULL : Py_NewRef(Py_None);
+    ferry_save_info info = {.struct_size = sizeof info};
+    if (self->opener == getpid())
+        (void)ferry_writer_get_save_info(self->handle, &info);
+    return warn_if_not_atomic(self->path, &info, rc, !keep) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *stream_close(stream_object *self, PyObject *Py_UNUSED(args))
@@ -279,7 +284,7 @@ static PyMethodDef stream_methods[] = {
 };
 
 static PyType_Slot stream_slots[] = {
-    {Py_tp_doc, "Stream(path, durable, buffer_size, buffers, engine, /)\n--\n\n"
+    {Py_tp_doc, "Stream(path, durable, atomic, follow, buffer_size, buffers, engine, /)\n--\n\n"
                 "A ferry_writer. Zero picks the default size or count."},
     {Py_tp_new, stream_new},
     {Py_tp_dealloc, stream_dealloc},

@@ -115,6 +115,10 @@ class File:
     def write_many(
         self, pairs: Iterable[tuple[_Memory, SupportsIndex]], *, validate: bool = False
     ) -> Request: ...
+    @property
+    def _name(self) -> str | bytes: ...
+    @property
+    def _in_order(self) -> bool: ...
     def _read_checksummed(
         self, pairs: Iterable[tuple[_Memory, SupportsIndex]], checksums: array[int], /
     ) -> Request: ...
@@ -154,6 +158,8 @@ class Stream:
         cls,
         path: str | bytes,
         durable: bool,
+        atomic: bool | None,
+        follow: bool,
         buffer_size: int,
         buffers: int,
         engine: Engine | None,
@@ -178,8 +184,15 @@ def crc32(data: ReadableBuffer, crc: int = 0, /) -> int: ...
 def crc32_combine(first: int, second: int, second_size: int, /) -> int: ...
 def default_engine() -> Engine: ...
 def open_replacement(
-    path: _Path, *, durable: bool = True, engine: Engine | None = None
+    path: _Path,
+    *,
+    durable: bool = True,
+    atomic: bool | None = None,
+    follow: bool = False,
+    engine: Engine | None = None,
 ) -> File: ...
+def open_discarding(path: _Path, /) -> File: ...
+def is_local(directory: _Path, /) -> bool: ...
 def copy_many(pairs: Iterable[tuple[_Memory, _Memory]], /) -> None: ...
 
 _Key: TypeAlias = str | bytes | SupportsIndex | tuple[_Key, ...]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from . import _not_atomic  # noqa: F401  (The extension calls it, perhaps when imports fail.)
 from ._native import Engine, File, Request, open_replacement
 from ._progress import expect, reporting, wait
 
@@ -38,16 +39,21 @@ def write(
     source: _Memory,
     *,
     durable: bool = True,
+    atomic: bool | None = None,
     validate: bool = False,
     engine: Engine | None = None,
     progress: Progress = None,
 ) -> None:
-    """Replace `path` with the bytes of `source`, atomically.
+    """Replace `path` with the bytes of `source`, atomically where that can be done.
 
     After an error, Ctrl-C or a crash, the path holds the old file or the new one, whole.
-    `durable=False` skips the fsyncs, and nothing else.
+    Where it has to be written in place, this warns once; `atomic=True` refuses instead, and
+    `atomic=False` always writes in place. `durable=False` skips the fsyncs, and nothing else.
     """
-    with reporting(progress), open_replacement(path, durable=durable, engine=engine) as file:
+    with (
+        reporting(progress),
+        open_replacement(path, durable=durable, atomic=atomic, engine=engine) as file,
+    ):
         _see_through(file.write(source, validate=validate))
 
 

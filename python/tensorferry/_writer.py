@@ -19,16 +19,19 @@ class Writer(io.BufferedIOBase):
 
     It is thrown away if a write fails or is interrupted, if its `with` block ends in an
     exception, or if it is never closed. `durable=False` skips the fsyncs, and nothing else.
+    `atomic` is as for `tensorferry.write`.
     """
 
     __module__ = "tensorferry"
     mode = "wb"
+    _follows_links = False
 
     def __init__(
         self,
         path: _Path,
         *,
         durable: bool = True,
+        atomic: bool | None = None,
         buffer_size: int | str | None = None,
         buffers: int = 4,
         engine: Engine | None = None,
@@ -39,14 +42,16 @@ class Writer(io.BufferedIOBase):
         if size == 0:
             raise ValueError("buffer_size must be at least 4 KiB")
         self.name = os.fspath(path)
-        self._stream = Stream(self.name, durable, size or 0, buffers, engine)
+        self._stream = Stream(
+            self.name, durable, atomic, self._follows_links, size or 0, buffers, engine
+        )
 
     def write(self, source: _Memory, /) -> int:
         """Append all of a buffer or tensor, which is then free to change. Gives its size."""
         return self._stream.write(source)
 
     def flush(self) -> None:
-        """Raise any failure so far. It does not wait: nobody can see the file before `close`."""
+        """Raise any failure so far. It does not wait: the file is not whole before `close`."""
         self._stream.write(b"")
 
     def tell(self) -> int:

@@ -28,18 +28,19 @@ def save_file(
     filename: _Path,
     metadata: Mapping[str, str] | None = None,
     *,
+    atomic: bool | None = None,
     progress: Progress = None,
 ) -> None:
-    """Save arrays of any strides and byte order as safetensors: atomic, durable, checksummed."""
+    """Save arrays of any strides and byte order as safetensors: atomic, durable, checksummed.
+
+    `atomic` is as for `tensorferry.write`.
+    """
     if not isinstance(tensor_dict, Mapping):
         raise TypeError(f"expected a dict of arrays, not {type(tensor_dict).__name__}")
     arrays = {name: _as_array(name, value) for name, value in tensor_dict.items()}
     specs = [(name, code_of(name, array.dtype), array.shape) for name, array in arrays.items()]
-    with reporting(progress), SafetensorsWriter(filename, specs, metadata) as writer:
-        writer.write([(name, array) for name, array in arrays.items() if array.dtype.isnative])
-        for name, array in arrays.items():
-            if not array.dtype.isnative:
-                _write_swapped(writer, name, array)
+    with reporting(progress), SafetensorsWriter(filename, specs, metadata, atomic=atomic) as writer:
+        writer.fill(lambda: _write_all(writer, arrays))
 
 
 def load_file(
@@ -57,6 +58,13 @@ def _as_array(name: str, value: object) -> NDArray[Any]:
     if type(value) is not np.ndarray and np.ma.is_masked(value):
         raise TypeError(f"{name!r} would lose its mask; call filled() on it first")
     return np.asarray(value)
+
+
+def _write_all(writer: SafetensorsWriter, arrays: Mapping[str, NDArray[Any]]) -> None:
+    writer.write([(name, arrays[name]) for name in writer.entries if arrays[name].dtype.isnative])
+    for name in writer.entries:
+        if not arrays[name].dtype.isnative:
+            _write_swapped(writer, name, arrays[name])
 
 
 def _write_swapped(writer: SafetensorsWriter, name: str, array: NDArray[Any]) -> None:

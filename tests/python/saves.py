@@ -27,7 +27,7 @@ NBYTES = 4 * sum(LENGTHS.values())
 
 
 class Kind(NamedTuple):
-    save: Callable[[str, int], object]
+    save: Callable[..., object]  # A path, an edition, and options.
     load: Callable[[str], int]
 
 
@@ -57,8 +57,8 @@ def read_flat(path):
     return edition_of(dict(zip(LENGTHS, np.split(values, [LENGTHS["large"]]), strict=True)))
 
 
-def stream(path, edition):
-    with ferry.Writer(path, buffer_size=64 << 10) as out:
+def stream(path, edition, **options):
+    with ferry.Writer(path, buffer_size=64 << 10, **options) as out:
         for array in arrays(edition).values():
             out.write(array)
 
@@ -73,9 +73,9 @@ def _dcp_call():
         raise next(iter(wrapped.failures.values()))[0] from None
 
 
-def save_dcp(path, edition):
+def save_dcp(path, edition, **options):
     with _dcp_call():
-        dcp.save(tensors(edition), storage_writer=our_dcp.Writer(path))
+        dcp.save(tensors(edition), storage_writer=our_dcp.Writer(path, **options))
 
 
 def load_dcp(path):
@@ -98,16 +98,18 @@ def _offloaded(parameters, folder):
 def _optimizer(make, path):
     """With no momentum, the first moment is the latest gradient."""
     parameters = [torch.nn.Parameter(each) for each in tensors(0).values()]
-    return make(parameters, os.path.dirname(path)), parameters
+    return make(
+        parameters, os.environ.get("FERRY_TEST_SWAP_DIR") or os.path.dirname(path)
+    ), parameters
 
 
-def step_and_save(make, path, edition):
+def step_and_save(make, path, edition, **options):
     optimizer, parameters = _optimizer(make, path)
     for step in (0, edition):
         for parameter, gradient in zip(parameters, tensors(step).values(), strict=True):
             parameter.grad = gradient
         optimizer.step()
-    optimizer.save_state(path)
+    optimizer.save_state(path, **options)
 
 
 def load_optimizer(make, path):
@@ -118,7 +120,10 @@ def load_optimizer(make, path):
 
 
 def _of_dict(save, load, make=tensors):
-    return Kind(lambda path, edition: save(make(edition), path), lambda p: edition_of(load(p)))
+    return Kind(
+        lambda path, edition, **options: save(make(edition), path, **options),
+        lambda p: edition_of(load(p)),
+    )
 
 
 def _of_optimizer(make):
@@ -126,12 +131,16 @@ def _of_optimizer(make):
 
 
 KINDS = {
-    "whole": Kind(lambda path, edition: ferry.write(path, flat(edition)), read_flat),
+    "whole": Kind(
+        lambda path, edition, **options: ferry.write(path, flat(edition), **options), read_flat
+    ),
     "writer": Kind(stream, read_flat),
     "numpy": _of_dict(tensorferry.numpy.save_file, tensorferry.numpy.load_file, arrays),
     "safetensors": _of_dict(ours.save_file, ours.load_file),
     "zip": _of_dict(ours.save, ours.load),
-    "async": _of_dict(lambda state, path: ours.async_save(state, path).result(), ours.load),
+    "async": _of_dict(
+        lambda *arguments, **options: ours.async_save(*arguments, **options).result(), ours.load
+    ),
     "dcp": Kind(save_dcp, load_dcp),
     "adamw": _of_optimizer(_adamw),
     "offload": _of_optimizer(_offloaded),

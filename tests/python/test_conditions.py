@@ -36,12 +36,12 @@ from tensorferry._native import default_engine
 NOBODY = 65534
 
 
-def assert_each_is_refused(folder, error, edition):
+def assert_each_is_refused(folder, error, edition, **options):
     """The folder holds an edition of each kind, and keeps it."""
     logging.getLogger("tensorferry").disabled = True
     for name, kind in KINDS.items():
         with pytest.raises(OSError) as caught:
-            kind.save(str(folder / name), edition + 1)
+            kind.save(str(folder / name), edition + 1, **options)
         assert caught.value.errno == error and str(folder) in str(caught.value), name
         del caught
     with pytest.raises(OSError, check=lambda caught: caught.errno == error):
@@ -138,6 +138,9 @@ def test_an_unprivileged_user_with_no_locked_memory(tmp_path, shared_folder):
         do_everything(shared_folder, 1)
         for folder in (shared_folder, shared_folder / "dcp"):
             folder.chmod(0o500)
+        assert_each_is_refused(shared_folder, errno.EACCES, 1, atomic=True)
+        for name in KINDS.keys() - {"dcp"}:
+            (shared_folder / name).chmod(0o400)
         assert_each_is_refused(shared_folder, errno.EACCES, 1)
 
     fork(as_nobody)()

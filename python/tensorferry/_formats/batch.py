@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from .._native import File
+from .._native import File, open_discarding
+from .._progress import reporting
 from .._whole_file import wait_or_cancel
 
 if TYPE_CHECKING:
@@ -29,6 +31,13 @@ def write_checksummed(file: File, pairs: Sequence[tuple[_Memory, int]]) -> array
     checksums = new_checksums(len(pairs))
     wait_or_cancel(file._write_checksummed(pairs, checksums))
     return checksums
+
+
+def checksums_ahead(file: File, sources: Sequence[_Memory], sizes: Sequence[int]) -> array[int]:
+    """The CRC-32s that writing would give, for a file in which they have to precede the bytes."""
+    offsets = accumulate(sizes, initial=0)
+    with reporting(None), open_discarding(file._name) as nowhere:
+        return write_checksummed(nowhere, list(zip(sources, offsets, strict=False)))
 
 
 def read_bytes(file: File, offset: int, size: int) -> bytearray:

@@ -7,6 +7,7 @@ file, which names them, is the one step that changes what the folder holds.
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -16,8 +17,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from .._errors import ChecksumError, FormatError
-from .._native import File, crc32
+from .._native import File, crc32, is_local, open_replacement
 from .._whole_file import write
+from . import owner
 from .batch import read_bytes
 from .safetensors_header import shown
 
@@ -27,9 +29,10 @@ CRC_ATTRIBUTE = "tensorferry_crc32"
 
 _METADATA_NAME = re.compile(r"(__\d+)?\.metadata")
 _DATA_NAME = r"__\d+_\d+\.distcp"  # Ours and torch's alike.
-# What a replacement is called while it is written, where there is no O_TMPFILE.
+_MARKED_NAME = re.compile(rf"__\d+_(\d{{{owner.MARK_DIGITS}}})\.distcp")
+# What a replacement is called just before its rename, on a local file system.
 _TEMPORARY_NAME = re.compile(r"\.tensorferry-[0-9a-f]{16}-\d+\.tmp")
-_ABANDONED_AFTER_S = 3600
+_NO_DIRECTORY_SYNC = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
 # It follows the pickle, where pickle.load never looks.
 _SEAL_MAGIC = b"\ntensorferry crc32 "
 _SEAL_SIZE = len(_SEAL_MAGIC) + 8
@@ -44,8 +47,11 @@ def metadata_names(folder: Path) -> list[str]:
     return sorted(filter(_METADATA_NAME.fullmatch, os.listdir(folder)))
 
 
-def new_data_name(rank: int) -> str:
-    return f"__{rank}_{int.from_bytes(os.urandom(8))}.distcp"
+def new_data_name(folder: Path, rank: int) -> str:
+    """Where locks may not reach every host, the name says who made the file."""
+    return (
+        f"__{rank}_{int.from_bytes(os.urandom(8)) if is_local(folder) else owner.new_mark()}.distcp"
+    )
 
 
 def data_path(folder: Path, name: object) -> Path:
@@ -84,20 +90,46 @@ def make_folder(folder: Path, durable: bool) -> None:
         fd = os.open(made.parent, os.O_RDONLY | os.O_DIRECTORY)
         try:
             os.fsync(fd)
+        except OSError as error:
+            if error.errno not in _NO_DIRECTORY_SYNC:
+                raise OSError(error.errno, error.strerror, str(made.parent)) from None
         finally:
             os.close(fd)
+
+
+def remove_own_leftovers(folder: Path, rank: int | None) -> None:
+    """Remove the data files that dead processes of this host left, and no checkpoint names."""
+    prefix = "" if rank is None else f"__{rank}_"
+    with contextlib.suppress(OSError):  # The next save tries again.
+        dead = {
+            found[0]
+            for found in map(_MARKED_NAME.fullmatch, os.listdir(folder))
+            if found
+            and found[0].startswith(prefix)
+            and owner.is_leftover(found[1], folder / found[0])
+        }
+        if dead:
+            # Read only now that those processes can publish nothing more.
+            named = _named_by(folder, metadata_names(folder))
+            # If one is missing, this host has cached a metadata file that another has replaced.
+            if named <= set(os.listdir(folder)):
+                _remove(folder, dead - named)
 
 
 class Save:
     """A save under way. While there is one, no other takes its files for a crash's leftovers.
 
     `rank` is given in a save without collectives. The other ranks then keep their own time,
-    perhaps on machines that don't see our locks.
+    perhaps on machines that don't see our locks. So locks count only on a local file system.
     """
 
-    def __init__(self, folder: Path, rank: int | None) -> None:
+    def __init__(self, folder: Path, rank: int | None, atomic: bool | None = None) -> None:
         self._folder = folder
         self._rank = rank
+        self._atomic = atomic
+        self._is_local = is_local(folder)
+        if atomic:  # Refuses now what it would refuse after all the data. Dropping it undoes it.
+            open_replacement(folder / metadata_name(rank), atomic=True)
         self._fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         self._close = weakref.finalize(self, os.close, self._fd)
         try:
@@ -113,12 +145,17 @@ class Save:
         try:
             # The common metadata file hides those of single ranks.
             replaced = metadata_names(folder) if name == METADATA else [name]
-            old, new = self._named_by(replaced), _data_names(pickled)
-            for data_name in new:
-                os.stat(folder / data_name)  # Ranks that don't share a folder fail here.
-            write(folder / name, pickled + _seal(pickled), durable=durable)
-            self._remove(each for each in replaced if each != name)
-            self._remove(old - new)
+            old, new = _named_by(folder, replaced), _data_names(pickled)
+            try:
+                for data_name in new:
+                    os.stat(folder / data_name)  # Ranks that don't share a folder fail here.
+                write(folder / name, pickled + _seal(pickled), durable=durable, atomic=self._atomic)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    _remove(folder, new - old - _named_by(folder, [name]))
+                raise
+            _remove(folder, (each for each in replaced if each != name))
+            _remove(folder, old - new)
             self._remove_leftovers()
         finally:
             self.end()
@@ -134,37 +171,49 @@ class Save:
         names = os.listdir(self._folder)
         prefix = "" if self._rank is None else f"__{self._rank}_"
         ours = {
-            name for name in names if name.startswith(prefix) and re.fullmatch(_DATA_NAME, name)
+            name
+            for name in names
+            if name.startswith(prefix)
+            and re.fullmatch(_DATA_NAME, name)
+            and not _MARKED_NAME.fullmatch(name)
         }
         if ours:
-            self._remove(ours - self._named_by(metadata_names(self._folder)))
+            _remove(self._folder, ours - _named_by(self._folder, metadata_names(self._folder)))
         for name in filter(_TEMPORARY_NAME.fullmatch, names):
             with contextlib.suppress(OSError):
                 path = self._folder / name
                 # Its name does not say which rank's it is.
-                if self._rank is None or time.time() - path.lstat().st_mtime > _ABANDONED_AFTER_S:
+                if (
+                    self._rank is None
+                    or time.time() - path.lstat().st_mtime > owner.ABANDONED_AFTER_S
+                ):
                     _remove_unless_locked(path)
-
-    def _named_by(self, names: Iterable[str]) -> set[str]:
-        found: set[str] = set()
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                found |= _data_names(_contents(self._folder / name))
-        return found
-
-    def _remove(self, names: Iterable[str]) -> None:
-        for name in names:
-            # The checkpoint is whole either way, and the next save tries again.
-            with contextlib.suppress(OSError):
-                os.unlink(self._folder / name)
 
     def _lock(self, operation: int) -> bool:
         """False if another save is in the way, or if there are no locks to tell by."""
+        if not self._is_local:
+            return False
         try:
             fcntl.flock(self._fd, operation)
         except OSError:
             return False
         return True
+
+
+def _named_by(folder: Path, names: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for name in names:
+        # To its end, and not by its size, which a mount may have cached from an earlier one.
+        with contextlib.suppress(FileNotFoundError):
+            found |= _data_names((folder / name).read_bytes())
+    return found
+
+
+def _remove(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        # The checkpoint is whole either way, and the next save tries again.
+        with contextlib.suppress(OSError):
+            os.unlink(folder / name)
 
 
 def _remove_unless_locked(path: Path) -> None:

@@ -74,12 +74,14 @@ class Draft:
         specs: Iterable[Spec],
         metadata: Mapping[str, str] | None,
         implied_metadata: Mapping[str, str] | None = None,
+        *,
+        keep_order: bool = False,
     ) -> None:
         """`implied_metadata` stands in for None, for other readers. Ours still gives None."""
         self._has_metadata = metadata is not None
         notes = _format_metadata((implied_metadata or {}) if metadata is None else metadata)
         # The widest first, so that every tensor is aligned for its dtype.
-        ordered = sorted(specs, key=lambda spec: -BITS[spec[1]])
+        ordered = list(specs) if keep_order else sorted(specs, key=lambda spec: -BITS[spec[1]])
         ranges, table = _format_table(ordered)
         try:
             self._tail = f'"{notes}}}{table}}}'.encode()

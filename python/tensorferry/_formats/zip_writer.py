@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .._native import File, Request, crc32
 from .._progress import wait
 from . import zip_layout as layout
-from .batch import new_checksums
+from .batch import checksums_ahead, new_checksums
 from .memory import PAGE
 from .zip_layout import MOST_16, MOST_32
 
@@ -31,7 +31,7 @@ _CRC = struct.Struct("<I")
 
 
 class Content(NamedTuple):
-    """A record's bytes. With no `crc`, it is worked out as they pass and patched in."""
+    """A record's bytes. With no `crc`, the writer works it out."""
 
     source: _Memory
     size: int
@@ -55,6 +55,7 @@ class ZipWriter:
 
     def __init__(self, file: File) -> None:
         self._file = file
+        self._can_patch = not file._in_order
         self._position = 0
         self._batch: list[tuple[_Memory, int]] = []
         self._batch_start = 0
@@ -78,6 +79,8 @@ class ZipWriter:
         unknown_in_directory = []
         count = 0
         for text, (source, size, crc) in records:
+            if crc is None and not self._can_patch:
+                (crc,) = checksums_ahead(self._file, [source], [size])
             name, header_at = text.encode(), self._position
             header = _local_header(name, size, crc or 0, header_at)
             self._append(header, len(header))

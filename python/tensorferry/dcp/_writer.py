@@ -49,10 +49,12 @@ class Writer(FileSystemWriter):
     """Saves a checkpoint that replaces the folder's old one atomically, with checksums.
 
     The arguments are FileSystemWriter's. The engine does the work of `single_file_per_rank`,
-    `thread_count` and `per_thread_copy_ahead`, so they have no effect.
+    `thread_count` and `per_thread_copy_ahead`, so they have no effect. `atomic` is as for
+    `tensorferry.write`.
     """
 
     _progress: Progress = None
+    _atomic: bool | None = None
 
     def __init__(
         self,
@@ -66,6 +68,7 @@ class Writer(FileSystemWriter):
         _extensions: Sequence[object] | None = None,
         serialization_format: SerializationFormat = SerializationFormat.TORCH_SAVE,
         *,
+        atomic: bool | None = None,
         progress: Progress = None,
     ) -> None:
         if serialization_format != SerializationFormat.TORCH_SAVE:
@@ -75,6 +78,8 @@ class Writer(FileSystemWriter):
             )
         if _extensions:
             raise ValueError("_extensions are not supported: torch's FileSystemWriter takes them")
+        if not (atomic is None or isinstance(atomic, bool)):
+            raise TypeError(f"atomic must be None, True or False, not {type(atomic).__name__}")
         assume_collectives(self)
         super().__init__(
             local_folder(path),
@@ -83,6 +88,7 @@ class Writer(FileSystemWriter):
             overwrite=overwrite,
         )
         self._thread = _PerThread()
+        self._atomic = atomic
         self._progress = progress
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,6 +108,7 @@ class Writer(FileSystemWriter):
         own = dcp_folder.metadata_name(self._lone_rank())
         if not self.overwrite and (present if self.use_collectives else own in present):
             raise RuntimeError(f"{folder} already holds a checkpoint, and overwrite is False")
+        dcp_folder.remove_own_leftovers(folder, self._lone_rank())
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -112,7 +119,7 @@ class Writer(FileSystemWriter):
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        name = dcp_folder.new_data_name(self.rank or 0)
+        name = dcp_folder.new_data_name(Path(self.path), self.rank or 0)
         with reporting(self._progress):
             expect(lambda: _tensor_bytes(plan))
             results = self._write_file(name, plan, planner) if plan.items else []
@@ -130,7 +137,9 @@ class Writer(FileSystemWriter):
     def _write_file(self, name: str, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
         results = []
         may_reuse_memory = not _resolves_as_default(planner)
-        with open_replacement(Path(self.path, name), durable=self.sync_files) as file:
+        with open_replacement(
+            Path(self.path, name), durable=self.sync_files, atomic=self._atomic
+        ) as file:
             writer = ZipWriter(file)
             for item in plan.items:
                 place = _add(writer, name, planner.resolve_data(item))
@@ -141,7 +150,7 @@ class Writer(FileSystemWriter):
         return results
 
     def _begin(self) -> dcp_folder.Save:
-        return dcp_folder.Save(Path(self.path), self._lone_rank())
+        return dcp_folder.Save(Path(self.path), self._lone_rank(), self._atomic)
 
     def _lone_rank(self) -> int | None:
         return None if self.use_collectives else self.rank

@@ -275,8 +275,13 @@ class AdamW(torch.optim.AdamW):
         with self._access.reading():
             return self._pack(read)
 
-    def save_state(self, path: _Path, *, progress: Progress = None) -> None:
-        """Stream the state to a safetensors file, atomically. Each rank needs its own path."""
+    def save_state(
+        self, path: _Path, *, atomic: bool | None = None, progress: Progress = None
+    ) -> None:
+        """Stream the state to a safetensors file, atomically. Each rank needs its own path.
+
+        `atomic` is as for `tensorferry.write`.
+        """
         stand_ins: dict[Array, OnDisk] = {}
 
         def describe(arrays: list[Array]) -> Iterable[OnDisk]:
@@ -288,10 +293,14 @@ class AdamW(torch.optim.AdamW):
             packed = self._pack(describe)
             found = _addresses(packed)
             names = {array: found[id(it)] for array, it in stand_ins.items() if id(it) in found}
-            with StateWriter(path, packed, self._params()) as out:
+
+            def produce() -> None:
                 for batch in self._disk.batches(names):
                     self._disk.read(batch)
                     out.write([(*names[array], floats) for array, _, floats in batch])
+
+            with StateWriter(path, packed, self._params(), atomic=atomic) as out:
+                out.fill(produce)
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]

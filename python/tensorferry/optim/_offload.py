@@ -239,8 +239,13 @@ class Offloaded(Optimizer):
                 packed: dict[str, Any] = self.optimizer.state_dict()
         return packed
 
-    def save_state(self, path: _Path, *, progress: Progress = None) -> None:
-        """Stream the state to a safetensors file, atomically. Each rank needs its own path."""
+    def save_state(
+        self, path: _Path, *, atomic: bool | None = None, progress: Progress = None
+    ) -> None:
+        """Stream the state to a safetensors file, atomically. Each rank needs its own path.
+
+        `atomic` is as for `tensorferry.write`.
+        """
         with reporting(progress), self._access.reading():
             self._integrity.check()
             states = {param: mapped(state, _described) for param, state in self.state.items()}
@@ -260,8 +265,8 @@ class Offloaded(Optimizer):
                 )
 
             items = [self._item(i, p, self.state[p]) for i, p in params.items() if p in self.state]
-            with StateWriter(path, packed, params.values()) as file:
-                self._conveyor.run(items, work)
+            with StateWriter(path, packed, params.values(), atomic=atomic) as file:
+                file.fill(lambda: self._conveyor.run(items, work))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Replace the state with one from this or a plain optimizer of the same kind."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import math
 import numbers
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -58,7 +58,12 @@ class StateWriter:
     """A context manager. The file takes the path's place if the block ends with all written."""
 
     def __init__(
-        self, path: _Path, state_dict: dict[str, Any], params: Iterable[Tensor] = ()
+        self,
+        path: _Path,
+        state_dict: dict[str, Any],
+        params: Iterable[Tensor] = (),
+        *,
+        atomic: bool | None = None,
     ) -> None:
         self._tensors: dict[str, Tensor | OnDisk] = {}
         self._names: dict[tuple[Hashable, Hashable], str] = {}
@@ -67,6 +72,7 @@ class StateWriter:
             path,
             [spec_of(name, each.dtype, tuple(each.shape)) for name, each in self._tensors.items()],
             {"format": "pt", _ENTRY: json.dumps(contents, separators=(",", ":"))},
+            atomic=atomic,
         )
 
     def _encode(self, value: Any, route: _Route) -> Any:
@@ -105,6 +111,17 @@ class StateWriter:
             self._tensors[name] = local_shard(tensor).detach().cpu()
         return {"tensor": name}
 
+    def fill(self, produce: Callable[[], object]) -> None:
+        """Call `produce`, maybe twice. It gives `write` each OnDisk, its pieces in a row."""
+
+        def produce_all() -> None:
+            produce()
+            self._file.write(
+                [each for each in self._tensors.items() if isinstance(each[1], Tensor)]
+            )
+
+        self._file.fill(produce_all)
+
     def write(self, pieces: Iterable[tuple[Hashable, Hashable, _Memory]]) -> None:
         """Write each (index, key, memory) as the next bytes of that tensor, in one request."""
         self._file.write([(self._names[index, key], memory) for index, key, memory in pieces])
@@ -118,13 +135,7 @@ class StateWriter:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if kind is not None:
-            self._file.__exit__(kind, error, traceback)
-            return
-        with self._file:
-            self._file.write(
-                [item for item in self._tensors.items() if isinstance(item[1], Tensor)]
-            )
+        self._file.__exit__(kind, error, traceback)
 
 
 class StateReader:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -18,7 +19,7 @@ from .._native import copy_many, open_replacement
 from .._progress import expect, reporting
 from .._torch_memory import locate
 from . import _async_save_queue as queue
-from ._safetensors import save_file
+from ._safetensors import write_file as save_file
 from ._safetensors_dtypes import spec_of
 from ._zip_save import bytes_of, content_of, pickle_apart, write_checkpoint
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from .._progress import Progress
 
 _ALIGNMENT = 64
+_MOST_LINKS = 40
 _COPIED_AT_ONCE = 1 << 30  # Ctrl-C is heard in between.
 # Linux's numbers. A Python that was built against old headers, as conda-forge's is, lacks names.
 _MADV_FREE, _MADV_HUGEPAGE = 8, 14
@@ -55,23 +57,27 @@ def async_save(
     pickle_protocol: int = 2,
     *,
     metadata: Mapping[str, str] | None = None,
+    atomic: bool | None = None,
     progress: Progress = None,
 ) -> Future[None]:
     """Copy `obj`, and save the copy in the background, as safetensors if `path` ends that way.
 
     Saves to one path land in order. With two saves under way, this waits for one to end.
     A failure is logged at once to the logger "tensorferry", and raised by the future.
+    The path and `atomic` are treated as `save` treats them, but a device or a pipe is refused.
     """
-    target = queue.canonical(path)
-    is_safetensors = target.endswith(".safetensors")
+    if not (atomic is None or isinstance(atomic, bool)):
+        raise TypeError(f"atomic must be None, True or False, not {type(atomic).__name__}")
+    target = _follow_links(path)
+    is_safetensors = os.fsdecode(path).endswith(".safetensors")
     if metadata is not None and not is_safetensors:
         raise ValueError("only a .safetensors file holds metadata")
 
     def snapshot() -> Callable[[], None]:
         if is_safetensors:
-            sources, write = _as_safetensors(obj, target, metadata, progress)
+            sources, write = _as_safetensors(obj, target, metadata, atomic, progress)
         else:
-            sources, write = _as_zip(obj, target, pickle_module, pickle_protocol, progress)
+            sources, write = _as_zip(obj, target, pickle_module, pickle_protocol, atomic, progress)
         memory, copies = _snapshot(sources)
 
         def write_and_release() -> None:
@@ -82,17 +88,38 @@ def async_save(
 
         return write_and_release
 
-    return queue.submit(target, snapshot)
+    future = queue.submit(target, snapshot)
+    if target.startswith("/proc/"):
+        future.exception()  # Later, the descriptor's number may be another file's.
+    return future
+
+
+def _follow_links(path: _Path) -> str:
+    """Now, since a link may be moved on while the save runs. One of /proc's has to stay."""
+    target = queue.canonical(path)
+    for _ in range(_MOST_LINKS):
+        if target.startswith("/proc/") or not os.path.islink(target):
+            break
+        try:
+            os.stat(target)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            break  # A loop, or a link that the kernel forbids following. The save reports it.
+        target = queue.canonical(os.path.join(os.path.dirname(target), os.readlink(target)))
+    return target
 
 
 _Plan = tuple[list[Tensor], Callable[[list[Tensor]], None]]
 
 
-def _as_zip(obj: object, path: str, module: Any, protocol: int, progress: Progress) -> _Plan:
+def _as_zip(
+    obj: object, path: str, module: Any, protocol: int, atomic: bool | None, progress: Progress
+) -> _Plan:
     pickled, storages = pickle_apart(obj, module, protocol)
 
     def write(copies: list[Tensor]) -> None:
-        with reporting(progress), open_replacement(path) as file:
+        with reporting(progress), open_replacement(path, atomic=atomic, follow=True) as file:
             expect(lambda: sum(copy.nbytes for copy in copies))
             write_checkpoint(file, pickled, map(content_of, copies))
 
@@ -100,7 +127,11 @@ def _as_zip(obj: object, path: str, module: Any, protocol: int, progress: Progre
 
 
 def _as_safetensors(
-    obj: object, path: str, metadata: Mapping[str, str] | None, progress: Progress
+    obj: object,
+    path: str,
+    metadata: Mapping[str, str] | None,
+    atomic: bool | None,
+    progress: Progress,
 ) -> _Plan:
     if not isinstance(obj, Mapping):
         raise TypeError(f"a safetensors file holds a dict of tensors, not a {type(obj).__name__}")
@@ -113,7 +144,8 @@ def _as_safetensors(
     names, kept = list(obj), None if metadata is None else dict(metadata)
 
     def write(copies: list[Tensor]) -> None:
-        save_file(dict(zip(names, copies, strict=True)), path, kept, progress=progress)
+        tensors = dict(zip(names, copies, strict=True))
+        save_file(tensors, path, kept, atomic=atomic, follow=True, progress=progress)
 
     return [tensor.detach() for tensor in obj.values()], write
 

@@ -31,29 +31,50 @@ def save_file(
     filename: _Path,
     metadata: Mapping[str, str] | None = None,
     *,
+    atomic: bool | None = None,
     progress: Progress = None,
 ) -> None:
     """Save tensors of any strides as safetensors: atomic, durable and checksummed.
 
     Tensors that share memory are each saved in full. `save_model` saves them once.
+    `atomic` is as for `tensorferry.write`.
     """
+    write_file(tensors, filename, metadata, atomic=atomic, progress=progress)
+
+
+def write_file(
+    tensors: Mapping[str, Tensor],
+    path: _Path,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    atomic: bool | None = None,
+    follow: bool = False,
+    progress: Progress = None,
+) -> None:
+    """`save_file`, but with `follow` the path is treated as torch.save treats it."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"expected a dict of tensors, not {type(tensors).__name__}")
     specs = []
-    direct: list[tuple[str, Tensor]] = []
-    relayed: list[tuple[str, Tensor]] = []
+    direct: dict[str, Tensor] = {}
+    relayed: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         specs.append(_spec(name, tensor))
         is_direct = tensor.is_cpu or engine_reaches(tensor.device)
-        (direct if is_direct else relayed).append((name, tensor))
-    wait_for(filename)
+        (direct if is_direct else relayed)[name] = tensor
+
+    def produce() -> None:
+        writer.write([(name, direct[name]) for name in writer.entries if name in direct])
+        for name in filter(relayed.__contains__, writer.entries):
+            writer.write([(name, relayed[name].detach().cpu())])
+
+    wait_for(path)
     with (
         reporting(progress),
-        SafetensorsWriter(filename, specs, metadata, implied_metadata=_IMPLIED_METADATA) as writer,
+        SafetensorsWriter(
+            path, specs, metadata, implied_metadata=_IMPLIED_METADATA, atomic=atomic, follow=follow
+        ) as writer,
     ):
-        writer.write(direct)
-        for name, tensor in relayed:
-            writer.write([(name, tensor.detach().cpu())])
+        writer.fill(produce)
 
 
 def _spec(name: str, tensor: object) -> Spec:

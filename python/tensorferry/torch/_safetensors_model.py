@@ -31,6 +31,7 @@ def save_model(
     metadata: Mapping[str, str] | None = None,
     force_contiguous: bool = True,
     *,
+    atomic: bool | None = None,
     progress: Progress = None,
 ) -> None:
     """Save a module's state, leaving out each tensor whose memory another one covers.
@@ -50,7 +51,7 @@ def save_model(
                 kept.append(extent)
     tensors = {name: tensor for name, tensor in state.items() if name not in kept_for}
     notes = {**kept_for, **(metadata or {})} if kept_for else metadata
-    save_file(tensors, filename, notes, progress=progress)
+    save_file(tensors, filename, notes, atomic=atomic, progress=progress)
 
 
 def load_model(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
+import stat
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
@@ -24,6 +26,10 @@ if TYPE_CHECKING:
 MapLocation: TypeAlias = Callable[..., Any] | torch.device | str | dict[str, str] | None
 
 
+class _FollowingWriter(Writer):
+    _follows_links = True
+
+
 def save(
     obj: object,
     f: _Path | IO[bytes],
@@ -33,10 +39,13 @@ def save(
     _disable_byteorder_record: bool = False,
     *,
     durable: bool = True,
+    atomic: bool | None = None,
     progress: Progress = None,
 ) -> None:
     """As torch.save. A path is replaced atomically, and `durable=False` skips only the fsyncs.
 
+    Where it has to be written in place, this warns once; `atomic=True` refuses instead, and
+    `atomic=False` always writes in place. A device or a pipe is streamed to.
     The tensors must not change until it returns. `async_save` lets them change sooner.
     """
     options = (
@@ -47,21 +56,40 @@ def save(
     )
     with reporting(progress):
         if not isinstance(f, str | bytes | os.PathLike):
+            if atomic:
+                raise ValueError("a file object can't be replaced atomically: pass its path")
             torch.save(obj, f, *options)
             return
 
         _async_save_queue.wait_for(f)
-        if not _use_new_zipfile_serialization:
-            with Writer(f, durable=durable) as out:
+        if _is_stream(f):
+            if atomic:
+                reason = "a device or a pipe cannot be replaced atomically; leave atomic=True out"
+                raise OSError(errno.EINVAL, reason, os.fspath(f))
+            with open(f, "wb") as stream:
+                torch.save(obj, stream, *options)
+        elif not _use_new_zipfile_serialization:
+            with _FollowingWriter(f, durable=durable, atomic=atomic) as out:
                 torch.save(obj, out, *options)  # type: ignore[arg-type]
         elif is_skipping_data():
+            if atomic:
+                raise ValueError(f"{f!r}: under skip_data torch saves in place, so not atomically")
             torch.save(obj, os.fsdecode(f), *options)
         else:
-            with open_replacement(f, durable=durable) as file:
-                pickled, storages = pickle_apart(obj, pickle_module, pickle_protocol)
+            # First, so that what can't be pickled costs no file that is written in place.
+            pickled, storages = pickle_apart(obj, pickle_module, pickle_protocol)
+            with open_replacement(f, durable=durable, atomic=atomic, follow=True) as file:
                 expect(lambda: sum(storage.nbytes() for storage in storages))
                 contents = map(content_of, storages)
                 write_checkpoint(file, pickled, contents, byte_order=not _disable_byteorder_record)
+
+
+def _is_stream(path: _Path) -> bool:
+    try:
+        mode = os.stat(path).st_mode
+    except OSError:
+        return False  # Saving reports what is wrong, if anything is.
+    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
 
 
 def load(

@@ -1,0 +1,69 @@
+#include "saving.h"
+
+#include "errors.h"
+
+int parse_save_flags(int durable, PyObject *atomic, int follow, unsigned *flags)
+{
+    if (atomic != Py_None && !PyBool_Check(atomic)) {
+        raise_wrong_type("atomic must be None, True or False", atomic);
+        return -1;
+    }
+    *flags = (durable ? 0 : FERRY_OPEN_NOT_DURABLE) | (follow ? FERRY_OPEN_FOLLOW : 0) |
+             (atomic == Py_True ? FERRY_OPEN_ATOMIC : 0) |
+             (atomic == Py_False ? FERRY_OPEN_IN_PLACE : 0);
+    return 0;
+}
+
+static int warn(PyObject *path, const ferry_save_info *info)
+{
+    PyObject *module = PyImport_ImportModule("tensorferry._not_atomic");
+    PyObject *result = module ? PyObject_CallMethod(module, "warn_once", "Osi", path,
+                                                    info->obstacle, (int)info->is_mount_wide)
+                              : NULL;
+    Py_XDECREF(module);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+int warn_if_not_atomic(PyObject *path, const ferry_save_info *info, int rc, bool is_discarded)
+{
+    if (!info->obstacle)
+        return rc;
+    saved_error pending = save_error();
+    const bool has_raised = warn(path, info) < 0;
+    if (has_raised && !PyErr_ExceptionMatches(PyExc_Warning)) {
+        discard_error(pending); /* For Ctrl-C. */
+        return -1;
+    }
+    if (has_raised && rc == 0 && !is_discarded)
+        return -1;
+    restore_error(pending);
+    return rc;
+}
+
+static PyObject *is_local(PyObject *Py_UNUSED(module), PyObject *path)
+{
+    PyObject *encoded_path;
+    if (!PyUnicode_FSConverter(path, (void *)&encoded_path))
+        return NULL;
+    ferry_directory_info info = {.struct_size = sizeof info};
+    const char *text = PyBytes_AsString(encoded_path);
+    PyThreadState *thread = PyEval_SaveThread();
+    int rc = ferry_directory_get_info(text, 0, &info);
+    PyEval_RestoreThread(thread);
+    PyObject *result = rc < 0 ? raise_last_error(path) : PyBool_FromLong(info.is_local);
+    Py_DECREF(encoded_path);
+    return result;
+}
+
+static PyMethodDef functions[] = {
+    {"is_local", is_local, METH_O,
+     "is_local(directory, /)\n--\n\n"
+     "Whether only this host can use a directory, so that its locks bind every user."},
+    {0},
+};
+
+int saving_add_to_module(PyObject *module)
+{
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,33 @@
+"""The warning for a save that had to be written in place."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_warned: dict[tuple[str, str], object] = {}
+
+
+def warn_once(path: str | bytes, obstacle: str, is_mount_wide: bool) -> None:
+    """Once for each mount or, if the obstacle is not the mount's, for each folder."""
+    name = os.fsdecode(path)
+    place = os.path.dirname(os.path.abspath(name))
+    if is_mount_wide:
+        place = os.path.realpath(place)
+        while not os.path.ismount(place) and place != os.sep:
+            place = os.path.dirname(place)
+    mine = object()
+    if _warned.setdefault((place, obstacle), mine) is not mine:
+        return
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(
+        f"{name!r} was written in place, not atomically, because {obstacle}. A save that is cut "
+        "short there leaves a damaged file. Pass atomic=False to accept that, or atomic=True to "
+        "refuse such saves",
+        RuntimeWarning,
+        stacklevel=level,
+    )

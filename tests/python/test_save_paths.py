@@ -1,0 +1,328 @@
+"""Saves to paths that are not a plain file in a writable folder."""
+
+import contextlib
+import errno
+import io
+import logging
+import os
+import subprocess
+import tempfile
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from fork_server import in_forked_process
+from mounts import mounted, needs_root
+from restricted import in_place_warnings
+from saves import KINDS, edition_of, ours, tensors, torch
+from support import fork
+
+import tensorferry as ferry
+from tensorferry._formats.safetensors_writer import SafetensorsWriter
+
+NOBODY = 65534
+FILES = {name: kind for name, kind in KINDS.items() if name != "dcp"}
+# Those that treat a path as torch.save does.
+FOLLOWING = {
+    "zip": ours.save,
+    "legacy": lambda *arguments: ours.save(*arguments, _use_new_zipfile_serialization=False),
+    "async": lambda *arguments: ours.async_save(*arguments).result(),
+    "async.safetensors": lambda *arguments: ours.async_save(*arguments).result(),
+}
+
+
+def load(path):
+    if path.suffix == ".safetensors":
+        return edition_of(ours.load_file(path))
+    return edition_of(ours.load(path, weights_only=False))
+
+
+def prepare(tmp_path):
+    os.environ["FERRY_TEST_SWAP_DIR"] = str(tmp_path)
+    logging.getLogger("tensorferry").disabled = True
+
+
+def assert_all_save_in_place(path, because):
+    inode, names = os.stat(path).st_ino, os.listdir(os.path.dirname(path))
+    with in_place_warnings() as warned:
+        for edition, (name, kind) in enumerate(FILES.items()):
+            kind.save(str(path), edition)
+            with pytest.raises(OSError, match=f"cannot be replaced atomically, because {because}"):
+                kind.save(str(path), -1, atomic=True)
+            assert kind.load(str(path)) == edition, name
+    assert os.stat(path).st_ino == inode
+    [message] = warned
+    assert because in message
+    return names
+
+
+@pytest.mark.usefixtures("may_mount")
+@in_forked_process
+def test_a_bind_mounted_file(tmp_path):
+    prepare(tmp_path)
+    (tmp_path / "volume").write_bytes(b"old")
+    with mounted(tmp_path / "folder", "mount", "-t", "tmpfs", "tmpfs") as folder:
+        for path in (folder / "other_device", tmp_path / "same_device"):
+            path.touch()
+            subprocess.run(["mount", "--bind", tmp_path / "volume", path], check=True)
+            try:
+                names = assert_all_save_in_place(path, "it is a mount point")
+            finally:
+                subprocess.run(["umount", path], check=True)
+            assert os.listdir(path.parent) == names
+
+
+@pytest.fixture
+def shared_folder():
+    needs_root()
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        os.chmod(folder, 0o777)
+        yield Path(folder)
+
+
+def as_nobody(tmp_path, shared_folder, work):
+    prepare(shared_folder)
+    for name, kind in FILES.items():  # That user may not be able to import anything.
+        kind.save(str(tmp_path / name), 0)
+        kind.load(str(tmp_path / name))
+    for name, save in FOLLOWING.items():
+        save(tensors(0), tmp_path / name)
+
+    def drop_and_work():
+        os.setgroups([])
+        os.setgid(NOBODY)
+        os.setuid(NOBODY)
+        work()
+
+    fork(drop_and_work)()
+
+
+@pytest.mark.parametrize(
+    ("mode", "because"),
+    [(0o755, "no file can be made beside it"), (0o1777, "it is another user's")],
+)
+@in_forked_process
+def test_a_writable_file_in_roots_folder(tmp_path, shared_folder, mode, because):
+    (folder := shared_folder / "roots").mkdir()
+    (path := folder / "file").write_bytes(b"old")
+    (link := folder / "link").symlink_to(shared_folder / "blob")
+    for each in (path, shared_folder / "blob"):
+        each.write_bytes(b"old")
+        each.chmod(0o666)
+    folder.chmod(mode)
+
+    def work():
+        assert_all_save_in_place(path, because)
+        with pytest.raises(PermissionError):
+            ours.save_file(tensors(1), link)
+
+    as_nobody(tmp_path, shared_folder, work)
+    assert sorted(os.listdir(folder)) == ["file", "link"]
+    assert link.is_symlink() and link.read_bytes() == b"old"
+
+
+@in_forked_process
+def test_a_read_only_file_is_refused_as_torch_refuses_it(tmp_path, shared_folder):
+    def work():
+        for name, save in FOLLOWING.items():
+            path, link = shared_folder / name, shared_folder / f"to_{name}"
+            save(tensors(1), path)
+            path.chmod(0o444)
+            link.symlink_to(path)
+            for spelling in (path, link):
+                with pytest.raises(PermissionError, match=name):
+                    save(tensors(2), spelling)
+            assert load(path) == 1
+        ours.save_file(tensors(2), path)  # Its original renames over such a file.
+        assert load(path) == 2
+
+    as_nobody(tmp_path, shared_folder, work)
+
+
+@pytest.mark.parametrize("spelling", ["/proc/self/fd", "/dev/fd", "link"])
+@in_forked_process
+def test_a_descriptor(tmp_path, spelling):
+    prepare(tmp_path)
+    with open(tmp_path / "file", "w+b") as named, tempfile.TemporaryFile(dir=tmp_path) as unnamed:
+        fd = (unnamed if spelling == "/dev/fd" else named).fileno()
+        path = Path(spelling, str(fd))
+        if spelling == "link":  # As /dev/stdout is.
+            (path := tmp_path / "link").symlink_to(f"/proc/self/fd/{fd}")
+        os.write(fd, b"old")
+        with in_place_warnings() as warned:
+            for edition, (name, kind) in enumerate(FILES.items()):
+                kind.save(str(path), edition)
+                with pytest.raises(OSError, match="names an open descriptor"):
+                    kind.save(str(path), -1, atomic=True)
+                assert kind.load(f"/proc/self/fd/{fd}") == edition, name
+        assert warned and path.is_symlink()
+        with in_place_warnings():
+            assert ours.async_save(tensors(1), path).done()  # The descriptor may now be closed.
+
+
+@pytest.mark.parametrize("name", FOLLOWING)
+def test_a_links_target_is_replaced_atomically(tmp_path, name):
+    (tmp_path / "volume").mkdir()
+    target, link = tmp_path / "volume" / name, tmp_path / f"last.{name}"
+    (tmp_path / "volume" / "middle").symlink_to(name)
+    link.symlink_to("volume/middle")
+    FOLLOWING[name](tensors(1), link)  # It dangles.
+    target.chmod(0o640)
+    with target.open("rb") as reader:
+        old = reader.read()
+        FOLLOWING[name](tensors(2), link)
+        assert os.pread(reader.fileno(), len(old) + 1, 0) == old
+    assert (link.is_symlink(), load(target), target.stat().st_mode & 0o777) == (True, 2, 0o640)
+    assert sorted(os.listdir(target.parent)) == sorted([name, "middle"])
+
+    (loop := tmp_path / f"loop.{name}").symlink_to(f"loop.{name}")
+    with pytest.raises(OSError, check=lambda error: error.errno == errno.ELOOP):
+        FOLLOWING[name](tensors(2), loop)
+
+
+def test_async_save_goes_where_the_link_led_when_it_was_called(tmp_path):
+    (link := tmp_path / "last.pt").symlink_to("first.pt")
+    futures = [
+        ours.async_save(tensors(1), tmp_path / "first.pt"),
+        ours.async_save(tensors(2), link),
+    ]
+    link.unlink()
+    link.symlink_to("second.pt")
+    assert [future.result() for future in futures] == [None, None]
+    assert (load(tmp_path / "first.pt"), link.exists()) == (2, False)
+
+
+@pytest.mark.parametrize("atomic", [None, True, False])
+@pytest.mark.parametrize("name", sorted(FILES.keys() - {"zip", "async"}))
+def test_the_others_replace_the_link(tmp_path, name, atomic):
+    (blob := tmp_path / "blob").write_bytes(b"shared")
+    (link := tmp_path / "link").symlink_to(blob)
+    FILES[name].save(str(link), 1, atomic=atomic)
+    assert (link.is_symlink(), FILES[name].load(str(link))) == (False, 1)
+    assert blob.read_bytes() == b"shared"
+
+
+@pytest.mark.parametrize("kind", ["pipe", "FIFO", "device"])
+@in_forked_process
+def test_only_ft_save_streams_to_devices_and_pipes(tmp_path, kind):
+    prepare(tmp_path)
+    reading, writing = os.pipe()
+    os.mkfifo(tmp_path / "FIFO")
+    target = {"pipe": f"/proc/self/fd/{writing}", "FIFO": tmp_path / "FIFO", "device": os.devnull}
+    (link := tmp_path / "link").symlink_to(target[kind])
+    for name, (save, _) in FILES.items():
+        for atomic in (True,) if name == "zip" else (None, False):
+            with pytest.raises(OSError, match=r"pipe|FIFO|device") as caught:
+                save(str(link), 1, atomic=atomic)
+            assert caught.value.errno == errno.EINVAL
+
+    def read_all():
+        with open(reading if kind == "pipe" else target[kind], "rb") as stream:
+            return stream.read()
+
+    with ThreadPoolExecutor() as pool:
+        received = pool.submit(read_all)
+        ours.save(tensors(1), link)
+        os.close(writing)
+    assert link.is_symlink()
+    assert kind == "device" or edition_of(torch.load(io.BytesIO(received.result()))) == 1
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_an_open_empty_file_gets_the_checkpoint(tmp_path, name):
+    with tempfile.NamedTemporaryFile(dir=tmp_path) as file, in_place_warnings() as warned:
+        FILES[name].save(file.name, 1)
+        (tmp_path / "copy").write_bytes(file.read())
+    assert (FILES[name].load(str(tmp_path / "copy")), warned) == (1, [])
+
+
+def test_ft_save_to_a_file_that_is_open_for_writing(tmp_path):
+    with tempfile.NamedTemporaryFile(dir=tmp_path) as file, in_place_warnings() as warned:
+        for edition in (1, 2):
+            ours.save(tensors(edition), file.name)
+            file.seek(0)
+            assert edition_of(torch.load(io.BytesIO(file.read()))) == edition
+    assert len(warned) == 1
+
+
+def test_saves_by_other_threads_do_not_count_as_having_it_open(tmp_path):
+    def save_often(edition):
+        for _ in range(60):
+            ours.save({"edition": edition}, tmp_path / "file")
+
+    with in_place_warnings() as warned, ThreadPoolExecutor() as pool:
+        list(pool.map(save_often, range(3)))
+    assert warned == []
+
+
+def test_an_empty_file_is_empty_again_after_a_failure(path):
+    with path.open("w+b"), pytest.raises(ZeroDivisionError), ferry.Writer(path) as out:
+        out.write(bytes(40 << 20))
+        assert path.stat().st_size > 0
+        raise ZeroDivisionError
+    assert path.stat().st_size == 0
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_atomic_false_writes_in_place_silently(tmp_path, name):
+    (save, load), path = KINDS[name], tmp_path / name
+    save(str(path), 1)
+    with open(path / ".metadata" if name == "dcp" else path, "rb") as old:
+        with in_place_warnings() as warned:
+            save(str(path), 2, atomic=False)
+        assert (os.fstat(old.fileno()).st_nlink, warned) == (1, [])
+    with pytest.raises(TypeError, match="atomic must be None, True or False"):
+        save(str(path), 3, atomic="yes")
+    assert load(str(path)) == 2
+
+
+def test_save_model_takes_atomic(path):
+    path.write_bytes(b"old")
+    inode = path.stat().st_ino
+    ours.save_model(torch.nn.Linear(2, 2), path, atomic=False)
+    assert (path.stat().st_ino, set(ours.load_file(path))) == (inode, {"weight", "bias"})
+
+
+@in_forked_process
+def test_in_place_the_source_may_map_the_file(tmp_path):
+    os.environ["TMPDIR"] = str(tmp_path)
+    ours.save(tensors(1), path := tmp_path / "file")
+    inode, mapped = path.stat().st_ino, torch.load(path, mmap=True)
+    ours.save(mapped, path, atomic=False)
+    assert (load(path), path.stat().st_ino, os.listdir(tmp_path)) == (1, inode, ["file"])
+
+
+def test_in_place_what_cannot_be_pickled_costs_nothing(path):
+    ours.save(tensors(1), path)
+    with pytest.raises(TypeError, match="pickle"):
+        ours.save((each for each in ()), path, atomic=False)
+    assert load(path) == 1
+
+
+def test_a_tensor_that_changes_after_its_checksum_was_written(path):
+    versions = iter([b"one", b"two"])
+    with (
+        pytest.raises(RuntimeError, match="'a' changed while"),
+        SafetensorsWriter(path, [("a", "U8", [3])], atomic=False) as writer,
+    ):
+        writer.fill(lambda: writer.write([("a", next(versions))]))
+    assert not path.exists()
+
+
+def test_a_warning_that_is_raised_does_not_cost_the_checkpoint(path):
+    path.write_bytes(b"old")
+    with path.open("r+b"), warnings.catch_warnings(), pytest.raises(RuntimeWarning):
+        warnings.simplefilter("error")
+        ours.save(tensors(1), path)
+    assert load(path) == 1
+
+
+def test_atomic_true_refuses_what_torch_writes(path):
+    for target, mode in [
+        (io.BytesIO(), contextlib.nullcontext),
+        (path, torch.serialization.skip_data),
+    ]:
+        with mode(), pytest.raises(ValueError, match="atomically"):
+            ours.save(tensors(1), target, atomic=True)
+    assert not path.exists()
