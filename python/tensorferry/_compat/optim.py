@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .lookup import find
@@ -32,6 +33,21 @@ def unscales_in_step(kind: _Class) -> _Class:
 def keeping_dtypes(keep: bool) -> AbstractContextManager[object]:
     """In a release that can't be told to, loading casts state to its parameter's dtype."""
     return _preserve_dtypes(keep) if _preserve_dtypes else nullcontext()
+
+
+def uncast(loaded: Any, given: Any) -> Any:
+    """A parameter's loaded state, with the casts undone that such a release made of `given`."""
+    if _preserve_dtypes:
+        return loaded
+    if isinstance(loaded, Tensor) and isinstance(given, Tensor):
+        return given.to(loaded.device)
+    if isinstance(loaded, dict) and isinstance(given, dict):
+        # torch has a rule of its own for "step", in every release.
+        keys = (key for key in loaded if key in given and key != "step")
+        loaded.update({key: uncast(loaded[key], given[key]) for key in keys})
+    elif type(loaded) in (list, tuple) and type(given) is type(loaded):
+        return type(loaded)(map(uncast, loaded, given))
+    return loaded
 
 
 def is_asked_to_keep_dtypes() -> bool:

@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._compat.optim import PassingHook, hand_over_hooks, is_asked_to_keep_dtypes, keeping_dtypes
+from .._compat.optim import (
+    PassingHook,
+    hand_over_hooks,
+    is_asked_to_keep_dtypes,
+    keeping_dtypes,
+    uncast,
+)
 from .._native import Engine, Guard, Store
 from .._progress import reporting
 from ._access import Access
@@ -92,6 +98,9 @@ class Offloaded(Optimizer):
         self._piecewise = Piecewise(optimizer)
         self._before_loading = PassingHook(
             optimizer, "register_load_state_dict_pre_hook", first=False
+        )
+        self._after_loading = PassingHook(
+            optimizer, "register_load_state_dict_post_hook", first=True
         )
 
     def _share(self) -> None:
@@ -282,20 +291,26 @@ class Offloaded(Optimizer):
             if is_adamws:
                 for state in file.state_dict["state"].values():
                     state.pop("master_weight", None)
-            with keeping_dtypes(keep_dtypes or not is_adamws):
-                self._load(file.state_dict, file, keep_dtypes)
+            keep_scalars = keep_dtypes or not is_adamws
+            with keeping_dtypes(keep_scalars):
+                self._load(file.state_dict, file, keep_dtypes, keep_scalars)
 
     def _load(
-        self, state_dict: dict[str, Any], file: StateReader | None, keep_dtypes: bool
+        self,
+        state_dict: dict[str, Any],
+        file: StateReader | None,
+        keep_dtypes: bool,
+        keep_scalars: bool = False,
     ) -> None:
         """Put the tensors on disk as the last hook, so that torch only sees their placeholders."""
-        states = {}
+        states, params = {}, {}
 
         def work(batch: Batch[Incoming]) -> None:
             shards = read_sources([item.subject for item in batch.items], file)
             for incoming, *_ in batch.items:
                 state = restore(incoming, shards)
                 states[incoming.position] = _stowed(batch, incoming.param, state)
+                params[incoming.position] = incoming.param
 
         def divert(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
             plan = plan_loading(optimizer, packed, keep_dtypes)
@@ -306,11 +321,19 @@ class Offloaded(Optimizer):
             self._conveyor.run(items, work)
             return packed | {"state": states}
 
+        def undo_casts(optimizer: Optimizer) -> None:
+            for position, param in params.items():
+                if keep_scalars and param in optimizer.state:
+                    optimizer.state[param] = uncast(optimizer.state[param], states[position])
+
         self._share_back()
         with (
             ExitStack() as replacing,
             self._piecewise.allowed(),
-            Guard(self._before_loading.using(self.optimizer, divert)),
+            Guard(
+                self._before_loading.using(self.optimizer, divert),
+                self._after_loading.using(self.optimizer, undo_casts),
+            ),
         ):
             self.optimizer.load_state_dict(state_dict)
             self._share()
