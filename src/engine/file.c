@@ -12,6 +12,7 @@
 #include "engine/order.h"
 #include "engine/request.h"
 #include "engine/schedule.h"
+#include "engine/supersede.h"
 #include "os/descriptor.h"
 #include "os/mount.h"
 #include "os/page_cache.h"
@@ -39,7 +40,8 @@ static int open_descriptor(ferry_file *file, unsigned flags, struct stat *status
                                       access | (flags & FERRY_OPEN_CREATE ? O_CREAT : 0), status);
         return file->fd < 0 ? file->fd : 0;
     }
-    file->fd = ferry_replacement_begin(&file->replacement, file->path, flags);
+    file->fd = ferry_replacement_begin(&file->replacement, file->path, flags, ferry_supersede,
+                                       file->engine);
     if (file->fd < 0)
         return file->fd;
     file->is_in_order = file->replacement.needs_order;
@@ -81,13 +83,14 @@ static int choose_geometry(ferry_file *file, bool needs_locks, bool is_remote)
     return 0;
 }
 
-static int set_up(ferry_file *file, unsigned flags, dev_t *device)
+static int set_up(ferry_file *file, unsigned flags)
 {
     struct stat status = {0};
     int rc = open_descriptor(file, flags, &status);
     if (rc < 0)
         return rc;
-    *device = status.st_dev;
+    file->device = status.st_dev;
+    file->inode = status.st_ino;
     const uid_t user = geteuid();
     file->is_owner = user == 0 || user == status.st_uid;
     const bool is_shared = file->is_writable && !file->is_private;
@@ -139,8 +142,7 @@ int ferry_file_open_unchecked(ferry_engine *engine, const char *path, unsigned f
     ferry_list_init(&file->unreported);
     ferry_order_reset(file);
 
-    dev_t device = 0;
-    rc = set_up(file, flags, &device);
+    rc = set_up(file, flags);
     if (rc < 0) {
         ferry_file_release_descriptors(file);
         free(file);
@@ -148,7 +150,7 @@ int ferry_file_open_unchecked(ferry_engine *engine, const char *path, unsigned f
     }
     engine->users++;
     pthread_mutex_lock(&engine->lock);
-    file->lane = ferry_schedule_lane(engine, device);
+    file->lane = ferry_schedule_lane(engine, file->device);
     ferry_list_push_back(&engine->files, &file->membership);
     pthread_mutex_unlock(&engine->lock);
     *out = file;

@@ -20,6 +20,8 @@ struct ferry_file {
     ferry_engine *engine;
     ferry_lane *lane;
     int fd;
+    dev_t device;
+    ino_t inode;
     bool is_writable;
     bool is_private;  /* A replacement: nobody else can see it, so its size is set at the end. */
     bool is_in_order; /* One write at a time, each as it is, and the size is never set. */
@@ -34,6 +36,7 @@ struct ferry_file {
     _Atomic bool is_direct;      /* Turned off if the file system refuses after all. */
     _Atomic bool prefers_cache;  /* Until the first write, to keep the two ways apart. */
     _Atomic bool refuses_exact;  /* Direct writes of part of a unit, that is. */
+    _Atomic bool is_superseded;  /* A later save has its place, so its writes are dropped. */
     _Atomic int cached_fd;       /* Opened on first need. */
     _Atomic uint64_t known_size; /* It is at least this long; exact, for a private file. */
     _Atomic uint64_t allocated;  /* How long a private file is on disk. */

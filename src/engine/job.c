@@ -195,7 +195,7 @@ static ferry_job_need follow_copies(ferry_job *job, int status)
     }
     if (!ferry_request_writes(job->request))
         return end(job, 0);
-    if ((rc = ferry_payload_finish_loading(job)) < 0)
+    if ((rc = ferry_payload_finish_loading(job)) < 0 || job->request->file->is_superseded)
         return end(job, rc);
     aim(job, job->request->file->fd, true);
     (void)ferry_exact_reroute(job);

@@ -123,6 +123,8 @@ static int begin_in_place(ferry_replacement *replacement)
         replacement->holder = fd;
         return 0;
     }
+    if (empties_old)
+        replacement->before_emptying(replacement->context, target);
     const int fd = ferry_in_place_open(target);
     if (fd < 0)
         return fd;
@@ -230,9 +232,14 @@ static int open_duplicate(ferry_replacement *replacement, const char *path)
     return fd < 0 ? ferry_fail(-errno, path, "cannot open") : fd;
 }
 
-int ferry_replacement_begin(ferry_replacement *replacement, const char *path, unsigned flags)
+int ferry_replacement_begin(ferry_replacement *replacement, const char *path, unsigned flags,
+                            ferry_before_emptying *before_emptying, void *context)
 {
-    *replacement = (ferry_replacement){.target.directory = -1, .flags = flags, .holder = -1};
+    *replacement = (ferry_replacement){.target.directory = -1,
+                                       .flags = flags,
+                                       .before_emptying = before_emptying,
+                                       .context = context,
+                                       .holder = -1};
     if (flags & FERRY_OPEN_DISCARD) {
         replacement->needs_order = true;
         const int fd = FERRY_SYSCALL(open("/dev/null", O_WRONLY | O_CLOEXEC));
@@ -332,11 +339,17 @@ void ferry_replacement_end(ferry_replacement *replacement)
     /* A local name must go while it is locked. Elsewhere an open file's would linger, or stay. */
     if (replacement->mount == FERRY_MOUNT_LOCAL)
         (void)ferry_replacement_remove_name(replacement);
+    const ferry_target *target = &replacement->target;
+    /* Another save may have replaced the file meanwhile. */
+    const bool must_undo =
+        replacement->is_unfinished &&
+        (target->is_descriptor ||
+         ferry_is_named(replacement->holder, target->directory, target->name) != 0);
     close_holder(replacement);
     if (*replacement->temporary.text)
-        (void)ferry_temporary_remove(replacement->target.directory, replacement->temporary.text, 0);
-    if (replacement->is_unfinished)
-        ferry_in_place_undo(&replacement->target);
+        (void)ferry_temporary_remove(target->directory, replacement->temporary.text, 0);
+    if (must_undo)
+        ferry_in_place_undo(target);
     ferry_replacement_forget(replacement);
 }
 

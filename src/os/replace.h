@@ -17,9 +17,14 @@ typedef enum ferry_method {
     FERRY_BY_COPY /* In place, from a finished file elsewhere. */
 } ferry_method;
 
+/* Called before a file that exists is emptied. */
+typedef void ferry_before_emptying(void *context, ferry_target *target);
+
 typedef struct ferry_replacement {
     ferry_target target;
     unsigned flags;
+    ferry_before_emptying *before_emptying;
+    void *context;
     ferry_mount_kind mount;
     ferry_method method;
     /* Why it is not atomic, if the caller should hear of that. */
@@ -34,7 +39,8 @@ typedef struct ferry_replacement {
 #define FERRY_OPEN_SCRATCH (1U << 31)
 
 /* Returns a descriptor for the new, empty file. The caller closes that. path must outlive this. */
-int ferry_replacement_begin(ferry_replacement *replacement, const char *path, unsigned flags);
+int ferry_replacement_begin(ferry_replacement *replacement, const char *path, unsigned flags,
+                            ferry_before_emptying *before_emptying, void *context);
 
 /* Make the caller's descriptor durable, as far as its file system has a way to. */
 int ferry_replacement_sync(const ferry_replacement *replacement, int fd);

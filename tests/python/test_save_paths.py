@@ -256,6 +256,19 @@ def test_saves_by_other_threads_do_not_count_as_having_it_open(tmp_path):
     assert warned == []
 
 
+@pytest.mark.parametrize("inner_is_atomic", [False, True])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_save_that_interrupts_one_in_place_is_kept(path, resumes, inner_is_atomic):
+    """As a signal handler's does, which then returns or exits."""
+    with contextlib.suppress(SystemExit), ferry.Writer(path, atomic=False) as outer:
+        outer.write(b"a" * (40 << 20))
+        ferry.write(path, b"b" * (1 << 20), atomic=inner_is_atomic)
+        if not resumes:
+            raise SystemExit
+        outer.write(b"a" * 1000)
+    assert path.read_bytes() == b"b" * (1 << 20)
+
+
 def test_an_empty_file_is_empty_again_after_a_failure(path):
     with path.open("w+b"), pytest.raises(ZeroDivisionError), ferry.Writer(path) as out:
         out.write(bytes(40 << 20))
