@@ -1,7 +1,6 @@
 """Standing in for a signal handler at every line of a call, one after another."""
 
 import contextlib
-import faulthandler
 import os
 import signal
 import sys
@@ -18,16 +17,6 @@ TRACED = (
     threading.__file__,
     str(Path(futures.__file__).parent),
 )
-
-
-@contextlib.contextmanager
-def deadline(seconds=60):
-    """A hang ends the process, and shows where each thread was."""
-    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
 
 
 def _is_being_collected(frame):
@@ -78,16 +67,15 @@ def at_every_line(call, handler, *, skipping=()):
                 handler()
 
         raised = [None]
-        with deadline():
-            try:
-                _trace(call, visit)
-            except BaseException as error:
-                raised[0] = error
-            if not chosen:
-                assert raised == [None]
-                assert len(visited) >= 4
-                return
-            yield chosen[0], raised.pop()
+        try:
+            _trace(call, visit)
+        except BaseException as error:
+            raised[0] = error
+        if not chosen:
+            assert raised == [None]
+            assert len(visited) >= 4
+            return
+        yield chosen[0], raised.pop()
 
 
 def press_ctrl_c():

@@ -176,7 +176,7 @@ def check_order_and_bound(path, device):
 def check_a_full_disk(path, device):
     def save_dcp(state, path):
         try:
-            dcp.save(state, storage_writer=tensorferry.dcp.Writer(path), no_dist=True)
+            dcp.save(state, storage_writer=tensorferry.dcp.Writer(path))
         except dcp.CheckpointException as error:
             raise error.failures[0][0] from None
 
@@ -223,7 +223,7 @@ def check_sigkill(path):
 @in_new_process
 def test_on_a_faulty_device(path, device):
     """One process for all, because importing torch takes longer than they do."""
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    warnings.filterwarnings("ignore", "torch.distributed is")
     logging.getLogger("tensorferry").addHandler(logging.NullHandler())
     check_sigkill(path)
     check_a_stalled_save_keeps_its_values(path, device)

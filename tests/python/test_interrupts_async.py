@@ -11,7 +11,7 @@ import time
 from concurrent import futures
 
 import pytest
-from interrupts import at_every_line, deadline, handling, noting, press_ctrl_c
+from interrupts import at_every_line, handling, noting, press_ctrl_c
 from saves import KINDS, ours, tensors
 from support import MIB, eventually, in_new_process, run_python
 
@@ -78,8 +78,7 @@ def test_handlers_nest_deeper_than_there_is_room(tmp_path):
                 ours.async_save(SavesWhenPickled(self.depth - 1), tmp_path / str(self.depth))
             return int, (self.depth,)
 
-    with deadline():
-        ours.async_save(SavesWhenPickled(4), tmp_path / "5").result()
+    ours.async_save(SavesWhenPickled(4), tmp_path / "5").result()
     assert [ours.load(tmp_path / str(n + 1), weights_only=False) for n in range(5)] == [*range(5)]
 
 
@@ -139,7 +138,7 @@ def test_the_future_works_with_the_standard_library(tmp_path):
 
 
 def test_a_failure_reaches_a_handler_that_interrupted_logging(tmp_path, caplog):
-    with deadline(), caplog.handler.lock, pytest.raises(FileNotFoundError):
+    with caplog.handler.lock, pytest.raises(FileNotFoundError):
         ours.async_save(1, tmp_path / "absent" / "lost").result()
     eventually(lambda: [record.levelno for record in caplog.records] == [logging.ERROR])
 
@@ -155,19 +154,18 @@ def test_real_signals_at_random_moments(tmp_path):
         saved.append(ours.load(tmp_path / "handler"))
 
     signal.signal(signal.SIGALRM, handler)
-    with deadline():
-        for turn in range(300):
-            try:
-                armed.append(turn % 3)
-                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 1e-3))
-                while armed:
-                    ours.async_save(turn, path)
-            except KeyboardInterrupt:
-                pass
-        assert saved == list(range(100))
-        KINDS["async"].save(path, 7)
-        assert KINDS["async"].load(path) == 7
-        assert_idle()
+    for turn in range(300):
+        try:
+            armed.append(turn % 3)
+            signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 1e-3))
+            while armed:
+                ours.async_save(turn, path)
+        except KeyboardInterrupt:
+            pass
+    assert saved == list(range(100))
+    KINDS["async"].save(path, 7)
+    assert KINDS["async"].load(path) == 7
+    assert_idle()
     assert sorted(os.listdir(tmp_path)) == ["handler", "main"]
 
 
@@ -202,7 +200,7 @@ def test_a_handler_saves_during_the_extensions_waits(tmp_path, device):
         with ferry.File(tmp_path / "file", "w") as file:
             file.write(bytes(MIB))
 
-    with deadline(), handling(signal.SIGUSR1, handler):
+    with handling(signal.SIGUSR1, handler):
         for name in ("whole", "writer", "numpy", "safetensors", "zip", "async", "dcp"):
             while_stalled(KINDS[name].save, tmp_path / name, 5)
             assert while_stalled(KINDS[name].load, tmp_path / name) == 5

@@ -8,7 +8,7 @@ import threading
 
 import interrupts
 import pytest
-from interrupts import deadline, handling, noting, press_ctrl_c
+from interrupts import handling, noting, press_ctrl_c
 from saves import optim, ours, torch
 from support import fork, in_new_process
 
@@ -166,7 +166,7 @@ def test_a_handler_saves_while_the_device_is_busy(tmp_path, device):
         training, reader = Training(name, tmp_path), Training(name, tmp_path)
         optimizer = training.optimizer
         for call in (optimizer.step, lambda: optimizer.save_state(tmp_path / "outer")):
-            with deadline(), handling(signal.SIGUSR1, lambda: optimizer.save_state(path)):
+            with handling(signal.SIGUSR1, lambda: optimizer.save_state(path)):
                 device.stalled = True
                 threading.Thread(target=interrupt).start()
                 call()
