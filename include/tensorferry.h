@@ -747,7 +747,9 @@ typedef struct ferry_adamw_options {
 } ferry_adamw_options;
 
 /**
- * Make an optimizer with no parameters. Give it a store of its own, and free that last.
+ * Make an optimizer with no parameters. Several may share a store; free that last.
+ *
+ * Optimizers that take turns share their buffers too.
  *
  * @param[out] adamw  Release with ferry_adamw_free(); NULL on failure.
  * @return 0, -EINVAL or -ENOMEM.
@@ -833,7 +835,7 @@ FERRY_API int ferry_adamw_write(ferry_adamw *adamw, const ferry_adamw_range *ran
 /** Make all state zeros, and forget any failure. Returns 0 or -EBUSY. */
 FERRY_API int ferry_adamw_reset(ferry_adamw *adamw);
 
-/** Release an optimizer. Its state takes up disk space until the store closes. NULL is ignored. */
+/** Release an optimizer, and the disk space of its state. NULL is ignored. */
 FERRY_API void ferry_adamw_free(ferry_adamw *adamw);
 
 #ifdef __cplusplus

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/sized.h"
 #include "os/process.h"
+#include "swap/reservation.h"
 
 #define DEFAULT_MEMORY_LIMIT (256 * FERRY_MIB)
 
@@ -25,12 +26,8 @@ int ferry_adamw_create(ferry_store *store, const ferry_adamw_options *given, fer
     ferry_adamw *adamw = calloc(1, sizeof *adamw);
     if (!adamw)
         return ferry_no_memory();
-    rc = ferry_pipeline_init(&adamw->pipeline, store,
-                             options.memory_limit ? options.memory_limit : DEFAULT_MEMORY_LIMIT);
-    if (rc < 0) {
-        free(adamw);
-        return rc;
-    }
+    ferry_pipeline_init(&adamw->pipeline, store,
+                        options.memory_limit ? options.memory_limit : DEFAULT_MEMORY_LIMIT);
     adamw->kernel = ferry_kernel_best();
     adamw->threads = options.threads ? options.threads : ferry_processor_count();
     *out = adamw;
@@ -87,7 +84,10 @@ int ferry_adamw_run(ferry_adamw *adamw, const ferry_pass *pass)
     if (adamw->is_damaged)
         return ferry_refuse(-ENOTRECOVERABLE, NULL,
                             "an earlier failure left the optimizer's state half updated");
-    int rc = ferry_pipeline_run(&adamw->pipeline, pass);
+    int rc = ferry_pipeline_acquire_buffers(&adamw->pipeline);
+    if (rc < 0)
+        return rc;
+    rc = ferry_pipeline_run(&adamw->pipeline, pass);
     adamw->is_damaged = rc < 0 && pass->writes_back;
     return rc;
 }
@@ -100,14 +100,12 @@ static int add(ferry_adamw *adamw, const uint64_t *elements, size_t count, int p
     int rc = ferry_atlas_measure(elements, count, &total);
     if (rc < 0)
         return rc;
-    const uint64_t bytes =
-        adamw->reserved_bytes + total * sizeof(float) * __builtin_popcount(parts);
-    rc = ferry_store_reserve(adamw->pipeline.store, bytes);
-    if (rc == 0)
-        rc = ferry_atlas_add(&adamw->pipeline.atlas, elements, count);
-    if (rc == 0)
-        adamw->reserved_bytes = bytes;
-    return rc;
+    const int64_t bytes = (int64_t)(total * sizeof(float)) * __builtin_popcount(parts);
+    rc = ferry_store_reserve_more(adamw->pipeline.store, bytes);
+    if (rc < 0)
+        return rc;
+    adamw->reserved_bytes += bytes;
+    return ferry_atlas_add(&adamw->pipeline.atlas, elements, count);
 }
 
 int ferry_adamw_add(ferry_adamw *adamw, const uint64_t *elements, size_t count,
@@ -134,6 +132,12 @@ void ferry_adamw_free(ferry_adamw *adamw)
 {
     if (!adamw)
         return;
+    /* The store may be closed, and lacks some keys. Neither may hide the caller's last error. */
+    ferry_error *last = ferry_error_save();
     ferry_pipeline_destroy(&adamw->pipeline);
+    (void)ferry_store_reserve_more(adamw->pipeline.store, -adamw->reserved_bytes);
+    if (last)
+        ferry_error_restore(last, last->code);
+    free(last);
     free(adamw);
 }

@@ -11,7 +11,7 @@ struct ferry_adamw {
     ferry_pipeline pipeline;
     const ferry_kernel *kernel;
     unsigned threads;
-    uint64_t reserved_bytes;
+    int64_t reserved_bytes;
     _Atomic bool is_busy;
     bool is_damaged;
 };

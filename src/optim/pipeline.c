@@ -1,6 +1,7 @@
 #include "optim/pipeline.h"
 
 #include <assert.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -23,27 +24,63 @@ typedef struct progress {
     int64_t next_poll_ns;
 } progress;
 
-static size_t buffer_size(const ferry_pipeline *pipeline)
+typedef struct chunk_key {
+    uint64_t serial, value;
+} chunk_key;
+
+static _Atomic uint64_t next_serial;
+/* Buffers that no pass is using, which begin with their size. Most optimizers take turns. */
+static size_t *_Atomic idle_buffers;
+
+static chunk_key key_of(const ferry_pipeline *pipeline, size_t chunk, unsigned part)
 {
-    return pipeline->atlas.chunk_elements * sizeof(float);
+    return (chunk_key){pipeline->serial, chunk * FERRY_ADAMW_PARTS + part};
 }
 
-int ferry_pipeline_init(ferry_pipeline *pipeline, ferry_store *store, uint64_t memory_limit)
+static void free_idle(size_t *buffers)
+{
+    if (buffers)
+        ferry_buffer_free(buffers, *buffers);
+}
+
+int ferry_pipeline_acquire_buffers(ferry_pipeline *pipeline)
+{
+    if (pipeline->memory)
+        return 0;
+    size_t size = pipeline->buffer_count * pipeline->atlas.chunk_elements * sizeof(float);
+    size_t *idle = atomic_exchange(&idle_buffers, NULL);
+    void *memory = idle;
+    int rc = 0;
+    if (idle && *idle >= size) {
+        size = *idle;
+    } else {
+        free_idle(idle);
+        rc = ferry_buffer_alloc(size, &memory);
+    }
+    pipeline->memory = memory;
+    pipeline->memory_size = size;
+    return rc;
+}
+
+static void release_buffers(ferry_pipeline *pipeline)
+{
+    void *memory = pipeline->memory;
+    pipeline->memory = NULL;
+    memcpy(memory, &pipeline->memory_size, sizeof(size_t));
+    free_idle(atomic_exchange(&idle_buffers, memory));
+}
+
+void ferry_pipeline_init(ferry_pipeline *pipeline, ferry_store *store, uint64_t memory_limit)
 {
     uint64_t size = LARGEST_BUFFER;
     while (size > SMALLEST_BUFFER && size * 2 * FEWEST_BUFFERS > memory_limit)
         size /= 2;
     const size_t count =
         ferry_min(ferry_max(memory_limit / size, FEWEST_BUFFERS), FERRY_MOST_BUFFERS);
-    void *memory;
-    int rc = ferry_buffer_alloc(count * size, &memory);
-    if (rc < 0)
-        return rc;
     *pipeline = (ferry_pipeline){.store = store,
                                  .atlas.chunk_elements = size / sizeof(float),
-                                 .memory = memory,
+                                 .serial = next_serial++,
                                  .buffer_count = count};
-    return 0;
 }
 
 static int poll_if_due(progress *run)
@@ -99,7 +136,7 @@ static int start_transfers(progress *run, size_t slot, bool writing)
     for (unsigned part = 0; part < FERRY_ADAMW_PARTS; part++) {
         if (!visit->state[part])
             continue;
-        const uint64_t key = visit->pieces->chunk * FERRY_ADAMW_PARTS + part;
+        const chunk_key key = key_of(pipeline, visit->pieces->chunk, part);
         const ferry_segment memory = {visit->state[part], chunk->elements * sizeof(float), 0, NULL};
         int rc = 0;
         if (writing) {
@@ -196,7 +233,20 @@ int ferry_pipeline_run(ferry_pipeline *pipeline, const ferry_pass *pass)
         rc = await_buffer(&run, i, false);
     if (rc == 0)
         rc = visit_all(&run);
-    return rc < 0 ? give_up(pipeline, rc) : 0;
+    if (rc < 0)
+        return give_up(pipeline, rc);
+    release_buffers(pipeline);
+    return 0;
+}
+
+static void delete_values(ferry_pipeline *pipeline)
+{
+    for (size_t chunk = 0; chunk < pipeline->atlas.chunk_count; chunk++) {
+        for (unsigned part = 0; part < FERRY_ADAMW_PARTS; part++) {
+            const chunk_key key = key_of(pipeline, chunk, part);
+            (void)ferry_store_delete(pipeline->store, &key, sizeof key);
+        }
+    }
 }
 
 void ferry_pipeline_destroy(ferry_pipeline *pipeline)
@@ -206,6 +256,8 @@ void ferry_pipeline_destroy(ferry_pipeline *pipeline)
             ferry_request_wait(pipeline->requests[i], FERRY_FOREVER);
         drop_request(pipeline, i);
     }
-    ferry_buffer_free(pipeline->memory, pipeline->buffer_count * buffer_size(pipeline));
+    ferry_buffer_free(pipeline->memory, pipeline->memory_size);
+    free_idle(atomic_exchange(&idle_buffers, NULL));
+    delete_values(pipeline);
     ferry_atlas_destroy(&pipeline->atlas);
 }

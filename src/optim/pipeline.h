@@ -8,9 +8,11 @@
 
 typedef struct ferry_pipeline {
     ferry_store *store;
+    uint64_t serial; /* Keeps its keys apart from those of others in the store. */
     ferry_atlas atlas;
     /* Each buffer holds one part of one chunk, and has at most one request. */
-    float *memory;
+    float *memory; /* NULL between passes, unless the last one failed. */
+    size_t memory_size;
     size_t buffer_count;
     ferry_request *requests[FERRY_MOST_BUFFERS];
 } ferry_pipeline;
@@ -30,11 +32,15 @@ typedef struct ferry_pass {
     const ferry_adamw_hooks *hooks;
 } ferry_pass;
 
-int ferry_pipeline_init(ferry_pipeline *pipeline, ferry_store *store, uint64_t memory_limit);
+void ferry_pipeline_init(ferry_pipeline *pipeline, ferry_store *store, uint64_t memory_limit);
+
+/* Before each pass: take over the buffers that any pipeline used last, or allocate some. */
+int ferry_pipeline_acquire_buffers(ferry_pipeline *pipeline);
 
 /* After a failure, requests may go on in the pipeline's own memory; the next pass waits. */
 int ferry_pipeline_run(ferry_pipeline *pipeline, const ferry_pass *pass);
 
+/* Deletes its values from the store. */
 void ferry_pipeline_destroy(ferry_pipeline *pipeline);
 
 #endif

@@ -12,6 +12,7 @@
 #include "base/sized.h"
 #include "engine/callbacks.h"
 #include "engine/scratch.h"
+#include "swap/reservation.h"
 #include "swap/table.h"
 #include "swap/value_io.h"
 
@@ -32,6 +33,7 @@ struct ferry_store {
     bool is_closed;
     ferry_table table;
     ferry_space space;
+    uint64_t reserved, reserved_more; /* By the two calls that reserve. */
     uint64_t last_number;
     ferry_link operations; /* Oldest first. */
     ferry_link unreported; /* Puts that failed before anyone waited for them. */
@@ -318,18 +320,35 @@ int ferry_store_create(ferry_engine *engine, const char *const *directories, siz
     return rc;
 }
 
-int ferry_store_reserve(ferry_store *store, uint64_t bytes)
+static int reserve(ferry_store *store, uint64_t own, uint64_t more)
 {
-    int rc = enter(store);
-    if (rc < 0)
-        return rc;
+    const uint64_t bytes = own > FERRY_MAX_OFFSET ? own : own + more;
+    int rc = 0;
     if (!store->capacity)
         rc = ferry_space_reserve(&store->space, bytes);
     else if (bytes > store->capacity)
         rc = ferry_refuse(-ENOSPC, store->space.volumes->paged.file->path,
                           "cannot reserve %" PRIu64 " bytes: the store's capacity is %" PRIu64,
                           bytes, store->capacity);
-    return leave(store, rc);
+    if (rc == 0) {
+        store->reserved = own;
+        store->reserved_more = more;
+    }
+    return rc;
+}
+
+int ferry_store_reserve(ferry_store *store, uint64_t bytes)
+{
+    int rc = enter(store);
+    return rc < 0 ? rc : leave(store, reserve(store, bytes, store->reserved_more));
+}
+
+int ferry_store_reserve_more(ferry_store *store, int64_t bytes)
+{
+    int rc = enter(store);
+    if (rc < 0)
+        return rc;
+    return leave(store, reserve(store, store->reserved, store->reserved_more + (uint64_t)bytes));
 }
 
 int ferry_store_get_stats(ferry_store *store, ferry_store_stats *out)

@@ -287,6 +287,39 @@ static void bad_arguments_change_nothing(void **state)
     free_rig(r);
 }
 
+static ferry_store_stats usage_of(ferry_store *store)
+{
+    ferry_store_stats stats = {.struct_size = sizeof stats};
+    assert_ok(ferry_store_get_stats(store, &stats));
+    return stats;
+}
+
+static void optimizers_share_a_store_and_give_their_space_back(void **state)
+{
+    (void)state;
+    rig *r = make_rig(make_engine(NULL));
+    assert_ok(step(r, ALL, 0));
+    const ferry_store_stats alone = usage_of(r->store);
+
+    ferry_adamw *other;
+    assert_ok(ferry_adamw_create(r->store, NULL, &other));
+    assert_ok(ferry_adamw_add(other, &(uint64_t){4 << 20}, 1, FERRY_FLOAT32, 0));
+    assert_true(usage_of(r->store).disk_bytes >= (32 << 20) + 8 * sizes[0]);
+    float value = 7;
+    const ferry_adamw_range first = {&value, 0, 1, 0, FERRY_ADAMW_EXP_AVG, 0};
+    assert_ok(ferry_adamw_write(other, &first, 1, NULL));
+    assert_ok(step(r, ALL, 0));
+    value = 0;
+    assert_ok(ferry_adamw_read(other, &first, 1, NULL));
+    assert_true(value == 7);
+
+    ferry_adamw_free(other);
+    assert_int_equal(usage_of(r->store).live_bytes, alone.live_bytes);
+    assert_true(usage_of(r->store).disk_bytes < 2 * alone.disk_bytes);
+    assert_as_in_memory(r);
+    free_rig(r);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -296,6 +329,7 @@ int main(void)
         SCRATCH_TEST(the_poll_hook_stops_a_step_on_a_stalled_device),
         SCRATCH_TEST(a_failed_allocation_is_reported_and_never_spoils_a_result),
         SCRATCH_TEST(bad_arguments_change_nothing),
+        SCRATCH_TEST(optimizers_share_a_store_and_give_their_space_back),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
