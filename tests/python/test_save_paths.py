@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from fork_server import in_forked_process
-from mounts import mounted, needs_root
+from mounts import formatted, mounted, needs_root
 from restricted import in_place_warnings
 from saves import KINDS, edition_of, ours, tensors, torch
 from support import fork
@@ -71,6 +71,17 @@ def test_a_bind_mounted_file(tmp_path):
             finally:
                 subprocess.run(["umount", path], check=True)
             assert os.listdir(path.parent) == names
+
+
+@pytest.mark.usefixtures("may_mount")
+@in_forked_process
+def test_an_append_only_folder(tmp_path):
+    prepare(tmp_path)
+    with formatted(tmp_path, "ext4", 16) as folder:
+        (folder / "file").write_bytes(b"old")
+        subprocess.run(["chattr", "+a", folder], check=True)
+        names = assert_all_save_in_place(folder / "file", "its directory is append-only")
+        assert os.listdir(folder) == names
 
 
 @pytest.fixture
