@@ -1,5 +1,5 @@
 find_package(Threads REQUIRED)
-file(GLOB sources CONFIGURE_DEPENDS */*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 find_package(ZLIB REQUIRED)
 set(dependencies Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS})
 

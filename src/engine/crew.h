@@ -2,7 +2,7 @@
 #ifndef FERRY_ENGINE_CREW_H
 #define FERRY_ENGINE_CREW_H
 
-#include "engine/engine.h"
+#include "engine/core/engine.h"
 
 int ferry_crew_start(ferry_engine *engine);
 

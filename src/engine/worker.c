@@ -5,7 +5,7 @@
 #include "backend/pool.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "engine/schedule.h"
+#include "engine/queue/schedule.h"
 
 /*
  * Nothing rings when a lock comes free, a GPU catches up or the kernel has room again.

@@ -2,7 +2,7 @@
 #ifndef FERRY_ENGINE_WORKER_H
 #define FERRY_ENGINE_WORKER_H
 
-#include "engine/job.h"
+#include "engine/block/job.h"
 
 struct ferry_worker {
     ferry_engine *engine;

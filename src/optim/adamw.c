@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/sized.h"
 #include "os/process.h"
-#include "swap/reservation.h"
+#include "store/reservation.h"
 
 #define DEFAULT_MEMORY_LIMIT (256 * FERRY_MIB)
 

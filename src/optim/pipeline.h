@@ -2,7 +2,7 @@
 #ifndef FERRY_OPTIM_PIPELINE_H
 #define FERRY_OPTIM_PIPELINE_H
 
-#include "optim/atlas.h"
+#include "optim/chunk_map.h"
 
 #define FERRY_MOST_BUFFERS 64
 

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/sized.h"
 #include "optim/adamw.h"
-#include "optim/team.h"
+#include "os/parallel.h"
 
 /* One thread's turn: long enough to be worth waking it. */
 #define SLICE_ELEMENTS 32768

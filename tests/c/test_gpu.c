@@ -1,7 +1,7 @@
 /* GPU memory on both paths, against the simulated driver: order, paths and layouts. */
 #include <unistd.h>
 
-#include "engine/file.h"
+#include "engine/core/file.h"
 #include "support/faulty_device.h"
 #include "support/gpu.h"
 

@@ -2,8 +2,8 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include "engine/file.h"
-#include "engine/request.h"
+#include "engine/core/file.h"
+#include "engine/core/request.h"
 #include "support/failing_calls.h"
 #include "support/faulty_device.h"
 #include "support/support.h"

@@ -2,7 +2,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "engine/options.h"
+#include "config/options.h"
 #include "support/faulty_device.h"
 #include "support/support.h"
 

@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "engine/file.h"
+#include "engine/core/file.h"
 #include "support/failing_calls.h"
 #include "support/faulty_device.h"
 #include "support/support.h"

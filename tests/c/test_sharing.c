@@ -3,8 +3,8 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include "engine/claim.h"
-#include "engine/fork.h"
+#include "engine/api/fork.h"
+#include "engine/block/claim.h"
 #include "support/faulty_device.h"
 #include "support/support.h"
 

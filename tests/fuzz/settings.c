@@ -1,7 +1,7 @@
 /* A settings file gives options that an engine accepts, or one line of complaint and no change. */
 #include <string.h>
 
-#include "engine/options.h"
+#include "config/options.h"
 #include "fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

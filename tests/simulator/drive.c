@@ -14,7 +14,7 @@
 
 #include "base/arithmetic.h"
 #include "chance.h"
-#include "engine/engine.h"
+#include "engine/core/engine.h"
 #include "os/wait.h"
 #include "support/wrap.h"
 #include "turns.h"

@@ -1,0 +1,186 @@
+#include "engine/api/group.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "engine/queue/schedule.h"
+
+struct ferry_group {
+    pid_t process;
+    ferry_request *source;
+    size_t count;
+    ferry_request *parts[];
+};
+
+ferry_request *ferry_group_create(ferry_engine *engine, ferry_intent intent, size_t capacity,
+                                  ferry_request *source)
+{
+    ferry_request *request = calloc(1, sizeof *request);
+    ferry_group *group = calloc(1, sizeof *group + capacity * sizeof(ferry_request *));
+    if (!request || !group) {
+        free(request);
+        free(group);
+        return NULL;
+    }
+    group->process = getpid();
+    group->source = source;
+    if (source)
+        source->references++;
+    request->engine = engine;
+    engine->references++;
+    request->intent = intent;
+    request->phase = FERRY_MOVING;
+    request->references = 1;
+    request->group = group;
+    return request;
+}
+
+void ferry_group_add(ferry_request *request, ferry_request *part)
+{
+    request->group->parts[request->group->count++] = part;
+}
+
+/* These helpers are called with the engine locked. */
+
+static void fail(ferry_request *request, int code)
+{
+    request->error = ferry_error_save();
+    request->status = code;
+}
+
+static bool has_running_part(const ferry_group *group)
+{
+    for (size_t i = 0; i < group->count; i++)
+        if (group->parts[i]->phase != FERRY_FINISHED)
+            return true;
+    return false;
+}
+
+/* The group itself or a part, or NULL if nothing has gone wrong so far. */
+static const ferry_request *first_failure(const ferry_request *request)
+{
+    if (request->status)
+        return request;
+    for (size_t i = 0; i < request->group->count; i++)
+        if (request->group->parts[i]->status)
+            return request->group->parts[i];
+    return NULL;
+}
+
+static int blame_source(const ferry_request *culprit)
+{
+    const ferry_error *cause = culprit->error;
+    return ferry_refuse(-EIO, cause ? cause->path : NULL, "the value was lost in storing it: %s",
+                        cause ? cause->reason : "the write failed");
+}
+
+static void finish_if_ready(ferry_request *request, ferry_link *finished)
+{
+    if (request->phase == FERRY_FINISHED || has_running_part(request->group))
+        return;
+    const ferry_request *source = request->group->source;
+    const ferry_request *culprit = first_failure(request);
+    if (culprit && culprit != request)
+        fail(request, ferry_error_restore(culprit->error, culprit->status));
+    else if (!culprit && source && (culprit = first_failure(source)))
+        fail(request, blame_source(culprit));
+
+    request->references++;
+    request->phase = FERRY_FINISHED;
+    request->has_sleepers = ferry_latch_open(&request->done);
+    ferry_list_push_back(finished, &request->in_lane);
+}
+
+static void cancel_parts(const ferry_request *request, ferry_link *finished)
+{
+    for (size_t i = 0; i < request->group->count; i++)
+        if (request->group->parts[i]->phase != FERRY_FINISHED)
+            ferry_schedule_cancel(request->group->parts[i], finished);
+    ferry_schedule_alert_workers(request->engine);
+}
+
+static void settle(ferry_request *request)
+{
+    ferry_link finished;
+    ferry_list_init(&finished);
+    pthread_mutex_lock(&request->engine->lock);
+    /* Another worker may be late to say so, and a read must not seem to overtake its write. */
+    if (request->group->source)
+        finish_if_ready(request->group->source, &finished);
+    finish_if_ready(request, &finished);
+    pthread_mutex_unlock(&request->engine->lock);
+    ferry_requests_announce(&finished);
+}
+
+static void on_part_done(void *request)
+{
+    settle(request);
+    ferry_request_free(request);
+}
+
+void ferry_group_start(ferry_request *request, int status)
+{
+    const ferry_group *group = request->group;
+    if (status) {
+        ferry_link finished;
+        ferry_list_init(&finished);
+        pthread_mutex_lock(&request->engine->lock);
+        fail(request, status);
+        cancel_parts(request, &finished);
+        pthread_mutex_unlock(&request->engine->lock);
+        ferry_requests_announce(&finished);
+    }
+    request->references += (unsigned)group->count;
+    for (size_t i = 0; i < group->count; i++)
+        (void)ferry_request_on_done(group->parts[i], on_part_done, request);
+    if (!group->count)
+        settle(request);
+}
+
+uint64_t ferry_group_bytes_moved(const ferry_request *request)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < request->group->count; i++)
+        bytes += request->group->parts[i]->bytes_moved;
+    return bytes;
+}
+
+bool ferry_group_cancel(ferry_request *request)
+{
+    ferry_link finished;
+    ferry_list_init(&finished);
+    pthread_mutex_lock(&request->engine->lock);
+    const bool was_running = has_running_part(request->group);
+    if (was_running) {
+        /* A failure that came first stays the outcome. */
+        const ferry_request *culprit = first_failure(request);
+        cancel_parts(request, &finished);
+        culprit = culprit ? culprit : first_failure(request);
+        if (culprit && culprit != request)
+            fail(request, ferry_error_restore(culprit->error, culprit->status));
+    }
+    pthread_mutex_unlock(&request->engine->lock);
+    ferry_requests_announce(&finished);
+    return was_running && request->status == -ECANCELED;
+}
+
+void ferry_group_notice_fork(ferry_request *request)
+{
+    if (ferry_latch_is_open(&request->done) || request->group->process == getpid())
+        return;
+    pthread_mutex_lock(&request->engine->lock);
+    request->callback = NULL;
+    if (request->group->source)
+        request->group->source->callback = NULL;
+    pthread_mutex_unlock(&request->engine->lock);
+    settle(request);
+}
+
+void ferry_group_release_parts(ferry_request *request)
+{
+    for (size_t i = 0; i < request->group->count; i++)
+        ferry_request_free(request->group->parts[i]);
+    ferry_request_free(request->group->source);
+    free(request->group);
+}

@@ -1,0 +1,76 @@
+/* An engine: its options, its workers, and the one lock over all that they share. */
+#ifndef FERRY_ENGINE_CORE_ENGINE_H
+#define FERRY_ENGINE_CORE_ENGINE_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/types.h>
+
+#include "backend/backend.h"
+#include "base/list.h"
+#include "tensorferry.h"
+
+enum { FERRY_LANES = 32 };
+
+/* The requests that can run on one drive, oldest first. */
+typedef struct ferry_lane {
+    ferry_link turn; /* In the engine's busy_lanes while it has requests. */
+    ferry_link requests;
+    uint64_t turn_bytes; /* Handed out since the first of them came to the front. */
+    dev_t device;
+} ferry_lane;
+
+typedef struct ferry_worker ferry_worker;
+
+struct ferry_engine {
+    /* Fixed once created. */
+    ferry_engine_options options;
+
+    /* Fixed while it is running. A forked child may be denied what its parent was given. */
+    const ferry_backend *backend;
+    const ferry_backend *const *_Atomic candidates; /* The last that worked, and slower ones. */
+    char fallback_reason[512];
+
+    _Atomic size_t users;      /* The caller and its files. They keep the workers running. */
+    _Atomic size_t references; /* The users as one, and requests. They keep the lock valid. */
+    ferry_link registration;
+
+    pthread_mutex_t start_lock; /* Taken before lock. */
+    _Atomic bool running;       /* False in a forked child until it needs workers. */
+
+    /* Guards the rest, and the parts of files and requests that say so. */
+    pthread_mutex_t lock;
+    pthread_cond_t file_changed;
+    ferry_worker *workers;
+    unsigned worker_count;
+    bool stopping;
+    ferry_link hungry_workers;
+    ferry_link files;
+    ferry_link busy_lanes;
+    ferry_lane lanes[FERRY_LANES];
+    unsigned devices_seen;
+    ferry_lane gds_lane; /* Its jobs block, so they may never fill every worker's queue. */
+    unsigned gds_jobs;
+    size_t unfinished; /* Requests, of all files. */
+    ferry_stats stats;
+    _Atomic bool has_gds_reason; /* From then on, the reason does not change. */
+    char gds_reason[512];
+    _Atomic bool staged_unasked; /* It staged what GPUDirect might have moved, if asked for. */
+};
+
+/* As ferry_engine_create(), choosing among backends, a lasting list that ends with NULL. */
+int ferry_engine_create_on(const ferry_backend *const *backends,
+                           const ferry_engine_options *options, ferry_engine **engine);
+
+/* Replaces NULL with the default engine, starting that if need be. */
+int ferry_engine_resolve(ferry_engine **engine);
+
+/* Starts the workers again in a forked child. */
+int ferry_engine_ensure_running(ferry_engine *engine);
+
+void ferry_engine_unreference(ferry_engine *engine);
+
+/* Each worker's part of the staging memory. */
+uint64_t ferry_engine_staging_share(const ferry_engine *engine);
+
+#endif

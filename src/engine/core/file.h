@@ -1,0 +1,90 @@
+/* An open file, and the requests that have not finished on it. */
+#ifndef FERRY_ENGINE_CORE_FILE_H
+#define FERRY_ENGINE_CORE_FILE_H
+
+#include "engine/core/engine.h"
+#include "gpu/gds.h"
+#include "os/direct.h"
+#include "os/replace.h"
+#include "plan/plan.h"
+
+typedef enum ferry_file_state {
+    FERRY_FILE_OPEN,
+    FERRY_FILE_CLOSING,
+    FERRY_FILE_CLOSED,
+    FERRY_FILE_INHERITED /* Open for writing in the parent of this forked process. */
+} ferry_file_state;
+
+struct ferry_file {
+    /* Fixed once opened. */
+    ferry_engine *engine;
+    ferry_lane *lane;
+    int fd;
+    dev_t device;
+    ino_t inode;
+    bool is_writable;
+    bool is_private;  /* A replacement: nobody else can see it, so its size is set at the end. */
+    bool is_in_order; /* One write at a time, each as it is, and the size is never set. */
+    bool is_durable;
+    bool is_owner;
+    bool has_locks; /* That reach every writer. */
+    ferry_direct_rules direct_rules;
+    ferry_geometry geometry;
+    ferry_replacement replacement;
+    ferry_gds_file gds;
+
+    _Atomic bool is_direct;      /* Turned off if the file system refuses after all. */
+    _Atomic bool prefers_cache;  /* Until the first write, to keep the two ways apart. */
+    _Atomic bool refuses_exact;  /* Direct writes of part of a unit, that is. */
+    _Atomic bool is_superseded;  /* A later save has its place, so its writes are dropped. */
+    _Atomic int cached_fd;       /* Opened on first need. */
+    _Atomic uint64_t known_size; /* It is at least this long; exact, for a private file. */
+    _Atomic uint64_t allocated;  /* How long a private file is on disk. */
+
+    /* Guarded by the engine's lock. */
+    ferry_link membership;
+    ferry_file_state state;
+    ferry_link requests;    /* Unfinished, in the order submitted. */
+    ferry_link *window_end; /* The first of them that has not been admitted. */
+    unsigned window_size;   /* How many have been. */
+    unsigned window_writes; /* How many of those write. */
+    uint64_t last_sequence; /* Of the latest request. */
+    uint64_t awaited;       /* The earliest request that anyone is draining to. */
+    uint64_t written_end;   /* Of all writes submitted. */
+    ferry_link claims;      /* Locks held by this handle's jobs. */
+    ferry_link unreported;  /* Failed writes, each holding a reference. */
+    int ruin;               /* A failure that nothing can make good, and its details. */
+    ferry_error *ruin_error;
+    unsigned size_queries; /* Calls that are using the descriptor outside the lock. */
+    bool is_syncing;
+    bool name_needs_sync;
+
+    char path[];
+};
+
+/* As ferry_file_open(), with flags that are not checked, and may be private ones. */
+int ferry_file_open_unchecked(ferry_engine *engine, const char *path, unsigned flags,
+                              ferry_file **file);
+
+/* With the engine locked: 0 if the file takes requests, and otherwise why not. */
+int ferry_file_require_open(const ferry_file *file);
+
+/* With the engine locked: every later sync and close reports this thread's latest failure. */
+void ferry_file_ruin(ferry_file *file, int code);
+
+/* Without the lock: 0, or the failure that has ruined the file. */
+int ferry_file_check_ruin(const ferry_file *file);
+
+/* With the engine locked: drop the failed writes that were still to be reported. */
+void ferry_file_forget_failures(ferry_file *file);
+
+/* A descriptor that goes through the page cache, or a negative number. */
+int ferry_file_cached_fd(ferry_file *file);
+
+/* Repair a file in a forked child. */
+void ferry_file_inherit(ferry_file *file);
+
+/* Close every descriptor without checking, and drop an unpublished replacement. */
+void ferry_file_release_descriptors(ferry_file *file);
+
+#endif

@@ -1,0 +1,269 @@
+#include "engine/queue/schedule.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "engine/queue/order.h"
+#include "engine/worker.h"
+
+#define SMALLEST_SPLIT FERRY_MIB
+/* A large request goes to the back after this much, so that a save does not starve a swap. */
+#define TURN_BYTES (32 * FERRY_MIB)
+
+static void reset_lane(ferry_lane *lane)
+{
+    ferry_list_init(&lane->turn);
+    ferry_list_init(&lane->requests);
+}
+
+void ferry_schedule_reset(ferry_engine *engine)
+{
+    ferry_list_init(&engine->hungry_workers);
+    ferry_list_init(&engine->busy_lanes);
+    engine->unfinished = 0;
+    engine->gds_jobs = 0;
+    reset_lane(&engine->gds_lane);
+    for (unsigned i = 0; i < FERRY_LANES; i++)
+        reset_lane(&engine->lanes[i]);
+}
+
+ferry_lane *ferry_schedule_lane(ferry_engine *engine, dev_t device)
+{
+    for (unsigned i = 0; i < ferry_min(engine->devices_seen, FERRY_LANES); i++)
+        if (engine->lanes[i].device == device)
+            return &engine->lanes[i];
+    /* With more drives than lanes, some share one. */
+    ferry_lane *lane = &engine->lanes[engine->devices_seen++ % FERRY_LANES];
+    lane->device = device;
+    return lane;
+}
+
+/* An eighth of the room for jobs is kept from GPUDirect. */
+static bool is_full(const ferry_engine *engine, const ferry_lane *lane)
+{
+    if (lane != &engine->gds_lane)
+        return false;
+    const unsigned room = engine->options.threads * engine->options.queue_depth;
+    return engine->gds_jobs >= ferry_max(room * 7 / 8, 1);
+}
+
+static void queue_for_turn(ferry_engine *engine, ferry_lane *lane)
+{
+    if (ferry_list_empty(&lane->turn) && !ferry_list_empty(&lane->requests) &&
+        !is_full(engine, lane))
+        ferry_list_push_back(&engine->busy_lanes, &lane->turn);
+}
+
+static void join_lane(ferry_request *request, bool goes_first)
+{
+    ferry_lane *lane = request->lane;
+    ferry_list_push_front(goes_first ? &lane->requests : lane->requests.previous,
+                          &request->in_lane);
+    queue_for_turn(request->engine, lane);
+}
+
+static void enter_phase(ferry_request *request, ferry_phase phase, bool goes_first)
+{
+    ferry_geometry geometry = request->file->geometry;
+    ferry_intent intent = request->intent;
+    if (phase == FERRY_VALIDATING) {
+        geometry.reachable = 0;
+        intent = FERRY_READING;
+    }
+    /* A middling request still gets enough blocks for its copies to overlap the device. */
+    const uint64_t eighth = ferry_align_up(request->bytes / 8, SMALLEST_SPLIT);
+    geometry.staged_size = ferry_min(geometry.staged_size, ferry_max(eighth, SMALLEST_SPLIT));
+    request->phase = phase;
+    ferry_plan_start(&request->plan, &geometry, intent, request->spans, request->span_count);
+
+    const bool may_block = request->may_use_gds && phase != FERRY_VALIDATING;
+    request->lane = may_block ? &request->engine->gds_lane : request->file->lane;
+    join_lane(request, goes_first);
+}
+
+static void leave_lane(ferry_request *request)
+{
+    ferry_lane *lane = request->lane;
+    if (lane->requests.next == &request->in_lane)
+        lane->turn_bytes = 0;
+    ferry_list_remove(&request->in_lane);
+    if (ferry_list_empty(&lane->requests))
+        ferry_list_remove(&lane->turn);
+}
+
+static void start(ferry_request *request)
+{
+    const ferry_file *file = request->file;
+    /* Others may shrink a shared file, so a write to one always looks. */
+    const bool fits = ferry_request_writes(request)
+                          ? file->is_private && request->end <= file->allocated
+                          : request->end <= file->known_size;
+    enter_phase(request, fits && !request->uses_gpu ? FERRY_MOVING : FERRY_SIZING, false);
+}
+
+static void open_latch(ferry_request *request, ferry_link *finished)
+{
+    request->phase = FERRY_FINISHED;
+    request->engine->unfinished--;
+    request->has_sleepers = ferry_latch_open(&request->done);
+    ferry_list_push_back(finished, &request->in_lane);
+}
+
+static void finish(ferry_request *request, ferry_link *finished)
+{
+    ferry_file *file = request->file;
+    if (request->status == 0 && request->end > file->known_size)
+        file->known_size = request->end;
+    ferry_fences_drop(&request->fences);
+    ferry_order_remove(request, start);
+    if (request->status && request->status != -ECANCELED && ferry_request_writes(request)) {
+        request->references++;
+        ferry_list_push_back(&file->unreported, &request->in_file);
+    }
+    open_latch(request, finished);
+}
+
+/* Its details are this thread's latest error. */
+static void fail(ferry_request *request, int code)
+{
+    request->error = ferry_error_save();
+    request->status = code;
+    leave_lane(request);
+    if (request->file->is_private && ferry_request_writes(request))
+        ferry_file_ruin(request->file, code);
+}
+
+void ferry_schedule_add(ferry_request *request, ferry_link *finished)
+{
+    request->engine->unfinished++;
+    request->lane = request->file->lane;
+    if (request->span_count)
+        ferry_order_add(request, start);
+    else
+        open_latch(request, finished);
+}
+
+void ferry_schedule_cancel(ferry_request *request, ferry_link *finished)
+{
+    if (request->status)
+        return;
+    fail(request, ferry_refuse(-ECANCELED, request->file->path, "the %s was cancelled",
+                               ferry_request_writes(request) ? "write" : "read"));
+    if (!request->jobs)
+        finish(request, finished);
+}
+
+bool ferry_schedule_take(ferry_engine *engine, ferry_job *job)
+{
+    if (ferry_list_empty(&engine->busy_lanes))
+        return false;
+    ferry_lane *lane = FERRY_OWNER(engine->busy_lanes.next, ferry_lane, turn);
+    ferry_list_remove(&lane->turn);
+    engine->gds_jobs += lane == &engine->gds_lane;
+    queue_for_turn(engine, lane);
+
+    ferry_request *request = FERRY_OWNER(lane->requests.next, ferry_request, in_lane);
+    *job = (ferry_job){.request = request, .phase = request->phase};
+    request->jobs++;
+    if (request->phase != FERRY_SIZING)
+        job->block = ferry_plan_next(&request->plan);
+    const ferry_file *file = request->file;
+    if (file->is_in_order && file->ruin) { /* So that it ends at the failure, with no gap. */
+        fail(request, ferry_error_restore(file->ruin_error, file->ruin));
+    } else if (request->phase == FERRY_SIZING || file->is_in_order ||
+               ferry_plan_is_finished(&request->plan)) {
+        leave_lane(request);
+    } else if ((lane->turn_bytes += job->block.length) >= TURN_BYTES) {
+        lane->turn_bytes = 0;
+        ferry_list_remove(&request->in_lane);
+        ferry_list_push_back(&lane->requests, &request->in_lane);
+    }
+    return true;
+}
+
+void ferry_schedule_take_whole(ferry_request *request, ferry_job *job)
+{
+    const ferry_block whole = {FERRY_ZERO_COPY,
+                               request->begin,
+                               request->bytes,
+                               request->begin,
+                               request->end,
+                               request->spans,
+                               1};
+    *job = (ferry_job){.request = request, .phase = request->phase, .block = whole};
+    request->jobs++;
+    leave_lane(request);
+}
+
+void ferry_schedule_put_back(ferry_request *request, ferry_link *finished)
+{
+    request->jobs--;
+    if (request->status)
+        finish(request, finished);
+    else
+        enter_phase(request, FERRY_MOVING, false);
+}
+
+static void count(ferry_stats *stats, const ferry_job *job)
+{
+    stats->retries += job->retries;
+    if (job->status || job->phase != FERRY_MOVING)
+        return;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < job->block.span_count; i++) {
+        ferry_span piece = ferry_block_piece(&job->block, i);
+        bytes += piece.end - piece.begin;
+    }
+    job->request->bytes_moved += bytes;
+    *(ferry_request_writes(job->request) ? &stats->written_bytes : &stats->read_bytes) += bytes;
+    if (job->is_cached)
+        stats->cached_bytes += bytes;
+    else if (job->staging)
+        stats->staged_bytes += bytes;
+    else if (ferry_region_is_on_gpu(job->block.spans->region))
+        stats->gds_bytes += bytes;
+    else
+        stats->zero_copy_bytes += bytes;
+}
+
+void ferry_schedule_return(ferry_job *job, ferry_link *finished)
+{
+    ferry_request *request = job->request;
+    ferry_engine *engine = request->engine;
+    count(&engine->stats, job);
+    if (request->lane == &engine->gds_lane) {
+        engine->gds_jobs--;
+        queue_for_turn(engine, request->lane);
+    }
+    if (job->status && !request->status)
+        fail(request, job->status);
+    if (--request->jobs || !ferry_list_empty(&request->in_lane))
+        return;
+    if (!request->status && request->phase == FERRY_SIZING)
+        enter_phase(request, FERRY_MOVING, true);
+    else if (!request->status && request->file->is_in_order &&
+             !ferry_plan_is_finished(&request->plan))
+        join_lane(request, false); /* Such a file gives one block at a time. */
+    else if (!request->status && request->phase == FERRY_MOVING && request->validates)
+        enter_phase(request, FERRY_VALIDATING, true);
+    else
+        finish(request, finished);
+}
+
+void ferry_schedule_unlock(ferry_engine *engine)
+{
+    int bell = -1;
+    if (!ferry_list_empty(&engine->busy_lanes) && !ferry_list_empty(&engine->hungry_workers)) {
+        ferry_worker *worker = FERRY_OWNER(engine->hungry_workers.next, ferry_worker, hunger);
+        ferry_list_remove(&worker->hunger);
+        bell = worker->bell;
+    }
+    pthread_mutex_unlock(&engine->lock);
+    if (bell >= 0)
+        ferry_bell_ring(bell);
+}
+
+void ferry_schedule_alert_workers(ferry_engine *engine)
+{
+    for (unsigned i = 0; engine->running && i < engine->worker_count; i++)
+        ferry_bell_ring(engine->workers[i].bell);
+}

@@ -1,0 +1,33 @@
+/* Threads that share the caller's arithmetic. They last for one step, so fork finds none idle. */
+#ifndef FERRY_OS_PARALLEL_H
+#define FERRY_OS_PARALLEL_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Beyond this, memory bandwidth is the limit. */
+#define FERRY_MOST_HELPERS 15
+
+typedef void ferry_task(void *context, size_t index);
+
+typedef struct ferry_team {
+    pthread_mutex_t lock;
+    pthread_cond_t has_tasks, is_done;
+    ferry_task *task;
+    void *context;
+    size_t count, taken, finished;
+    bool is_stopping;
+    size_t wanted_helpers, helper_count;
+    pthread_t helpers[FERRY_MOST_HELPERS];
+} ferry_team;
+
+/* threads counts the caller. Helpers start when there is work for them. */
+void ferry_team_init(ferry_team *team, unsigned threads);
+
+/* Run task for each index below count, and return when all are done. */
+void ferry_team_run(ferry_team *team, ferry_task *task, void *context, size_t count);
+
+void ferry_team_destroy(ferry_team *team);
+
+#endif
