@@ -31,7 +31,7 @@ typedef struct {
 } ticket;
 
 struct ferry_queue {
-    int bell;
+    int wake_fd;
     ferry_link spare;
     ticket tickets[];
 };
@@ -43,12 +43,12 @@ static double now_ns(clockid_t clock)
     return (double)time.tv_sec * 1e9 + (double)time.tv_nsec;
 }
 
-static int array_open(unsigned depth, int bell, ferry_queue **out)
+static int array_open(unsigned depth, int wake_fd, ferry_queue **out)
 {
     ferry_queue *queue = *out = calloc(1, sizeof *queue + depth * sizeof(ticket));
     if (!queue)
         abort();
-    queue->bell = bell;
+    queue->wake_fd = wake_fd;
     ferry_list_init(&queue->spare);
     for (unsigned i = 0; i < depth; i++)
         ferry_list_push_back(&queue->spare, &queue->tickets[i].link);
@@ -91,7 +91,7 @@ static int array_reap(ferry_queue *queue, ferry_io **done, int64_t timeout_ns)
             ferry_list_push_back(&queue->spare, link);
         }
     if (!count)
-        ferry_bell_wait(queue->bell, (int64_t)wait_ns);
+        ferry_wake_fd_wait(queue->wake_fd, (int64_t)wait_ns);
     return count;
 }
 
@@ -117,7 +117,7 @@ static ferry_file *add_drive(ferry_engine *engine, const char *directory, unsign
     require(ferry_file_open(engine, ferry_name_of_fd(fd).text, 0, &file) == 0, "open a file");
     close(fd);
     pthread_mutex_lock(&engine->lock);
-    file->lane = ferry_schedule_lane(engine, index);
+    file->run_queue = ferry_schedule_run_queue(engine, index);
     pthread_mutex_unlock(&engine->lock);
     drives[index].fd = file->fd;
     ferry_list_init(&drives[index].ios);

@@ -1,4 +1,4 @@
-/* Linux AIO, through its four system calls. Each completion rings the worker's bell. */
+/* Linux AIO, through its four system calls. Each completion signals the worker's wake_fd. */
 #include <linux/aio_abi.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
@@ -13,21 +13,21 @@ enum { BATCH = 64 };
 
 struct ferry_queue {
     aio_context_t context;
-    int bell;
+    int wake_fd;
     unsigned depth;
     struct io_event events[];
 };
 
-static int aio_open(unsigned depth, int bell, ferry_queue **out)
+static int aio_open(unsigned depth, int wake_fd, ferry_queue **out)
 {
     ferry_queue *queue = calloc(1, sizeof *queue + depth * sizeof *queue->events);
     if (!queue)
         return ferry_no_memory();
-    queue->bell = bell;
+    queue->wake_fd = wake_fd;
     queue->depth = depth;
     if (syscall(SYS_io_setup, depth, &queue->context) < 0) {
-        int rc = ferry_fail(-errno, NULL, "cannot set up Linux AIO%s",
-                            errno == EAGAIN ? " (fs.aio-max-nr is used up)" : "");
+        int rc = ferry_errno_error(-errno, NULL, "cannot set up Linux AIO%s",
+                                   errno == EAGAIN ? " (fs.aio-max-nr is used up)" : "");
         free(queue);
         return rc;
     }
@@ -49,7 +49,7 @@ static int aio_submit(ferry_queue *queue, ferry_io *const *ios, unsigned count)
             .aio_nbytes = ios[i]->length,
             .aio_offset = (int64_t)ios[i]->offset,
             .aio_flags = IOCB_FLAG_RESFD,
-            .aio_resfd = (uint32_t)queue->bell,
+            .aio_resfd = (uint32_t)queue->wake_fd,
         };
         pointers[i] = &blocks[i];
     }
@@ -77,7 +77,7 @@ static int aio_reap(ferry_queue *queue, ferry_io **done, int64_t timeout_ns)
     int count = collect(queue, done);
     if (count != 0 || timeout_ns == 0)
         return count;
-    ferry_bell_wait(queue->bell, timeout_ns);
+    ferry_wake_fd_wait(queue->wake_fd, timeout_ns);
     return collect(queue, done);
 }
 

@@ -25,11 +25,11 @@ typedef struct ferry_queue ferry_queue;
 typedef struct ferry_backend {
     const char *name;
     /* Returns 0 or a recorded error. The queue never holds more than depth ios. */
-    int (*open)(unsigned depth, int bell, ferry_queue **queue);
+    int (*open)(unsigned depth, int wake_fd, ferry_queue **queue);
     /* Returns how many leading ios were taken (0: none for now), or the first one's -errno. */
     int (*submit)(ferry_queue *queue, ferry_io *const *ios, unsigned count);
     /*
-     * Waits until an io has finished, the bell rings or the time is up. Puts finished ios in
+     * Waits until an io has finished, wake_fd is signalled or the time is up. Puts finished ios in
      * done, which has room for depth, and returns their count. -errno: the queue is broken.
      */
     int (*reap)(ferry_queue *queue, ferry_io **done, int64_t timeout_ns);

@@ -5,6 +5,6 @@
 #include "backend/backend.h"
 
 /* Use the queue through ferry_threads_backend. Its threads have this name. */
-int ferry_pool_open(const char *name, void (*run)(ferry_io *io), int bell, ferry_queue **queue);
+int ferry_pool_open(const char *name, void (*run)(ferry_io *io), int wake_fd, ferry_queue **queue);
 
 #endif

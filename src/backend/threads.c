@@ -14,7 +14,7 @@ struct ferry_queue {
     ferry_link waiting, finished;
     unsigned unfinished;
     bool closing;
-    int bell;
+    int wake_fd;
     const char *name;
     void (*run)(ferry_io *io);
     unsigned pool_size;
@@ -36,7 +36,7 @@ static void *serve(void *argument)
         queue->run(io);
         pthread_mutex_lock(&queue->lock);
         if (ferry_list_empty(&queue->finished))
-            ferry_bell_ring(queue->bell);
+            ferry_wake_fd_signal(queue->wake_fd);
         ferry_list_push_back(&queue->finished, &io->link);
         queue->unfinished--;
     }
@@ -69,7 +69,7 @@ static void threads_close(ferry_queue *queue)
     threads_forget(queue);
 }
 
-int ferry_pool_open(const char *name, void (*run)(ferry_io *io), int bell, ferry_queue **out)
+int ferry_pool_open(const char *name, void (*run)(ferry_io *io), int wake_fd, ferry_queue **out)
 {
     ferry_queue *queue = calloc(1, sizeof *queue);
     if (!queue)
@@ -78,22 +78,22 @@ int ferry_pool_open(const char *name, void (*run)(ferry_io *io), int bell, ferry
     pthread_cond_init(&queue->has_work, NULL);
     ferry_list_init(&queue->waiting);
     ferry_list_init(&queue->finished);
-    queue->bell = bell;
+    queue->wake_fd = wake_fd;
     queue->name = name;
     queue->run = run;
     int rc = grow_pool(queue);
     if (rc < 0) {
         threads_close(queue);
-        return ferry_fail(rc, NULL, "cannot start a thread");
+        return ferry_errno_error(rc, NULL, "cannot start a thread");
     }
     *out = queue;
     return 0;
 }
 
-static int threads_open(unsigned depth, int bell, ferry_queue **out)
+static int threads_open(unsigned depth, int wake_fd, ferry_queue **out)
 {
     (void)depth;
-    return ferry_pool_open("ferry-pread", ferry_io_run, bell, out);
+    return ferry_pool_open("ferry-pread", ferry_io_run, wake_fd, out);
 }
 
 static int threads_submit(ferry_queue *queue, ferry_io *const *ios, unsigned count)
@@ -127,7 +127,7 @@ static int threads_reap(ferry_queue *queue, ferry_io **done, int64_t timeout_ns)
     int count = collect(queue, done);
     if (count != 0 || timeout_ns == 0)
         return count;
-    ferry_bell_wait(queue->bell, timeout_ns);
+    ferry_wake_fd_wait(queue->wake_fd, timeout_ns);
     return collect(queue, done);
 }
 

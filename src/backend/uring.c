@@ -12,8 +12,8 @@ enum { SECOND_NS = 1000000000, RESUBMIT_NS = 1000000, MAX_REFUSALS = 10000 };
 
 struct ferry_queue {
     struct io_uring ring;
-    int bell;
-    bool listening;    /* A poll on the bell is in the ring. Its user data is NULL. */
+    int wake_fd;
+    bool listening;    /* A poll on the wake_fd is in the ring. Its user data is NULL. */
     unsigned ios;      /* In the ring, whether or not the kernel has taken them yet. */
     unsigned refusals; /* Submissions in a row that the kernel put off. */
 };
@@ -44,29 +44,29 @@ static int try_ring(struct io_uring *ring)
     return rc;
 }
 
-static int uring_open(unsigned depth, int bell, ferry_queue **out)
+static int uring_open(unsigned depth, int wake_fd, ferry_queue **out)
 {
     ferry_queue *queue = calloc(1, sizeof *queue);
     if (!queue)
         return ferry_no_memory();
-    queue->bell = bell;
+    queue->wake_fd = wake_fd;
 
     int rc = -EINVAL;
     for (size_t i = 0; rc == -EINVAL && i < sizeof setup_flags / sizeof *setup_flags; i++)
         rc = io_uring_queue_init(depth + 1, &queue->ring, setup_flags[i]);
     if (rc < 0) {
-        rc = ferry_fail(rc, NULL, "cannot set up io_uring");
+        rc = ferry_errno_error(rc, NULL, "cannot set up io_uring");
         goto free_queue;
     }
     if (!(queue->ring.features & IORING_FEAT_EXT_ARG)) {
-        rc = ferry_refuse(-ENOSYS, NULL, "io_uring is used only from Linux 5.11 on");
+        rc = ferry_system_error(-ENOSYS, NULL, "io_uring is used only from Linux 5.11 on");
         goto exit_ring;
     }
     rc = io_uring_ring_dontfork(&queue->ring);
     if (rc == 0)
         rc = try_ring(&queue->ring);
     if (rc < 0) {
-        rc = ferry_fail(rc, NULL, "cannot use io_uring");
+        rc = ferry_errno_error(rc, NULL, "cannot use io_uring");
         goto exit_ring;
     }
     *out = queue;
@@ -110,7 +110,7 @@ static int collect(ferry_queue *queue, ferry_io **done)
                 done[count++] = io;
         } else {
             queue->listening = false;
-            ferry_bell_silence(queue->bell);
+            ferry_wake_fd_clear(queue->wake_fd);
         }
         io_uring_cqe_seen(&queue->ring, completion);
     }
@@ -129,7 +129,7 @@ static int uring_reap(ferry_queue *queue, ferry_io **done, int64_t timeout_ns)
 {
     if (!queue->listening) {
         struct io_uring_sqe *entry = io_uring_get_sqe(&queue->ring);
-        io_uring_prep_poll_add(entry, queue->bell, POLLIN);
+        io_uring_prep_poll_add(entry, queue->wake_fd, POLLIN);
         io_uring_sqe_set_data(entry, NULL);
         queue->listening = true;
     }
@@ -148,7 +148,7 @@ static void uring_close(ferry_queue *queue)
     /* Tearing a ring down does not wait for the device, so see out what the kernel took. */
     for (collect(queue, NULL); queue->ios + queue->listening > io_uring_sq_ready(&queue->ring);
          collect(queue, NULL)) {
-        ferry_bell_ring(queue->bell);
+        ferry_wake_fd_signal(queue->wake_fd);
         if (await_completion(queue, -1) < 0)
             break;
     }

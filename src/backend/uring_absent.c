@@ -2,13 +2,13 @@
 #include "backend/backend.h"
 #include "base/error.h"
 
-static int refuse(unsigned depth, int bell, ferry_queue **queue)
+static int refuse(unsigned depth, int wake_fd, ferry_queue **queue)
 {
     (void)depth;
-    (void)bell;
+    (void)wake_fd;
     (void)queue;
-    return ferry_refuse(-ENOSYS, NULL,
-                        "io_uring is not in this build, which had no liburing 2.0 or later");
+    return ferry_system_error(-ENOSYS, NULL,
+                              "io_uring is not in this build, which had no liburing 2.0 or later");
 }
 
 const ferry_backend ferry_uring_backend = {.name = "uring", .open = refuse};

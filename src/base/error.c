@@ -70,7 +70,7 @@ ferry_error *ferry_error_save(void)
 int ferry_error_restore(const ferry_error *saved, int code)
 {
     if (!saved)
-        return ferry_fail(code, NULL, "the request did not finish");
+        return ferry_errno_error(code, NULL, "the request did not finish");
     return FERRY_RECORD(saved->kind, saved->code, saved->path, saved->offset, false, "%s",
                         saved->reason);
 }

@@ -22,17 +22,17 @@ __attribute__((format(printf, 6, 7))) void ferry_error_record(ferry_error_kind k
     })
 
 /* A system call failed: say what was being done. */
-#define ferry_fail(code, path, ...)                                                                \
+#define ferry_errno_error(code, path, ...)                                                         \
     FERRY_RECORD(FERRY_ERROR_SYSTEM, code, path, FERRY_NO_OFFSET, true, __VA_ARGS__)
-#define ferry_fail_at(code, path, offset, ...)                                                     \
+#define ferry_errno_error_at(code, path, offset, ...)                                              \
     FERRY_RECORD(FERRY_ERROR_SYSTEM, code, path, offset, true, __VA_ARGS__)
 /* The system is not as needed, and the errno's own text would not explain it. */
-#define ferry_refuse(code, path, ...)                                                              \
+#define ferry_system_error(code, path, ...)                                                        \
     FERRY_RECORD(FERRY_ERROR_SYSTEM, code, path, FERRY_NO_OFFSET, false, __VA_ARGS__)
 /* The caller's arguments are wrong. */
-#define ferry_reject(code, path, ...)                                                              \
+#define ferry_argument_error(code, path, ...)                                                      \
     FERRY_RECORD(FERRY_ERROR_ARGUMENT, code, path, FERRY_NO_OFFSET, false, __VA_ARGS__)
-#define ferry_no_memory() ferry_fail(-ENOMEM, NULL, "cannot allocate")
+#define ferry_no_memory() ferry_errno_error(-ENOMEM, NULL, "cannot allocate")
 
 /* Copy the latest failure, to carry it to another thread. Release with free(); may be NULL. */
 ferry_error *ferry_error_save(void);

@@ -32,7 +32,7 @@ int ferry_parse_size(const char *text, uint64_t *bytes)
 {
     static const char digits[] = "0123456789";
     if (!text || !bytes)
-        return ferry_reject(-EINVAL, NULL, "a size needs text and a place for the result");
+        return ferry_argument_error(-EINVAL, NULL, "a size needs text and a place for the result");
 
     const char *whole = skip_blanks(text);
     size_t whole_digits = strspn(whole, digits);
@@ -41,11 +41,11 @@ int ferry_parse_size(const char *text, uint64_t *bytes)
     const char *rest = skip_blanks(fraction + fraction_digits);
     unsigned shift = take_unit(&rest);
     if (whole_digits + fraction_digits == 0 || *skip_blanks(rest))
-        return ferry_reject(-EINVAL, NULL, "'%.80s' is not a size such as 4096, 256M or 0.25G",
-                            text);
+        return ferry_argument_error(-EINVAL, NULL,
+                                    "'%.80s' is not a size such as 4096, 256M or 0.25G", text);
     if (!shift && fraction_digits)
-        return ferry_reject(-EINVAL, NULL, "'%.80s' has a fraction but no unit (K, M, G or T)",
-                            text);
+        return ferry_argument_error(-EINVAL, NULL,
+                                    "'%.80s' has a fraction but no unit (K, M, G or T)", text);
 
     uint64_t value = 0;
     bool overflow = false;
@@ -53,7 +53,7 @@ int ferry_parse_size(const char *text, uint64_t *bytes)
         overflow |= __builtin_mul_overflow(value, 10, &value) ||
                     __builtin_add_overflow(value, whole[i] - '0', &value);
     if (overflow || value > UINT64_MAX >> shift)
-        return ferry_reject(-EINVAL, NULL, "'%.80s' is too large a size", text);
+        return ferry_argument_error(-EINVAL, NULL, "'%.80s' is too large a size", text);
 
     /* From the last digit up, which rounds down exactly once. */
     uint64_t part = 0;

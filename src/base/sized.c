@@ -10,11 +10,11 @@ enum { LARGEST_STRUCT = 4096 };
 static int size_of(const void *theirs, const char *name, size_t *size)
 {
     if (!theirs)
-        return ferry_reject(-EINVAL, NULL, "%s is NULL", name);
+        return ferry_argument_error(-EINVAL, NULL, "%s is NULL", name);
     memcpy(size, theirs, sizeof *size);
     if (*size < sizeof *size || *size > LARGEST_STRUCT)
-        return ferry_reject(-EINVAL, NULL, "%s.struct_size is %zu: set it to the struct's sizeof",
-                            name, *size);
+        return ferry_argument_error(
+            -EINVAL, NULL, "%s.struct_size is %zu: set it to the struct's sizeof", name, *size);
     return 0;
 }
 
@@ -28,8 +28,8 @@ int ferry_sized_import(void *ours, size_t our_size, const void *theirs, const ch
             return rc;
         for (size_t i = our_size; i < their_size; i++)
             if (((const char *)theirs)[i])
-                return ferry_reject(-EINVAL, NULL, "%s sets a field that version %s lacks", name,
-                                    FERRY_VERSION);
+                return ferry_argument_error(-EINVAL, NULL, "%s sets a field that version %s lacks",
+                                            name, FERRY_VERSION);
         memcpy(ours, theirs, ferry_min(our_size, their_size));
     }
     memcpy(ours, &our_size, sizeof our_size);

@@ -106,7 +106,8 @@ static int reject_text(const char *label, const knob *which, const char *text)
     for (size_t i = 0; i < length; i++) /* The message stays one line. */
         shown[i] = (char)((unsigned char)text[i] < ' ' ? '?' : text[i]);
     shown[length] = '\0';
-    return ferry_reject(-EINVAL, NULL, "%s must be %s, not '%s'", label, which->range, shown);
+    return ferry_argument_error(-EINVAL, NULL, "%s must be %s, not '%s'", label, which->range,
+                                shown);
 }
 
 /* label is what the user called it. */
@@ -135,7 +136,7 @@ static int set(ferry_engine_options *options, const knob *which, const char *lab
 int ferry_engine_options_set(ferry_engine_options *options, const char *name, const char *text)
 {
     if (!name || !text)
-        return ferry_reject(-EINVAL, NULL, "an option needs a name and a value");
+        return ferry_argument_error(-EINVAL, NULL, "an option needs a name and a value");
     ferry_engine_options changed;
     int rc = ferry_sized_import(&changed, sizeof changed, options, "ferry_engine_options");
     if (rc < 0)
@@ -147,7 +148,7 @@ int ferry_engine_options_set(ferry_engine_options *options, const char *name, co
                           : ferry_sized_export(options, &changed, sizeof changed,
                                                "ferry_engine_options");
         }
-    return ferry_reject(-EINVAL, NULL, "there is no option called '%.80s'", name);
+    return ferry_argument_error(-EINVAL, NULL, "there is no option called '%.80s'", name);
 }
 
 int ferry_options_from_environment(ferry_engine_options *options)
@@ -165,18 +166,19 @@ int ferry_check_switch(const char *name, ferry_switch value)
 {
     if (value == FERRY_DEFAULT || value == FERRY_ON || value == FERRY_OFF)
         return 0;
-    return ferry_reject(-EINVAL, NULL, "%s must be a ferry_switch, not %d", name, (int)value);
+    return ferry_argument_error(-EINVAL, NULL, "%s must be a ferry_switch, not %d", name,
+                                (int)value);
 }
 
 static int check(ferry_engine_options *options)
 {
     if (options->gds == FERRY_ON && options->direct == FERRY_OFF)
-        return ferry_reject(-EINVAL, NULL, "gds can't be on while direct is off");
+        return ferry_argument_error(-EINVAL, NULL, "gds can't be on while direct is off");
     for (const knob *which = knobs; which < knobs_end; which++) {
         uint64_t value = which->type == BACKEND ? 0 : get(options, which);
         if (value && !allows(which, value))
-            return ferry_reject(-EINVAL, NULL, "%s must be %s, not %" PRIu64, which->name,
-                                which->range, value);
+            return ferry_argument_error(-EINVAL, NULL, "%s must be %s, not %" PRIu64, which->name,
+                                        which->range, value);
     }
     return options->backend ? set(options, knobs, "backend", options->backend) : 0;
 }
@@ -204,8 +206,8 @@ int ferry_options_resolve(const ferry_engine_options *given, ferry_engine_option
         options->threads = (uint32_t)ferry_min(
             ferry_min(ferry_processor_count(), MOST_DEFAULT_THREADS), most_threads);
     if (options->threads > most_threads)
-        return ferry_reject(-EINVAL, NULL,
-                            "staging_bytes is %" PRIu64 ", but %u threads need 4 KiB each",
-                            options->staging_bytes, options->threads);
+        return ferry_argument_error(-EINVAL, NULL,
+                                    "staging_bytes is %" PRIu64 ", but %u threads need 4 KiB each",
+                                    options->staging_bytes, options->threads);
     return 0;
 }

@@ -38,7 +38,7 @@ static const char *variable(const char *name)
 int ferry_settings_path(char *path, size_t size)
 {
     if (!path)
-        return ferry_reject(-EINVAL, NULL, "path is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "path is NULL");
     const char *named = variable(VARIABLE);
     const char *config = variable("XDG_CONFIG_HOME");
     const char *home = variable("HOME");
@@ -53,7 +53,7 @@ int ferry_settings_path(char *path, size_t size)
         rest = "/.config/tensorferry/settings.conf";
     }
     if ((size_t)snprintf(path, size, "%s%s", start, rest) >= size)
-        return ferry_fail(-ENAMETOOLONG, NULL, "cannot name the settings file");
+        return ferry_errno_error(-ENAMETOOLONG, NULL, "cannot name the settings file");
     return 0;
 }
 
@@ -69,9 +69,9 @@ static int read_text(const char *path, char *text)
         size += count;
     close(fd);
     if (count < 0)
-        return ferry_fail(count, path, "cannot read");
+        return ferry_errno_error(count, path, "cannot read");
     if (size > MOST_BYTES)
-        return ferry_reject(-EINVAL, path, "a settings file may not be larger than 64 KiB");
+        return ferry_argument_error(-EINVAL, path, "a settings file may not be larger than 64 KiB");
     return size;
 }
 
@@ -108,15 +108,16 @@ static int apply(reading *file, const char *name, const char *value)
     if (strcmp(name, "version") == 0) {
         if (strcmp(value, FORMAT_VERSION) == 0)
             return 0;
-        return ferry_reject(-EINVAL, file->path,
-                            "line %u: this release reads version " FORMAT_VERSION ", not '%.80s'",
-                            file->line, value);
+        return ferry_argument_error(-EINVAL, file->path,
+                                    "line %u: this release reads version " FORMAT_VERSION
+                                    ", not '%.80s'",
+                                    file->line, value);
     }
     if (ferry_engine_options_set(&file->options, name, value) == 0)
         return 0;
     char reason[256];
     (void)snprintf(reason, sizeof reason, "%s", ferry_last_error()->reason);
-    return ferry_reject(-EINVAL, file->path, "line %u: %s", file->line, reason);
+    return ferry_argument_error(-EINVAL, file->path, "line %u: %s", file->line, reason);
 }
 
 static int read_line(reading *file, char *line)
@@ -127,15 +128,16 @@ static int read_line(reading *file, char *line)
         return 0;
     char *equals = strchr(line, '=');
     if (!equals)
-        return ferry_reject(-EINVAL, file->path, "line %u: expected 'name = value', not '%.80s'",
-                            file->line, line);
+        return ferry_argument_error(
+            -EINVAL, file->path, "line %u: expected 'name = value', not '%.80s'", file->line, line);
     *equals = '\0';
     const char *name = normalized(trimmed(line));
 
     for (size_t i = 0; i < file->seen_count; i++)
         if (strcmp(name, file->seen[i].name) == 0)
-            return ferry_reject(-EINVAL, file->path, "line %u: %s is already set on line %u",
-                                file->line, name, file->seen[i].line);
+            return ferry_argument_error(-EINVAL, file->path,
+                                        "line %u: %s is already set on line %u", file->line, name,
+                                        file->seen[i].line);
     if (file->seen_count < MOST_NAMES) {
         file->seen[file->seen_count].name = name;
         file->seen[file->seen_count++].line = file->line;
@@ -146,7 +148,7 @@ static int read_line(reading *file, char *line)
 int ferry_settings_read(const char *path, ferry_engine_options *options)
 {
     if (!path || !options)
-        return ferry_reject(-EINVAL, NULL, "%s is NULL", path ? "options" : "path");
+        return ferry_argument_error(-EINVAL, NULL, "%s is NULL", path ? "options" : "path");
     reading file = {.path = path};
     int rc =
         ferry_sized_import(&file.options, sizeof file.options, options, "ferry_engine_options");
@@ -181,6 +183,6 @@ int ferry_settings_of_default_engine(ferry_engine_options *options)
     if (*path && stat(path, &status) == 0)
         rc = ferry_settings_read(path, options);
     else if (*path && variable(VARIABLE))
-        rc = ferry_fail(-errno, path, "cannot read the file that " VARIABLE " names");
+        rc = ferry_errno_error(-errno, path, "cannot read the file that " VARIABLE " names");
     return rc < 0 ? rc : ferry_options_from_environment(options);
 }

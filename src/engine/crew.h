@@ -4,12 +4,12 @@
 
 #include "engine/core/engine.h"
 
-int ferry_crew_start(ferry_engine *engine);
+int ferry_workers_start(ferry_engine *engine);
 
 /* There must be no unfinished request. */
-void ferry_crew_stop(ferry_engine *engine);
+void ferry_workers_stop(ferry_engine *engine);
 
 /* Release what the workers held, in a forked child, where they do not exist. */
-void ferry_crew_forget(ferry_engine *engine);
+void ferry_workers_forget(ferry_engine *engine);
 
 #endif

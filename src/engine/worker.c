@@ -8,7 +8,7 @@
 #include "engine/queue/schedule.h"
 
 /*
- * Nothing rings when a lock comes free, a GPU catches up or the kernel has room again.
+ * Nothing wakes it when a lock comes free, a GPU catches up or the kernel has room again.
  * While the drive has work there is less hurry, and its completions bring a look anyway.
  */
 enum { RETRY_NS = 200000, BUSY_RETRY_NS = 2000000, MAX_REFUSALS = 50000 };
@@ -19,15 +19,15 @@ static ferry_job *job_of(ferry_io *io)
 }
 
 /* With the engine locked. */
-static void publish_news(ferry_worker *worker, const ferry_job *job)
+static void publish_stats(ferry_worker *worker, const ferry_job *job)
 {
-    ferry_stats *stats = &worker->engine->stats, *news = &worker->news;
-    stats->device_requests += news->device_requests;
-    stats->submit_calls += news->submit_calls;
-    stats->overlapped_blocks += news->overlapped_blocks;
-    stats->peak_staging_bytes += news->peak_staging_bytes;
-    stats->peak_queue_depth = ferry_max(stats->peak_queue_depth, news->peak_queue_depth);
-    *news = (ferry_stats){0};
+    ferry_stats *stats = &worker->engine->stats, *new_stats = &worker->new_stats;
+    stats->device_requests += new_stats->device_requests;
+    stats->submit_calls += new_stats->submit_calls;
+    stats->overlapped_blocks += new_stats->overlapped_blocks;
+    stats->peak_staging_bytes += new_stats->peak_staging_bytes;
+    stats->peak_queue_depth = ferry_max(stats->peak_queue_depth, new_stats->peak_queue_depth);
+    *new_stats = (ferry_stats){0};
     if (job->phase == FERRY_MOVING && !worker->has_worked) {
         worker->has_worked = true;
         stats->threads_used = ferry_min(stats->threads_used + 1, worker->engine->options.threads);
@@ -37,18 +37,18 @@ static void publish_news(ferry_worker *worker, const ferry_job *job)
 static void retire(ferry_worker *worker, ferry_job *job)
 {
     if (job->staging)
-        ferry_staging_give_back(&worker->tools.staging, job->staging, job->staging_size);
+        ferry_staging_give_back(&worker->resources.staging, job->staging, job->staging_size);
     ferry_link finished;
     ferry_list_init(&finished);
     pthread_mutex_lock(&worker->engine->lock);
-    publish_news(worker, job);
+    publish_stats(worker, job);
     ferry_schedule_return(job, &finished);
     /* Wakes nobody for what this set free: the worker is about to look for jobs itself. */
     if (worker->staging_waiter || worker->engine->options.overlap_events == FERRY_OFF)
         ferry_schedule_unlock(worker->engine);
     else
         pthread_mutex_unlock(&worker->engine->lock);
-    ferry_requests_announce(&finished);
+    ferry_requests_notify(&finished);
     ferry_list_push_front(&worker->spare_jobs, &job->link);
     worker->job_count--;
 }
@@ -63,7 +63,7 @@ static bool send_to_pool(ferry_worker *worker, ferry_job *job)
 {
     if (!worker->pool) {
         ferry_queue *pool = NULL;
-        if (ferry_pool_open("ferry-blocking", block, worker->bell, &pool) < 0)
+        if (ferry_pool_open("ferry-blocking", block, worker->wake_fd, &pool) < 0)
             return false;
         pthread_mutex_lock(&worker->engine->lock);
         worker->pool = pool;
@@ -88,10 +88,10 @@ static bool provide(ferry_worker *worker, ferry_job *job, ferry_job_need need)
         }
     }
     const bool is_heavy = ferry_job_is_heavy(job);
-    if (worker->tools.staging.bytes_in_use > worker->peak_staging) {
-        worker->news.peak_staging_bytes +=
-            worker->tools.staging.bytes_in_use - worker->peak_staging;
-        worker->peak_staging = worker->tools.staging.bytes_in_use;
+    if (worker->resources.staging.bytes_in_use > worker->peak_staging) {
+        worker->new_stats.peak_staging_bytes +=
+            worker->resources.staging.bytes_in_use - worker->peak_staging;
+        worker->peak_staging = worker->resources.staging.bytes_in_use;
     }
     if (need == FERRY_NEEDS_IO)
         worker->ready[worker->ready_count++] = &job->io;
@@ -129,15 +129,15 @@ static bool has_room(const ferry_worker *worker)
     return !worker->staging_waiter && worker->job_count < worker->engine->options.queue_depth;
 }
 
-typedef enum { SATED, HUNGRY, PAUSED, DISMISSED } appetite;
+typedef enum { FULL, IDLE, PAUSED, STOPPING } take_result;
 
-static appetite take_jobs(ferry_worker *worker)
+static take_result take_jobs(ferry_worker *worker)
 {
     ferry_engine *engine = worker->engine;
     const bool overlaps = engine->options.overlap_events == FERRY_ON;
-    const bool is_busy = worker->in_flight || worker->landed_next < worker->landed_count;
+    const bool is_busy = worker->in_flight || worker->completed_next < worker->completed_count;
     if (!overlaps && is_busy)
-        return SATED;
+        return FULL;
     for (unsigned taken = 0; has_room(worker); taken++) {
         if (taken == 2 * engine->options.queue_depth) /* Jobs that end at once make no queue. */
             return PAUSED;
@@ -146,37 +146,38 @@ static appetite take_jobs(ferry_worker *worker)
         ferry_job *job = FERRY_OWNER(spare, ferry_job, link);
 
         pthread_mutex_lock(&engine->lock);
-        ferry_list_remove(&worker->hunger);
+        ferry_list_remove(&worker->in_idle);
         const bool found = ferry_schedule_take(engine, job);
         const bool is_stopping = engine->stopping;
         if (!found && (overlaps || !worker->ready_count))
-            ferry_list_push_front(&engine->hungry_workers, &worker->hunger);
+            ferry_list_push_front(&engine->idle_workers, &worker->in_idle);
         ferry_schedule_unlock(engine);
         if (!found) {
             ferry_list_push_front(&worker->spare_jobs, spare);
-            return is_stopping ? DISMISSED : HUNGRY;
+            return is_stopping ? STOPPING : IDLE;
         }
 
         worker->job_count++;
-        job->tools = &worker->tools;
-        worker->expects_news = job->request->is_brief;
-        worker->news.overlapped_blocks += is_busy && job->phase == FERRY_MOVING;
+        job->resources = &worker->resources;
+        worker->should_spin = job->request->is_brief;
+        worker->new_stats.overlapped_blocks += is_busy && job->phase == FERRY_MOVING;
         /* The device gets each copied block at once, rather than after a batch of copies. */
         if (start(worker, job) && overlaps)
             return PAUSED;
     }
-    return SATED;
+    return FULL;
 }
 
 /* Give an io a result that did not come from the backend. */
-static void land(ferry_worker *worker, ferry_io *io, int result)
+static void complete_with(ferry_worker *worker, ferry_io *io, int result)
 {
-    const unsigned waiting = worker->landed_count - worker->landed_next;
-    memmove(worker->landed, worker->landed + worker->landed_next, waiting * sizeof(ferry_io *));
+    const unsigned waiting = worker->completed_count - worker->completed_next;
+    memmove(worker->completed, worker->completed + worker->completed_next,
+            waiting * sizeof(ferry_io *));
     io->result = result;
-    worker->landed[waiting] = io;
-    worker->landed_next = 0;
-    worker->landed_count = waiting + 1;
+    worker->completed[waiting] = io;
+    worker->completed_next = 0;
+    worker->completed_count = waiting + 1;
 }
 
 static void set_queue(ferry_worker *worker, ferry_queue *queue)
@@ -192,7 +193,7 @@ static int offer(ferry_worker *worker, ferry_io *const *ios, unsigned count)
     const ferry_engine *engine = worker->engine;
     if (!worker->queue) {
         ferry_queue *queue = NULL;
-        int rc = engine->backend->open(engine->options.queue_depth, worker->bell, &queue);
+        int rc = engine->backend->open(engine->options.queue_depth, worker->wake_fd, &queue);
         if (rc < 0)
             return rc;
         set_queue(worker, queue);
@@ -243,15 +244,16 @@ static void submit_ready(ferry_worker *worker)
         if (taken == 0)
             break;
         if (taken < 0) {
-            land(worker, worker->ready[sent++], taken);
+            complete_with(worker, worker->ready[sent++], taken);
             continue;
         }
         for (int i = 0; i < taken; i++)
             set_in_flight(worker, job_of(worker->ready[sent++]), true);
         worker->in_flight += (unsigned)taken;
-        worker->news.device_requests += (unsigned)taken;
-        worker->news.submit_calls++;
-        worker->news.peak_queue_depth = ferry_max(worker->news.peak_queue_depth, worker->in_flight);
+        worker->new_stats.device_requests += (unsigned)taken;
+        worker->new_stats.submit_calls++;
+        worker->new_stats.peak_queue_depth =
+            ferry_max(worker->new_stats.peak_queue_depth, worker->in_flight);
     }
     worker->ready_count -= sent;
     memmove(worker->ready, worker->ready + sent, worker->ready_count * sizeof(ferry_io *));
@@ -266,7 +268,7 @@ static void abandon_queue(ferry_worker *worker, int code)
     for (unsigned i = 0; i < worker->engine->options.queue_depth; i++)
         if (worker->jobs[i].is_in_flight) {
             set_in_flight(worker, &worker->jobs[i], false);
-            land(worker, &worker->jobs[i].io, code);
+            complete_with(worker, &worker->jobs[i].io, code);
         }
     worker->in_flight = 0;
 }
@@ -275,39 +277,39 @@ static void abandon_queue(ferry_worker *worker, int code)
 static bool receive(ferry_worker *worker, int64_t timeout_ns)
 {
     if (!worker->in_flight)
-        return ferry_bell_wait(worker->bell, timeout_ns);
-    worker->landed_next = worker->landed_count = 0;
-    int count = worker->engine->backend->reap(worker->queue, worker->landed, timeout_ns);
+        return ferry_wake_fd_wait(worker->wake_fd, timeout_ns);
+    worker->completed_next = worker->completed_count = 0;
+    int count = worker->engine->backend->reap(worker->queue, worker->completed, timeout_ns);
     if (count < 0) {
         abandon_queue(worker, count);
         return true;
     }
-    worker->landed_count = (unsigned)count;
+    worker->completed_count = (unsigned)count;
     worker->in_flight -= (unsigned)count;
     for (int i = 0; i < count; i++)
-        set_in_flight(worker, job_of(worker->landed[i]), false);
+        set_in_flight(worker, job_of(worker->completed[i]), false);
     return count > 0;
 }
 
-static void await_news(ferry_worker *worker, int64_t timeout_ns)
+static void await_events(ferry_worker *worker, int64_t timeout_ns)
 {
-    if (!worker->expects_news || !timeout_ns) {
+    if (!worker->should_spin || !timeout_ns) {
         if (timeout_ns || worker->in_flight)
             receive(worker, timeout_ns);
         return;
     }
-    /* A backend may silence the bell without saying so, so a fruitless vigil ends the wait. */
-    const ferry_vigil vigil = ferry_vigil_begin(timeout_ns);
+    /* A backend may clear wake_fd without saying so, so a fruitless spin ends the wait. */
+    const ferry_spin_wait spin = ferry_spin_wait_begin(timeout_ns);
     while (!receive(worker, 0))
-        if (!(worker->expects_news = ferry_vigil_goes_on(vigil)))
+        if (!(worker->should_spin = ferry_spin_wait_continues(spin)))
             return;
 }
 
 /* Stops after a heavy job, so that the queue is refilled between copies. */
-static void resume_landed(ferry_worker *worker)
+static void resume_completed(ferry_worker *worker)
 {
-    while (worker->landed_next < worker->landed_count) {
-        ferry_job *job = job_of(worker->landed[worker->landed_next++]);
+    while (worker->completed_next < worker->completed_count) {
+        ferry_job *job = job_of(worker->completed[worker->completed_next++]);
         if (provide(worker, job, ferry_job_resume(job)))
             return;
     }
@@ -332,19 +334,19 @@ void ferry_worker_serve(ferry_worker *worker)
         ferry_list_push_back(&worker->spare_jobs, &worker->jobs[i].link);
 
     for (;;) {
-        resume_landed(worker);
+        resume_completed(worker);
         resume_from_pool(worker);
         retry_waiters(worker);
-        const appetite state = take_jobs(worker);
-        if (state == DISMISSED)
+        const take_result state = take_jobs(worker);
+        if (state == STOPPING)
             return;
         submit_ready(worker);
-        if (worker->landed_next < worker->landed_count)
+        if (worker->completed_next < worker->completed_count)
             continue;
         const bool must_poll =
             count_sendable(worker, 0) || !ferry_list_empty(&worker->time_waiters);
         const int64_t retry_ns = worker->in_flight ? BUSY_RETRY_NS : RETRY_NS;
-        await_news(worker, state == PAUSED ? 0 : must_poll ? retry_ns : FERRY_FOREVER);
+        await_events(worker, state == PAUSED ? 0 : must_poll ? retry_ns : FERRY_FOREVER);
         submit_ready(worker); /* Before any copy, so that the drive does not wait for that. */
     }
 }

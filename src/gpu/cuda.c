@@ -28,8 +28,8 @@ static void load(void)
     int rc = ferry_library_load("CUDA", "libcuda.so.1", symbols, sizeof symbols / sizeof *symbols);
     CUresult result = rc == 0 ? ferry_cuda.cuInit(0) : CUDA_SUCCESS;
     if (result != CUDA_SUCCESS)
-        rc = ferry_refuse(-ENODEV, NULL, "CUDA is missing a usable GPU: cuInit gave %s (%d)",
-                          name_of(result), (int)result);
+        rc = ferry_system_error(-ENODEV, NULL, "CUDA is missing a usable GPU: cuInit gave %s (%d)",
+                                name_of(result), (int)result);
     if (rc < 0)
         load_error = ferry_error_save();
     else
@@ -44,7 +44,8 @@ int ferry_cuda_load(void)
         return ferry_error_restore(load_error, -ENODEV);
     return ferry_cuda_is_usable()
                ? 0
-               : ferry_refuse(-ENODEV, NULL, "CUDA does not work in a child forked after its use");
+               : ferry_system_error(-ENODEV, NULL,
+                                    "CUDA does not work in a child forked after its use");
 }
 
 bool ferry_cuda_is_usable(void)
@@ -56,8 +57,8 @@ int ferry_cuda_check(CUresult result, const char *what)
 {
     if (result == CUDA_SUCCESS)
         return 0;
-    return ferry_refuse(result == CUDA_ERROR_OUT_OF_MEMORY ? -ENOMEM : -EIO, NULL,
-                        "cannot %s: %s (%d)", what, name_of(result), (int)result);
+    return ferry_system_error(result == CUDA_ERROR_OUT_OF_MEMORY ? -ENOMEM : -EIO, NULL,
+                              "cannot %s: %s (%d)", what, name_of(result), (int)result);
 }
 
 static int retain(int gpu)
@@ -80,8 +81,8 @@ static int retain(int gpu)
 int ferry_cuda_enter(int gpu)
 {
     if (gpu < 0 || gpu >= FERRY_MAX_GPUS)
-        return ferry_reject(-EINVAL, NULL, "a GPU's index must be below %d, not %d", FERRY_MAX_GPUS,
-                            gpu);
+        return ferry_argument_error(-EINVAL, NULL, "a GPU's index must be below %d, not %d",
+                                    FERRY_MAX_GPUS, gpu);
     int rc = contexts[gpu] ? 0 : retain(gpu);
     if (rc < 0)
         return rc;
@@ -124,9 +125,9 @@ int ferry_cuda_identify(const void *data, uint64_t size, ferry_allocation *alloc
     if (rc < 0 || type != CU_MEMORYTYPE_DEVICE)
         return rc;
     if (size > length - ((uintptr_t)data - start))
-        return ferry_reject(-EINVAL, NULL,
-                            "%" PRIu64 " bytes at %p run past the end of their GPU allocation",
-                            size, data);
+        return ferry_argument_error(
+            -EINVAL, NULL, "%" PRIu64 " bytes at %p run past the end of their GPU allocation", size,
+            data);
     *allocation = (ferry_allocation){.gpu = gpu, .is_managed = is_managed, .id = id};
     return 1;
 }
@@ -135,6 +136,6 @@ int ferry_cuda_locate(const void *data, uint64_t size, ferry_allocation *allocat
 {
     int rc = ferry_cuda_identify(data, size, allocation);
     if (rc == 0)
-        return ferry_reject(-EINVAL, NULL, "%p is not GPU memory, or has been freed", data);
+        return ferry_argument_error(-EINVAL, NULL, "%p is not GPU memory, or has been freed", data);
     return rc < 0 ? rc : 0;
 }

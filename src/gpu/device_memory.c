@@ -5,7 +5,7 @@
 int ferry_gpu_count(int *count)
 {
     if (!count)
-        return ferry_reject(-EINVAL, NULL, "count is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "count is NULL");
     *count = 0;
     int rc = ferry_cuda_load();
     return rc < 0 ? rc : ferry_cuda_check(ferry_cuda.cuDeviceGetCount(count), "count the GPUs");
@@ -14,12 +14,13 @@ int ferry_gpu_count(int *count)
 int ferry_gpu_alloc(int index, size_t size, void **data)
 {
     if (!data)
-        return ferry_reject(-EINVAL, NULL, "data is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "data is NULL");
     *data = NULL;
     int count;
     int rc = ferry_gpu_count(&count);
     if (rc == 0 && (index < 0 || index >= count))
-        rc = ferry_reject(-EINVAL, NULL, "there is no GPU %d: this machine has %d", index, count);
+        rc = ferry_argument_error(-EINVAL, NULL, "there is no GPU %d: this machine has %d", index,
+                                  count);
     if (rc == 0)
         rc = ferry_cuda_enter(index);
     if (rc < 0)
@@ -53,8 +54,8 @@ int ferry_gpu_copy(void *to, const void *from, size_t size)
     if (downloads < 0)
         return downloads;
     if (uploads == downloads || !to || !from)
-        return ferry_reject(-EINVAL, NULL,
-                            "a copy needs GPU memory on one side, host on the other");
+        return ferry_argument_error(-EINVAL, NULL,
+                                    "a copy needs GPU memory on one side, host on the other");
     int rc = ferry_cuda_enter(allocation.gpu);
     if (rc < 0)
         return rc;

@@ -57,12 +57,12 @@ static int open_driver(void)
     if (rc < 0)
         return rc;
     if (would_spin())
-        return ferry_refuse(-ENODEV, NULL, "cuFile cannot start without /proc/modules");
+        return ferry_system_error(-ENODEV, NULL, "cuFile cannot start without /proc/modules");
     /* Never closed: others in the process share it, and it may be gone by the time we exit. */
     CUfileError_t result = cufile.cuFileDriverOpen();
     if (result.err != CU_FILE_SUCCESS && result.err != CU_FILE_DRIVER_ALREADY_OPEN)
-        return ferry_refuse(-ENODEV, NULL, "cuFileDriverOpen failed with cuFile error %d",
-                            (int)result.err);
+        return ferry_system_error(-ENODEV, NULL, "cuFileDriverOpen failed with cuFile error %d",
+                                  (int)result.err);
     /* The struct has grown before, and a later cuFile would write all of its own. */
     union {
         CUfileDrvProps_t known;
@@ -70,8 +70,9 @@ static int open_driver(void)
     } properties = {.room = {0}};
     result = cufile.cuFileDriverGetProperties(&properties.known);
     if (result.err != CU_FILE_SUCCESS)
-        return ferry_refuse(-ENODEV, NULL, "cuFileDriverGetProperties failed with cuFile error %d",
-                            (int)result.err);
+        return ferry_system_error(-ENODEV, NULL,
+                                  "cuFileDriverGetProperties failed with cuFile error %d",
+                                  (int)result.err);
 
     supported_storage = properties.known.nvfs.dstatusflags;
     may_fall_back = properties.known.nvfs.dcontrolflags >> CU_FILE_ALLOW_COMPAT_MODE & 1;
@@ -82,7 +83,8 @@ static int open_driver(void)
         cause = "no storage driver here supports GPUDirect";
     else if (!supported_storage)
         cause = "the nvidia-fs driver is not loaded, and P2PDMA is not in use";
-    return cause ? ferry_refuse(-ENODEV, NULL, "cuFile is in compatibility mode: %s", cause) : 0;
+    return cause ? ferry_system_error(-ENODEV, NULL, "cuFile is in compatibility mode: %s", cause)
+                 : 0;
 }
 
 static void load(void)
@@ -133,8 +135,8 @@ static int register_descriptor(ferry_gds_file *file, const char *path, int gpu)
     const CUfileError_t result = cufile.cuFileHandleRegister(&file->handle, &description);
     ferry_cuda_leave();
     if (result.err != CU_FILE_SUCCESS)
-        return ferry_refuse(-ENODEV, path, "cuFileHandleRegister failed with cuFile error %d",
-                            (int)result.err);
+        return ferry_system_error(-ENODEV, path, "cuFileHandleRegister failed with cuFile error %d",
+                                  (int)result.err);
     file->is_registered = true;
     return 0;
 }
@@ -142,14 +144,15 @@ static int register_descriptor(ferry_gds_file *file, const char *path, int gpu)
 static int register_file(ferry_gds_file *file, int fd, const char *path, int gpu)
 {
     if (!storage_is_supported(fd))
-        return ferry_refuse(-ENODEV, path, "cuFile would use compatibility mode on this storage");
+        return ferry_system_error(-ENODEV, path,
+                                  "cuFile would use compatibility mode on this storage");
     /* cuFile refuses a descriptor that was opened with O_TMPFILE or O_NOFOLLOW. */
     const int flags = fcntl(fd, F_GETFL);
     file->fd = flags < 0
                    ? -1
                    : open(ferry_name_of_fd(fd).text, (flags & O_ACCMODE) | O_DIRECT | O_CLOEXEC);
     if (file->fd < 0)
-        return ferry_fail(-errno, path, "cannot open the file again for cuFile");
+        return ferry_errno_error(-errno, path, "cannot open the file again for cuFile");
     const int rc = register_descriptor(file, path, gpu);
     if (rc < 0)
         close(file->fd);
@@ -196,8 +199,8 @@ int ferry_gds_run(const ferry_gds_file *file, int gpu, const char *base, ferry_i
     ferry_cuda_leave();
     if (moved >= -1)
         return 0;
-    return ferry_refuse(-EIO, NULL, "%s failed with cuFile error %zd",
-                        io->is_write ? "cuFileWrite" : "cuFileRead", -moved);
+    return ferry_system_error(-EIO, NULL, "%s failed with cuFile error %zd",
+                              io->is_write ? "cuFileWrite" : "cuFileRead", -moved);
 }
 
 bool ferry_gds_pin(int gpu, const void *base, size_t size)
@@ -218,6 +221,6 @@ int ferry_gds_unpin(int gpu, const void *base)
     ferry_cuda_leave();
     if (result.err == CU_FILE_SUCCESS)
         return 0;
-    return ferry_refuse(-EIO, NULL, "cuFileBufDeregister failed with cuFile error %d",
-                        (int)result.err);
+    return ferry_system_error(-EIO, NULL, "cuFileBufDeregister failed with cuFile error %d",
+                              (int)result.err);
 }

@@ -40,12 +40,12 @@ void ferry_unmap_huge(void *data, size_t size)
 int ferry_buffer_alloc(size_t size, void **data)
 {
     if (!data)
-        return ferry_reject(-EINVAL, NULL, "data is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "data is NULL");
     if (size >= SMALLEST_MAPPING)
         *data = ferry_map_huge(size);
     else if (posix_memalign(data, (size_t)getpagesize(), size ? size : 1) != 0)
         *data = NULL;
-    return *data ? 0 : ferry_fail(-ENOMEM, NULL, "cannot allocate %zu bytes", size);
+    return *data ? 0 : ferry_errno_error(-ENOMEM, NULL, "cannot allocate %zu bytes", size);
 }
 
 void ferry_buffer_free(void *data, size_t size)

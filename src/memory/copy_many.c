@@ -39,13 +39,13 @@ static void *copy_steps(void *argument)
 int ferry_copy_many(const ferry_copy_range *ranges, size_t count)
 {
     if (count && !ranges)
-        return ferry_reject(-EINVAL, NULL, "ranges is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "ranges is NULL");
     shared_copy copy = {.ranges = ranges};
     for (size_t i = 0; i < count; i++) {
         if (ranges[i].size && !(ranges[i].into && ranges[i].source))
-            return ferry_reject(-EINVAL, NULL, "range %zu has a NULL address", i);
+            return ferry_argument_error(-EINVAL, NULL, "range %zu has a NULL address", i);
         if (ranges[i].size > FERRY_MAX_OFFSET - copy.total)
-            return ferry_reject(-EINVAL, NULL, "the ranges add up to more than 2^62 bytes");
+            return ferry_argument_error(-EINVAL, NULL, "the ranges add up to more than 2^62 bytes");
         copy.total += ranges[i].size;
     }
 

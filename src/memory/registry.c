@@ -43,11 +43,11 @@ static int add(range *entry)
 {
     const range *other = touching(entry->base, entry->size);
     if (other)
-        return ferry_reject(-EEXIST, NULL, "the range overlaps the one registered at %p%s",
-                            (const void *)other->base,
-                            other->allocation.id == entry->allocation.id
-                                ? ""
-                                : ", whose memory was freed before it was released");
+        return ferry_argument_error(-EEXIST, NULL, "the range overlaps the one registered at %p%s",
+                                    (const void *)other->base,
+                                    other->allocation.id == entry->allocation.id
+                                        ? ""
+                                        : ", whose memory was freed before it was released");
     if (!tsearch(entry, &ranges, by_overlap))
         return ferry_no_memory();
     entry->is_pinned = !entry->allocation.is_managed &&
@@ -58,7 +58,7 @@ static int add(range *entry)
 int ferry_gpu_register(const void *data, size_t size)
 {
     if (!size)
-        return ferry_reject(-EINVAL, NULL, "an empty range can't be registered");
+        return ferry_argument_error(-EINVAL, NULL, "an empty range can't be registered");
     range *entry = malloc(sizeof *entry);
     if (!entry)
         return ferry_no_memory();
@@ -86,7 +86,7 @@ int ferry_gpu_release(const void *data)
         tdelete(found, &ranges, by_overlap);
         free(found);
     } else {
-        rc = ferry_reject(-ENOENT, NULL, "no registration starts at %p", data);
+        rc = ferry_argument_error(-ENOENT, NULL, "no registration starts at %p", data);
     }
     pthread_rwlock_unlock(&lock);
     return rc;
@@ -98,13 +98,13 @@ int ferry_registry_check(const char *data, uint64_t size, uint64_t allocation_id
     pthread_rwlock_rdlock(&lock);
     const range *found = touching(data, size);
     if (found && found->allocation.id != allocation_id)
-        rc = ferry_refuse(-ESTALE, NULL,
-                          "the GPU memory registered at %p was freed before it was released",
-                          (const void *)found->base);
+        rc = ferry_system_error(-ESTALE, NULL,
+                                "the GPU memory registered at %p was freed before it was released",
+                                (const void *)found->base);
     else if (found && !holds(found, data, size))
-        rc =
-            ferry_refuse(-ERANGE, NULL, "the GPU memory lies partly outside its registration at %p",
-                         (const void *)found->base);
+        rc = ferry_system_error(-ERANGE, NULL,
+                                "the GPU memory lies partly outside its registration at %p",
+                                (const void *)found->base);
     pthread_rwlock_unlock(&lock);
     return rc;
 }

@@ -16,7 +16,7 @@ int ferry_staging_init(ferry_staging *staging, size_t size)
     /* Shared with a child, a page could move away from under the device. */
     if (!staging->taken || !staging->memory || madvise(staging->memory, size, MADV_DONTFORK) < 0) {
         ferry_staging_destroy(staging);
-        return ferry_fail(-ENOMEM, NULL, "cannot allocate %zu bytes of staging", size);
+        return ferry_errno_error(-ENOMEM, NULL, "cannot allocate %zu bytes of staging", size);
     }
     return 0;
 }

@@ -20,12 +20,13 @@ static int check(const ferry_layout *layout, size_t size)
 {
     if (layout->item_size == 0 || layout->dimensions > FERRY_MAX_DIMENSIONS ||
         (layout->dimensions && (!layout->shape || !layout->strides)))
-        return ferry_reject(-EINVAL, NULL,
-                            "a layout needs an item size, and a shape and strides of at most %d "
-                            "dimensions",
-                            FERRY_MAX_DIMENSIONS);
+        return ferry_argument_error(
+            -EINVAL, NULL,
+            "a layout needs an item size, and a shape and strides of at most %d "
+            "dimensions",
+            FERRY_MAX_DIMENSIONS);
     if (layout->item_size < 64 && layout->sign_bytes >> layout->item_size)
-        return ferry_reject(-EINVAL, NULL, "a layout's sign_bytes lie outside its items");
+        return ferry_argument_error(-EINVAL, NULL, "a layout's sign_bytes lie outside its items");
 
     uint64_t bytes = layout->item_size, reach = 0;
     bool absurd = false, empty = false;
@@ -38,8 +39,8 @@ static int check(const ferry_layout *layout, size_t size)
                       __builtin_add_overflow(reach, step, &reach) || reach > FERRY_MAX_OFFSET;
     }
     if (empty ? size != 0 : absurd || bytes != size)
-        return ferry_reject(-EINVAL, NULL, "a layout does not describe its segment's %zu bytes",
-                            size);
+        return ferry_argument_error(-EINVAL, NULL,
+                                    "a layout does not describe its segment's %zu bytes", size);
     return 0;
 }
 
@@ -82,8 +83,8 @@ int ferry_strided_create(const ferry_layout *layout, size_t size, bool is_destin
     if (count == 0 && !layout->sign_bytes)
         return 0;
     if (is_destination && !items_are_apart(axes, count, run))
-        return ferry_reject(-EINVAL, NULL,
-                            "the destination's items overlap in memory, as a broadcast's do");
+        return ferry_argument_error(
+            -EINVAL, NULL, "the destination's items overlap in memory, as a broadcast's do");
     if (count == 0)
         axes[count++] = (axis){1, 0};
 

@@ -15,13 +15,14 @@ int ferry_adamw_create(ferry_store *store, const ferry_adamw_options *given, fer
     if (out)
         *out = NULL;
     if (!store || !out)
-        return ferry_reject(-EINVAL, NULL, "the store and the place for the result can't be NULL");
+        return ferry_argument_error(-EINVAL, NULL,
+                                    "the store and the place for the result can't be NULL");
     ferry_adamw_options options;
     int rc = ferry_sized_import(&options, sizeof options, given, "ferry_adamw_options");
     if (rc < 0)
         return rc;
     if (options.reserved)
-        return ferry_reject(-EINVAL, NULL, "ferry_adamw_options.reserved must be zero");
+        return ferry_argument_error(-EINVAL, NULL, "ferry_adamw_options.reserved must be zero");
 
     ferry_adamw *adamw = calloc(1, sizeof *adamw);
     if (!adamw)
@@ -41,15 +42,15 @@ const char *ferry_adamw_kernel(void)
 
 size_t ferry_adamw_chunk_elements(const ferry_adamw *adamw)
 {
-    return adamw ? adamw->pipeline.atlas.chunk_elements : 0;
+    return adamw ? adamw->pipeline.chunk_map.chunk_elements : 0;
 }
 
 int ferry_adamw_enter(ferry_adamw *adamw)
 {
     if (!adamw)
-        return ferry_reject(-EINVAL, NULL, "the optimizer is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "the optimizer is NULL");
     if (atomic_exchange(&adamw->is_busy, true))
-        return ferry_refuse(-EBUSY, NULL, "the optimizer is in the middle of another call");
+        return ferry_system_error(-EBUSY, NULL, "the optimizer is in the middle of another call");
     return 0;
 }
 
@@ -62,9 +63,9 @@ int ferry_adamw_leave(ferry_adamw *adamw, int rc)
 int ferry_adamw_parts_for(ferry_float_type type, unsigned flags)
 {
     if ((unsigned)type > FERRY_FLOAT16)
-        return ferry_reject(-EINVAL, NULL, "%d is not a ferry_float_type", (int)type);
+        return ferry_argument_error(-EINVAL, NULL, "%d is not a ferry_float_type", (int)type);
     if (flags & ~(unsigned)(FERRY_ADAMW_AMSGRAD | FERRY_ADAMW_MAXIMIZE | FERRY_ADAMW_FORGET))
-        return ferry_reject(-EINVAL, NULL, "unknown flags in %#x", flags);
+        return ferry_argument_error(-EINVAL, NULL, "unknown flags in %#x", flags);
     return 1 << FERRY_ADAMW_EXP_AVG | 1 << FERRY_ADAMW_EXP_AVG_SQ |
            (flags & FERRY_ADAMW_AMSGRAD ? 1 << FERRY_ADAMW_MAX_EXP_AVG_SQ : 0) |
            (type == FERRY_FLOAT32 ? 0 : 1 << FERRY_ADAMW_MASTER_WEIGHT);
@@ -72,18 +73,18 @@ int ferry_adamw_parts_for(ferry_float_type type, unsigned flags)
 
 int ferry_adamw_check_parameter(const ferry_adamw *adamw, size_t parameter)
 {
-    const size_t count = adamw->pipeline.atlas.place_count;
+    const size_t count = adamw->pipeline.chunk_map.parameter_count;
     if (parameter >= count)
-        return ferry_reject(-EINVAL, NULL, "there is no parameter %zu: %zu have been added",
-                            parameter, count);
+        return ferry_argument_error(-EINVAL, NULL, "there is no parameter %zu: %zu have been added",
+                                    parameter, count);
     return 0;
 }
 
 int ferry_adamw_run(ferry_adamw *adamw, const ferry_pass *pass)
 {
     if (adamw->is_damaged)
-        return ferry_refuse(-ENOTRECOVERABLE, NULL,
-                            "an earlier failure left the optimizer's state half updated");
+        return ferry_system_error(-ENOTRECOVERABLE, NULL,
+                                  "an earlier failure left the optimizer's state half updated");
     int rc = ferry_pipeline_acquire_buffers(&adamw->pipeline);
     if (rc < 0)
         return rc;
@@ -95,9 +96,9 @@ int ferry_adamw_run(ferry_adamw *adamw, const ferry_pass *pass)
 static int add(ferry_adamw *adamw, const uint64_t *elements, size_t count, int parts)
 {
     if (count && !elements)
-        return ferry_reject(-EINVAL, NULL, "the array of sizes is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "the array of sizes is NULL");
     uint64_t total;
-    int rc = ferry_atlas_measure(elements, count, &total);
+    int rc = ferry_chunk_map_measure(elements, count, &total);
     if (rc < 0)
         return rc;
     const int64_t bytes = (int64_t)(total * sizeof(float)) * __builtin_popcount(parts);
@@ -105,7 +106,7 @@ static int add(ferry_adamw *adamw, const uint64_t *elements, size_t count, int p
     if (rc < 0)
         return rc;
     adamw->reserved_bytes += bytes;
-    return ferry_atlas_add(&adamw->pipeline.atlas, elements, count);
+    return ferry_chunk_map_add(&adamw->pipeline.chunk_map, elements, count);
 }
 
 int ferry_adamw_add(ferry_adamw *adamw, const uint64_t *elements, size_t count,
@@ -121,9 +122,9 @@ int ferry_adamw_reset(ferry_adamw *adamw)
     int rc = ferry_adamw_enter(adamw);
     if (rc < 0)
         return rc;
-    ferry_atlas *atlas = &adamw->pipeline.atlas;
-    for (size_t i = 0; i < atlas->chunk_count; i++)
-        atlas->chunks[i].stored = 0;
+    ferry_chunk_map *map = &adamw->pipeline.chunk_map;
+    for (size_t i = 0; i < map->chunk_count; i++)
+        map->chunks[i].stored = 0;
     adamw->is_damaged = false;
     return ferry_adamw_leave(adamw, 0);
 }

@@ -10,45 +10,46 @@
 #define BLOCK_ELEMENTS (FERRY_UNIT / sizeof(float))
 #define MOST_ELEMENTS ((uint64_t)1 << 48)
 
-int ferry_atlas_measure(const uint64_t *elements, size_t count, uint64_t *total)
+int ferry_chunk_map_measure(const uint64_t *elements, size_t count, uint64_t *total)
 {
     uint64_t sum = 0;
     for (size_t i = 0; i < count; i++) {
         if (elements[i] > MOST_ELEMENTS - sum)
-            return ferry_reject(-EINVAL, NULL, "the parameters have more than 2^48 elements");
+            return ferry_argument_error(-EINVAL, NULL,
+                                        "the parameters have more than 2^48 elements");
         sum += ferry_align_up(elements[i], LINE_ELEMENTS);
     }
     *total = ferry_align_up(sum, BLOCK_ELEMENTS);
     return 0;
 }
 
-int ferry_atlas_add(ferry_atlas *atlas, const uint64_t *elements, size_t count)
+int ferry_chunk_map_add(ferry_chunk_map *map, const uint64_t *elements, size_t count)
 {
     uint64_t total;
-    int rc = ferry_atlas_measure(elements, count, &total);
+    int rc = ferry_chunk_map_measure(elements, count, &total);
     if (rc < 0)
         return rc;
-    const size_t new_chunks = (total + atlas->chunk_elements - 1) / atlas->chunk_elements;
+    const size_t new_chunks = (total + map->chunk_elements - 1) / map->chunk_elements;
     /* One spare, because a size of 0 would free the array. */
-    ferry_place *places =
-        reallocarray(atlas->places, atlas->place_count + count + 1, sizeof *places);
-    if (!places)
+    ferry_parameter_range *parameters =
+        reallocarray(map->parameters, map->parameter_count + count + 1, sizeof *parameters);
+    if (!parameters)
         return ferry_no_memory();
-    atlas->places = places;
+    map->parameters = parameters;
     ferry_chunk *chunks =
-        reallocarray(atlas->chunks, atlas->chunk_count + new_chunks + 1, sizeof *chunks);
+        reallocarray(map->chunks, map->chunk_count + new_chunks + 1, sizeof *chunks);
     if (!chunks)
         return ferry_no_memory();
-    atlas->chunks = chunks;
+    map->chunks = chunks;
 
-    uint64_t start = atlas->chunk_count * atlas->chunk_elements;
+    uint64_t start = map->chunk_count * map->chunk_elements;
     for (size_t i = 0; i < count; i++) {
-        places[atlas->place_count++] = (ferry_place){start, elements[i]};
+        parameters[map->parameter_count++] = (ferry_parameter_range){start, elements[i]};
         start += ferry_align_up(elements[i], LINE_ELEMENTS);
     }
-    for (uint64_t done = 0; done < total; done += atlas->chunk_elements)
-        chunks[atlas->chunk_count++] =
-            (ferry_chunk){.elements = ferry_min(atlas->chunk_elements, total - done)};
+    for (uint64_t done = 0; done < total; done += map->chunk_elements)
+        chunks[map->chunk_count++] =
+            (ferry_chunk){.elements = ferry_min(map->chunk_elements, total - done)};
     return 0;
 }
 
@@ -66,15 +67,15 @@ static int append(ferry_pieces *pieces, ferry_piece piece)
     return 0;
 }
 
-int ferry_atlas_cut(const ferry_atlas *atlas, size_t parameter, uint64_t first, uint64_t count,
-                    size_t owner, ferry_parts parts, ferry_pieces *pieces)
+int ferry_chunk_map_cut(const ferry_chunk_map *map, size_t parameter, uint64_t first,
+                        uint64_t count, size_t owner, ferry_parts parts, ferry_pieces *pieces)
 {
     for (const uint64_t end = first + count; first < end;) {
-        const uint64_t position = atlas->places[parameter].start + first;
-        const uint32_t offset = position % atlas->chunk_elements;
-        const uint32_t length = ferry_min(end - first, atlas->chunk_elements - offset);
-        int rc = append(pieces, (ferry_piece){position / atlas->chunk_elements, owner, first,
-                                              offset, length, parts});
+        const uint64_t position = map->parameters[parameter].start + first;
+        const uint32_t offset = position % map->chunk_elements;
+        const uint32_t length = ferry_min(end - first, map->chunk_elements - offset);
+        int rc = append(pieces, (ferry_piece){position / map->chunk_elements, owner, first, offset,
+                                              length, parts});
         if (rc < 0)
             return rc;
         first += length;
@@ -96,8 +97,8 @@ void ferry_pieces_sort(ferry_pieces *pieces)
         qsort(pieces->items, pieces->count, sizeof *pieces->items, compare_pieces);
 }
 
-void ferry_atlas_destroy(ferry_atlas *atlas)
+void ferry_chunk_map_destroy(ferry_chunk_map *map)
 {
-    free(atlas->places);
-    free(atlas->chunks);
+    free(map->parameters);
+    free(map->chunks);
 }

@@ -10,22 +10,22 @@
 /* A set of ferry_adamw_part, a bit each. */
 typedef uint8_t ferry_parts;
 
-typedef struct ferry_place {
+typedef struct ferry_parameter_range {
     uint64_t start, elements;
-} ferry_place;
+} ferry_parameter_range;
 
 typedef struct ferry_chunk {
     uint32_t elements;  /* In use, rounded up to whole disk blocks. */
     ferry_parts stored; /* The other parts are zeros. */
 } ferry_chunk;
 
-typedef struct ferry_atlas {
+typedef struct ferry_chunk_map {
     size_t chunk_elements;
-    ferry_place *places;
-    size_t place_count;
+    ferry_parameter_range *parameters;
+    size_t parameter_count;
     ferry_chunk *chunks;
     size_t chunk_count;
-} ferry_atlas;
+} ferry_chunk_map;
 
 /* The elements that one update or range has in one chunk. */
 typedef struct ferry_piece {
@@ -42,18 +42,18 @@ typedef struct ferry_pieces {
 } ferry_pieces;
 
 /* How many elements these parameters would take up together, padding included. */
-int ferry_atlas_measure(const uint64_t *elements, size_t count, uint64_t *total);
+int ferry_chunk_map_measure(const uint64_t *elements, size_t count, uint64_t *total);
 
 /* Append parameters, beginning a new chunk. All or none. */
-int ferry_atlas_add(ferry_atlas *atlas, const uint64_t *elements, size_t count);
+int ferry_chunk_map_add(ferry_chunk_map *map, const uint64_t *elements, size_t count);
 
 /* Append the pieces that make up a range of a parameter, which must be in bounds. */
-int ferry_atlas_cut(const ferry_atlas *atlas, size_t parameter, uint64_t first, uint64_t count,
-                    size_t owner, ferry_parts parts, ferry_pieces *pieces);
+int ferry_chunk_map_cut(const ferry_chunk_map *map, size_t parameter, uint64_t first,
+                        uint64_t count, size_t owner, ferry_parts parts, ferry_pieces *pieces);
 
 /* By chunk, and then by offset. */
 void ferry_pieces_sort(ferry_pieces *pieces);
 
-void ferry_atlas_destroy(ferry_atlas *atlas);
+void ferry_chunk_map_destroy(ferry_chunk_map *map);
 
 #endif

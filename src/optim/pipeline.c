@@ -47,7 +47,7 @@ int ferry_pipeline_acquire_buffers(ferry_pipeline *pipeline)
 {
     if (pipeline->memory)
         return 0;
-    size_t size = pipeline->buffer_count * pipeline->atlas.chunk_elements * sizeof(float);
+    size_t size = pipeline->buffer_count * pipeline->chunk_map.chunk_elements * sizeof(float);
     size_t *idle = atomic_exchange(&idle_buffers, NULL);
     void *memory = idle;
     int rc = 0;
@@ -78,7 +78,7 @@ void ferry_pipeline_init(ferry_pipeline *pipeline, ferry_store *store, uint64_t 
     const size_t count =
         ferry_min(ferry_max(memory_limit / size, FEWEST_BUFFERS), FERRY_MOST_BUFFERS);
     *pipeline = (ferry_pipeline){.store = store,
-                                 .atlas.chunk_elements = size / sizeof(float),
+                                 .chunk_map.chunk_elements = size / sizeof(float),
                                  .serial = next_serial++,
                                  .buffer_count = count};
 }
@@ -93,7 +93,7 @@ static int poll_if_due(progress *run)
         return 0;
     run->next_poll_ns = now_ns + POLL_INTERVAL_NS;
     int rc = hooks->poll(hooks->context);
-    return rc < 0 ? ferry_fail(rc, NULL, "stopped by the poll hook") : 0;
+    return rc < 0 ? ferry_errno_error(rc, NULL, "stopped by the poll hook") : 0;
 }
 
 static void drop_request(ferry_pipeline *pipeline, size_t buffer)
@@ -131,7 +131,7 @@ static int start_transfers(progress *run, size_t slot, bool writing)
 {
     ferry_pipeline *pipeline = run->pipeline;
     const ferry_visit *visit = &run->visits[slot];
-    ferry_chunk *chunk = &pipeline->atlas.chunks[visit->pieces->chunk];
+    ferry_chunk *chunk = &pipeline->chunk_map.chunks[visit->pieces->chunk];
     ferry_request **request = &pipeline->requests[slot * run->slot_size];
     for (unsigned part = 0; part < FERRY_ADAMW_PARTS; part++) {
         if (!visit->state[part])
@@ -173,7 +173,7 @@ static int begin_visit(progress *run, size_t slot)
     for (unsigned part = 0; part < FERRY_ADAMW_PARTS; part++)
         if (parts >> part & 1)
             visit->state[part] =
-                run->pipeline->memory + buffer++ * run->pipeline->atlas.chunk_elements;
+                run->pipeline->memory + buffer++ * run->pipeline->chunk_map.chunk_elements;
     return start_transfers(run, slot, false);
 }
 
@@ -241,7 +241,7 @@ int ferry_pipeline_run(ferry_pipeline *pipeline, const ferry_pass *pass)
 
 static void delete_values(ferry_pipeline *pipeline)
 {
-    for (size_t chunk = 0; chunk < pipeline->atlas.chunk_count; chunk++) {
+    for (size_t chunk = 0; chunk < pipeline->chunk_map.chunk_count; chunk++) {
         for (unsigned part = 0; part < FERRY_ADAMW_PARTS; part++) {
             const chunk_key key = key_of(pipeline, chunk, part);
             (void)ferry_store_delete(pipeline->store, &key, sizeof key);
@@ -259,5 +259,5 @@ void ferry_pipeline_destroy(ferry_pipeline *pipeline)
     ferry_buffer_free(pipeline->memory, pipeline->memory_size);
     free_idle(atomic_exchange(&idle_buffers, NULL));
     delete_values(pipeline);
-    ferry_atlas_destroy(&pipeline->atlas);
+    ferry_chunk_map_destroy(&pipeline->chunk_map);
 }

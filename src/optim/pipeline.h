@@ -9,7 +9,7 @@
 typedef struct ferry_pipeline {
     ferry_store *store;
     uint64_t serial; /* Keeps its keys apart from those of others in the store. */
-    ferry_atlas atlas;
+    ferry_chunk_map chunk_map;
     /* Each buffer holds one part of one chunk, and has at most one request. */
     float *memory; /* NULL between passes, unless the last one failed. */
     size_t memory_size;

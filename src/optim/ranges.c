@@ -34,24 +34,24 @@ static int plan_range(const ferry_adamw *adamw, const ferry_adamw_range *range, 
         return rc;
     if ((unsigned)range->part >= FERRY_ADAMW_PARTS || range->reserved ||
         (range->count && !range->data))
-        return ferry_reject(-EINVAL, NULL,
-                            "range %zu has an unknown part, no memory, or reserved set", index);
-    const ferry_atlas *atlas = &adamw->pipeline.atlas;
-    const uint64_t elements = atlas->places[range->parameter].elements;
+        return ferry_argument_error(
+            -EINVAL, NULL, "range %zu has an unknown part, no memory, or reserved set", index);
+    const ferry_chunk_map *map = &adamw->pipeline.chunk_map;
+    const uint64_t elements = map->parameters[range->parameter].elements;
     if (range->first > elements || range->count > elements - range->first)
-        return ferry_reject(-EINVAL, NULL,
-                            "parameter %zu has %" PRIu64 " elements, too few for %" PRIu64
-                            " from %" PRIu64 " on",
-                            range->parameter, elements, range->count, range->first);
-    return ferry_atlas_cut(atlas, range->parameter, range->first, range->count, index,
-                           1U << range->part, pieces);
+        return ferry_argument_error(-EINVAL, NULL,
+                                    "parameter %zu has %" PRIu64 " elements, too few for %" PRIu64
+                                    " from %" PRIu64 " on",
+                                    range->parameter, elements, range->count, range->first);
+    return ferry_chunk_map_cut(map, range->parameter, range->first, range->count, index,
+                               1U << range->part, pieces);
 }
 
 static int copy_ranges(ferry_adamw *adamw, copying copy, size_t count,
                        const ferry_adamw_hooks *given)
 {
     if (count && !copy.ranges)
-        return ferry_reject(-EINVAL, NULL, "the array of ranges is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "the array of ranges is NULL");
     ferry_adamw_hooks hooks;
     int rc = ferry_sized_import(&hooks, sizeof hooks, given, "ferry_adamw_hooks");
     if (rc < 0 || (rc = ferry_adamw_enter(adamw)) < 0)

@@ -15,7 +15,7 @@ typedef struct step {
     const ferry_kernel *kernel;
     ferry_adamw_update *updates;
     ferry_adamw_hooks hooks;
-    ferry_team team;
+    ferry_parallel parallel;
 } step;
 
 /* Neighbouring pieces that are updated together. */
@@ -70,7 +70,8 @@ static void update_batch(step *self, batch *work)
 {
     const ferry_piece *last = &work->pieces[work->count - 1];
     const size_t span = last->offset + last->count - work->pieces->offset;
-    ferry_team_run(&self->team, update_slice, work, (span + SLICE_ELEMENTS - 1) / SLICE_ELEMENTS);
+    ferry_parallel_for(&self->parallel, update_slice, work,
+                       (span + SLICE_ELEMENTS - 1) / SLICE_ELEMENTS);
 }
 
 static int update_through_hooks(step *self, batch *work)
@@ -80,12 +81,12 @@ static int update_through_hooks(step *self, batch *work)
     int rc = hooks->fetch(hooks->context, piece->owner, piece->first, piece->count, &work->values,
                           &work->gradient);
     if (rc < 0)
-        return ferry_fail(rc, NULL, "stopped by the fetch hook");
+        return ferry_errno_error(rc, NULL, "stopped by the fetch hook");
     if (!work->values || !work->gradient)
-        return ferry_refuse(-EFAULT, NULL, "the fetch hook gave no memory");
+        return ferry_system_error(-EFAULT, NULL, "the fetch hook gave no memory");
     update_batch(self, work);
     rc = hooks->commit(hooks->context, piece->owner, piece->first, piece->count);
-    return rc < 0 ? ferry_fail(rc, NULL, "stopped by the commit hook") : 0;
+    return rc < 0 ? ferry_errno_error(rc, NULL, "stopped by the commit hook") : 0;
 }
 
 static int update_chunk(void *context, const ferry_visit *visit)
@@ -124,13 +125,14 @@ static int check_settings(const ferry_adamw_update *update)
     for (size_t i = 0; i < sizeof settings / sizeof *settings; i++) {
         const double value = settings[i].value;
         if (settings[i].is_beta ? !(value >= 0 && value < 1) : !__builtin_isfinite(value))
-            return ferry_reject(-EINVAL, NULL, "%s must be %s, not %g", settings[i].name,
-                                settings[i].is_beta ? "at least 0 and below 1" : "finite", value);
+            return ferry_argument_error(-EINVAL, NULL, "%s must be %s, not %g", settings[i].name,
+                                        settings[i].is_beta ? "at least 0 and below 1" : "finite",
+                                        value);
     }
     if (update->step == 0)
-        return ferry_reject(-EINVAL, NULL, "steps count from 1");
+        return ferry_argument_error(-EINVAL, NULL, "steps count from 1");
     if (update->reserved)
-        return ferry_reject(-EINVAL, NULL, "ferry_adamw_update.reserved must be zero");
+        return ferry_argument_error(-EINVAL, NULL, "ferry_adamw_update.reserved must be zero");
     return 0;
 }
 
@@ -144,16 +146,16 @@ static int plan_update(const ferry_adamw *adamw, const step *self, size_t index,
         (rc = ferry_adamw_parts_for(update->gradient_type, 0)) < 0 ||
         (rc = parts = ferry_adamw_parts_for(update->value_type, update->flags)) < 0)
         return rc;
-    const ferry_atlas *atlas = &adamw->pipeline.atlas;
-    const uint64_t elements = atlas->places[update->parameter].elements;
+    const ferry_chunk_map *map = &adamw->pipeline.chunk_map;
+    const uint64_t elements = map->parameters[update->parameter].elements;
     const bool is_reachable = update->values
                                   ? update->gradient != NULL
                                   : !update->gradient && self->hooks.fetch && self->hooks.commit;
     if (elements && !is_reachable)
-        return ferry_reject(-EINVAL, NULL,
-                            "parameter %zu needs both values and a gradient, or neither and hooks",
-                            update->parameter);
-    return ferry_atlas_cut(atlas, update->parameter, 0, elements, index, parts, pieces);
+        return ferry_argument_error(
+            -EINVAL, NULL, "parameter %zu needs both values and a gradient, or neither and hooks",
+            update->parameter);
+    return ferry_chunk_map_cut(map, update->parameter, 0, elements, index, parts, pieces);
 }
 
 static int plan(const ferry_adamw *adamw, step *self, const ferry_adamw_update *given, size_t count,
@@ -171,7 +173,7 @@ static int plan(const ferry_adamw *adamw, step *self, const ferry_adamw_update *
         const size_t parameter = self->updates[pieces->items[i].owner].parameter;
         if (pieces->items[i].chunk == pieces->items[i - 1].chunk &&
             pieces->items[i].offset == pieces->items[i - 1].offset)
-            return ferry_reject(-EINVAL, NULL, "parameter %zu is listed twice", parameter);
+            return ferry_argument_error(-EINVAL, NULL, "parameter %zu is listed twice", parameter);
     }
     return 0;
 }
@@ -180,7 +182,7 @@ int ferry_adamw_step(ferry_adamw *adamw, const ferry_adamw_update *updates, size
                      const ferry_adamw_hooks *hooks)
 {
     if (count && !updates)
-        return ferry_reject(-EINVAL, NULL, "the array of updates is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "the array of updates is NULL");
     step self = {0};
     int rc = ferry_sized_import(&self.hooks, sizeof self.hooks, hooks, "ferry_adamw_hooks");
     if (rc < 0 || (rc = ferry_adamw_enter(adamw)) < 0)
@@ -191,9 +193,9 @@ int ferry_adamw_step(ferry_adamw *adamw, const ferry_adamw_update *updates, size
     self.updates = calloc(ferry_max(count, 1), sizeof *self.updates);
     rc = self.updates ? plan(adamw, &self, updates, count, &pieces) : ferry_no_memory();
     if (rc == 0) {
-        ferry_team_init(&self.team, adamw->threads);
+        ferry_parallel_init(&self.parallel, adamw->threads);
         rc = ferry_adamw_run(adamw, &(ferry_pass){&pieces, update_chunk, &self, true, &self.hooks});
-        ferry_team_destroy(&self.team);
+        ferry_parallel_destroy(&self.parallel);
     }
     free(self.updates);
     free(pieces.items);

@@ -21,9 +21,9 @@ int ferry_require_regular(const char *path, mode_t mode)
     if (S_ISREG(mode))
         return 0;
     if (S_ISDIR(mode))
-        return ferry_fail(-EISDIR, path, "cannot open");
+        return ferry_errno_error(-EISDIR, path, "cannot open");
     const char *kind = S_ISFIFO(mode) ? "FIFO" : S_ISSOCK(mode) ? "socket" : "device";
-    return ferry_refuse(-EINVAL, path, "this is a %s, not a regular file", kind);
+    return ferry_system_error(-EINVAL, path, "this is a %s, not a regular file", kind);
 }
 
 int ferry_open_regular(const char *path, int flags, struct stat *status)
@@ -33,10 +33,10 @@ int ferry_open_regular(const char *path, int flags, struct stat *status)
     if (fd == -EWOULDBLOCK) /* A regular file with a lease, which is worth waiting for. */
         fd = FERRY_SYSCALL(open(path, flags, 0666));
     if (fd < 0)
-        return ferry_fail(fd, path, "cannot open");
+        return ferry_errno_error(fd, path, "cannot open");
 
     int rc = fstat(fd, status) < 0 || fcntl(fd, F_SETFL, 0) < 0
-                 ? ferry_fail(-errno, path, "cannot open")
+                 ? ferry_errno_error(-errno, path, "cannot open")
                  : ferry_require_regular(path, status->st_mode);
     if (rc < 0) {
         close(fd);
@@ -50,7 +50,7 @@ int ferry_fd_size(int fd, const char *path, uint64_t *size)
     struct stat status;
     int rc = FERRY_SYSCALL(fstat(fd, &status));
     if (rc != 0)
-        return ferry_fail(rc, path, "cannot get the size");
+        return ferry_errno_error(rc, path, "cannot get the size");
     *size = (uint64_t)status.st_size;
     return 0;
 }
@@ -66,7 +66,8 @@ int ferry_fd_fresh_size(int fd, const char *path, uint64_t *size)
 int ferry_fd_resize(int fd, const char *path, uint64_t size)
 {
     int rc = FERRY_SYSCALL(ftruncate(fd, (off_t)size));
-    return rc < 0 ? ferry_fail_at(rc, path, size, "cannot set the size to %" PRIu64, size) : 0;
+    return rc < 0 ? ferry_errno_error_at(rc, path, size, "cannot set the size to %" PRIu64, size)
+                  : 0;
 }
 
 int ferry_fd_allocate(int fd, uint64_t offset, uint64_t size)
@@ -89,14 +90,14 @@ int ferry_fd_grow(int fd, const char *path, uint64_t old_size, uint64_t start, u
         return 0;
     /* Gives back whatever was allocated; the first error is the one to report. */
     (void)FERRY_SYSCALL(ftruncate(fd, (off_t)old_size));
-    return ferry_fail_at(rc, path, start, "cannot grow from %" PRIu64 " to %" PRIu64 " bytes",
-                         old_size, new_size);
+    return ferry_errno_error_at(
+        rc, path, start, "cannot grow from %" PRIu64 " to %" PRIu64 " bytes", old_size, new_size);
 }
 
 int ferry_fd_sync(int fd, const char *path)
 {
     int rc = FERRY_SYSCALL(fsync(fd));
-    return rc < 0 ? ferry_fail(rc, path, "cannot sync") : 0;
+    return rc < 0 ? ferry_errno_error(rc, path, "cannot sync") : 0;
 }
 
 static bool means_no_sync(int rc)
@@ -107,13 +108,13 @@ static bool means_no_sync(int rc)
 int ferry_fd_sync_if_offered(int fd, const char *path)
 {
     int rc = FERRY_SYSCALL(fsync(fd));
-    return rc < 0 && !means_no_sync(rc) ? ferry_fail(rc, path, "cannot sync") : 0;
+    return rc < 0 && !means_no_sync(rc) ? ferry_errno_error(rc, path, "cannot sync") : 0;
 }
 
 int ferry_fd_close(int fd, const char *path)
 {
     /* Never retried: the descriptor is gone whatever the result. */
-    return close(fd) < 0 ? ferry_fail(-errno, path, "cannot close") : 0;
+    return close(fd) < 0 ? ferry_errno_error(-errno, path, "cannot close") : 0;
 }
 
 int ferry_open_parent_at(int directory, const char *name)
@@ -136,7 +137,7 @@ int ferry_open_parent_at(int directory, const char *name)
 int ferry_open_parent(const char *name, const char *path)
 {
     int fd = ferry_open_parent_at(AT_FDCWD, name);
-    return fd < 0 ? ferry_fail(fd, path, "cannot open its directory") : fd;
+    return fd < 0 ? ferry_errno_error(fd, path, "cannot open its directory") : fd;
 }
 
 int ferry_sync_directory(int directory, int member, const char *path)
@@ -144,7 +145,8 @@ int ferry_sync_directory(int directory, int member, const char *path)
     int rc = FERRY_SYSCALL(fsync(directory));
     if (rc == -EBADF) /* Opened with O_PATH. */
         rc = FERRY_SYSCALL(syncfs(member));
-    return rc < 0 && !means_no_sync(rc) ? ferry_fail(rc, path, "cannot sync its directory") : 0;
+    return rc < 0 && !means_no_sync(rc) ? ferry_errno_error(rc, path, "cannot sync its directory")
+                                        : 0;
 }
 
 int ferry_sync_name(int fd, const char *path)
@@ -182,18 +184,19 @@ int ferry_fd_try_lock(int fd, const char *path, uint64_t offset)
     if (rc == -EAGAIN || rc == -EACCES)
         rc = FERRY_SYSCALL(fcntl(fd, F_OFD_GETLK, &lock));
     if (rc < 0)
-        return ferry_fail(rc, path, "cannot lock");
+        return ferry_errno_error(rc, path, "cannot lock");
     /* Ours are brief. Anyone else's may be held until this very write has finished. */
     if (lock.l_type == F_UNLCK || (lock.l_type == F_WRLCK && lock.l_len == 1))
         return 0;
-    return ferry_refuse(-EBUSY, path,
-                        "a program holds an fcntl or lockf lock on the file, which shuts out the "
-                        "locks that guard its size and its partly written blocks");
+    return ferry_system_error(
+        -EBUSY, path,
+        "a program holds an fcntl or lockf lock on the file, which shuts out the "
+        "locks that guard its size and its partly written blocks");
 }
 
 int ferry_fd_unlock(int fd, const char *path, uint64_t offset)
 {
     struct flock lock = on_byte(F_UNLCK, offset);
     int rc = FERRY_SYSCALL(fcntl(fd, F_OFD_SETLK, &lock));
-    return rc < 0 ? ferry_fail(rc, path, "cannot unlock") : 0;
+    return rc < 0 ? ferry_errno_error(rc, path, "cannot unlock") : 0;
 }

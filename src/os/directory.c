@@ -29,15 +29,16 @@ static int probe(int directory, unsigned flags, ferry_directory_info *info)
 int ferry_directory_get_info(const char *path, unsigned flags, ferry_directory_info *info)
 {
     if (!path || (flags & ~(unsigned)FERRY_DIRECTORY_TRY))
-        return ferry_reject(-EINVAL, path, path ? "the flags make no sense" : "path is NULL");
+        return ferry_argument_error(-EINVAL, path,
+                                    path ? "the flags make no sense" : "path is NULL");
     int directory = FERRY_SYSCALL(open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     if (directory == -EACCES)
         directory = FERRY_SYSCALL(open(path, O_PATH | O_DIRECTORY | O_CLOEXEC));
     if (directory < 0)
-        return ferry_fail(directory, path, "cannot open this directory");
+        return ferry_errno_error(directory, path, "cannot open this directory");
     ferry_directory_info found = {.struct_size = sizeof found};
     const int rc = probe(directory, flags, &found);
     close(directory);
-    return rc < 0 ? ferry_fail(rc, path, "cannot find out what this directory allows")
+    return rc < 0 ? ferry_errno_error(rc, path, "cannot find out what this directory allows")
                   : ferry_sized_export(info, &found, sizeof found, "ferry_directory_info");
 }

@@ -28,7 +28,7 @@ int ferry_in_place_open(ferry_target *target)
         /* Others may share the file that it leads to. */
         const int rc = FERRY_SYSCALL(unlinkat(target->directory, target->name, 0));
         if (rc < 0)
-            return ferry_fail(rc, target->path, "cannot replace this link");
+            return ferry_errno_error(rc, target->path, "cannot replace this link");
         target->exists = target->is_link = target->has_old = false;
     }
     const int creation = target->exists ? 0 : O_CREAT;
@@ -36,7 +36,7 @@ int ferry_in_place_open(ferry_target *target)
     if (ferry_is_refusal(fd) || (fd == -ENOENT && !target->is_descriptor))
         fd = open_emptied(target, O_WRONLY | O_CREAT);
     if (fd < 0)
-        return ferry_fail(fd, target->path, "cannot open for writing");
+        return ferry_errno_error(fd, target->path, "cannot open for writing");
     (void)fcntl(fd, F_SETFL, 0);
     ferry_mark_as_save(fd);
     return fd;
@@ -65,7 +65,8 @@ static int copy(int from, int to, char *buffer, const char *path)
         if (count > 0)
             count = FERRY_SYSCALL(pwrite(to, buffer, (size_t)count, (off_t)offset));
         if (count <= 0)
-            return ferry_fail_at(count, path, offset, "cannot copy its new contents into place");
+            return ferry_errno_error_at(count, path, offset,
+                                        "cannot copy its new contents into place");
         offset += (uint64_t)count;
     }
 }

@@ -11,7 +11,7 @@
 
 typedef void ferry_task(void *context, size_t index);
 
-typedef struct ferry_team {
+typedef struct ferry_parallel {
     pthread_mutex_t lock;
     pthread_cond_t has_tasks, is_done;
     ferry_task *task;
@@ -20,14 +20,14 @@ typedef struct ferry_team {
     bool is_stopping;
     size_t wanted_helpers, helper_count;
     pthread_t helpers[FERRY_MOST_HELPERS];
-} ferry_team;
+} ferry_parallel;
 
 /* threads counts the caller. Helpers start when there is work for them. */
-void ferry_team_init(ferry_team *team, unsigned threads);
+void ferry_parallel_init(ferry_parallel *parallel, unsigned threads);
 
 /* Run task for each index below count, and return when all are done. */
-void ferry_team_run(ferry_team *team, ferry_task *task, void *context, size_t count);
+void ferry_parallel_for(ferry_parallel *parallel, ferry_task *task, void *context, size_t count);
 
-void ferry_team_destroy(ferry_team *team);
+void ferry_parallel_destroy(ferry_parallel *parallel);
 
 #endif

@@ -46,6 +46,6 @@ int ferry_copy_permissions(int fd, const char *path, const struct stat *old)
         rc = FERRY_SYSCALL(fchmod(fd, old->st_mode & ACCESSPERMS));
     /* Some file systems have no permissions to keep. */
     if (rc < 0 && rc != -EPERM && rc != -EOPNOTSUPP && rc != -ENOSYS)
-        return ferry_fail(rc, path, "cannot keep its permissions");
+        return ferry_errno_error(rc, path, "cannot keep its permissions");
     return 0;
 }

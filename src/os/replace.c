@@ -115,10 +115,11 @@ static int begin_in_place(ferry_replacement *replacement)
         const char *given = secure_getenv("TMPDIR"), *place = given && *given ? given : "/var/tmp";
         const int fd = FERRY_SYSCALL(open(place, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
         if (fd < 0)
-            return ferry_fail(fd, target->path,
-                              "this process maps it, so its new contents must wait elsewhere, but "
-                              "%s takes no unnamed file (set TMPDIR, or drop the mapping)",
-                              place);
+            return ferry_errno_error(
+                fd, target->path,
+                "this process maps it, so its new contents must wait elsewhere, but "
+                "%s takes no unnamed file (set TMPDIR, or drop the mapping)",
+                place);
         replacement->method = FERRY_BY_COPY;
         replacement->holder = fd;
         return 0;
@@ -136,10 +137,11 @@ static int begin_in_place(ferry_replacement *replacement)
 
 static int refuse(const ferry_replacement *replacement, const ferry_obstacle *obstacle, int code)
 {
-    return ferry_refuse(code, replacement->target.path,
-                        "cannot be replaced atomically, because %s; save somewhere else, or allow "
-                        "writing in place",
-                        obstacle->reason);
+    return ferry_system_error(
+        code, replacement->target.path,
+        "cannot be replaced atomically, because %s; save somewhere else, or allow "
+        "writing in place",
+        obstacle->reason);
 }
 
 static int fall_back(ferry_replacement *replacement, const ferry_obstacle *obstacle, int code)
@@ -153,7 +155,7 @@ static int fall_back(ferry_replacement *replacement, const ferry_obstacle *obsta
 static int handle_failed_creation(ferry_replacement *replacement, int rc)
 {
     if (!ferry_is_refusal(rc) || (replacement->flags & FERRY_OPEN_SCRATCH))
-        return ferry_fail(rc, replacement->target.path, "cannot create a file beside it");
+        return ferry_errno_error(rc, replacement->target.path, "cannot create a file beside it");
     return fall_back(replacement, &no_new_files, rc);
 }
 
@@ -223,13 +225,13 @@ static int open_duplicate(ferry_replacement *replacement, const char *path)
         return rc;
     rc = ferry_mount_kind_of(replacement->target.directory);
     if (rc < 0)
-        return ferry_fail(rc, path, "cannot examine its file system");
+        return ferry_errno_error(rc, path, "cannot examine its file system");
     replacement->mount = (ferry_mount_kind)rc;
     rc = begin(replacement);
     if (rc < 0)
         return rc;
     const int fd = fcntl(replacement->holder, F_DUPFD_CLOEXEC, 0);
-    return fd < 0 ? ferry_fail(-errno, path, "cannot open") : fd;
+    return fd < 0 ? ferry_errno_error(-errno, path, "cannot open") : fd;
 }
 
 int ferry_replacement_begin(ferry_replacement *replacement, const char *path, unsigned flags,
@@ -243,7 +245,7 @@ int ferry_replacement_begin(ferry_replacement *replacement, const char *path, un
     if (flags & FERRY_OPEN_DISCARD) {
         replacement->needs_order = true;
         const int fd = FERRY_SYSCALL(open("/dev/null", O_WRONLY | O_CLOEXEC));
-        return fd < 0 ? ferry_fail(fd, path, "cannot open /dev/null") : fd;
+        return fd < 0 ? ferry_errno_error(fd, path, "cannot open /dev/null") : fd;
     }
     const int fd = open_duplicate(replacement, path);
     if (fd < 0)
@@ -285,7 +287,7 @@ static int copy_into_place(ferry_replacement *replacement, bool durable)
         replacement->holder = FERRY_SYSCALL(openat(target->directory, replacement->temporary.text,
                                                    O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
     if (replacement->holder < 0)
-        return ferry_fail(replacement->holder, target->path, "cannot read its new contents");
+        return ferry_errno_error(replacement->holder, target->path, "cannot read its new contents");
     (void)ferry_direct_disable(replacement->holder);
     replacement->method = FERRY_BY_COPY;
     return ferry_in_place_copy(target, replacement->holder, durable);
@@ -301,9 +303,10 @@ static int put_in_place(ferry_replacement *replacement, bool durable)
         return copy_into_place(replacement, durable);
     rc = rename_into_place(replacement);
     if (rc == -ENOENT && *replacement->temporary.text)
-        return ferry_refuse(-ESTALE, path, "its new contents were removed while being written");
+        return ferry_system_error(-ESTALE, path,
+                                  "its new contents were removed while being written");
     if (!ferry_is_refusal(rc))
-        return rc < 0 ? ferry_fail(rc, path, "cannot replace") : 0;
+        return rc < 0 ? ferry_errno_error(rc, path, "cannot replace") : 0;
     /* Nothing foretold this. A finished checkpoint is still worth more than an error. */
     if (replacement->flags & FERRY_OPEN_ATOMIC)
         return refuse(replacement, &refused_rename, rc);

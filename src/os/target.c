@@ -76,7 +76,7 @@ int ferry_target_inspect(ferry_target *target)
     target->is_link = rc == 0 && S_ISLNK(old->st_mode);
     target->has_old = false;
     if (rc != 0)
-        return rc == -ENOENT ? 0 : ferry_fail(rc, target->path, "cannot open");
+        return rc == -ENOENT ? 0 : ferry_errno_error(rc, target->path, "cannot open");
     if (target->is_link && (fstatat(target->directory, target->name, old, 0) < 0 ||
                             (S_ISDIR(old->st_mode) && !target->is_descriptor)))
         return 0;
@@ -90,20 +90,21 @@ int ferry_target_find(ferry_target *target, const char *path, bool as_open)
     *target = (ferry_target){.path = path, .directory = -1};
     int rc = *path ? set_name(target, path) : -ENOENT;
     if (rc < 0)
-        return ferry_fail(rc, path, "cannot open");
+        return ferry_errno_error(rc, path, "cannot open");
     target->directory = ferry_open_parent(path, path);
     rc = target->directory < 0 ? target->directory : ferry_target_inspect(target);
     if (rc == 0 && as_open && target->exists) {
         /* Also the kernel's verdict on following the link, which it may forbid in /tmp. */
         rc = FERRY_SYSCALL(faccessat(target->directory, target->name, W_OK, AT_EACCESS));
         if (rc < 0 && rc != -ENOENT)
-            return ferry_fail(rc, path, "cannot write to this file");
+            return ferry_errno_error(rc, path, "cannot write to this file");
         rc = 0;
     }
     if (rc < 0 || !target->is_link)
         return rc;
     rc = follow_links(target, as_open);
-    return rc < 0 ? ferry_fail(rc, path, "cannot follow this link") : ferry_target_inspect(target);
+    return rc < 0 ? ferry_errno_error(rc, path, "cannot follow this link")
+                  : ferry_target_inspect(target);
 }
 
 static struct statx describe(int directory, const char *name)

@@ -9,7 +9,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { SECOND_NS = 1000000000, VIGIL_NS = 250000 };
+enum { SECOND_NS = 1000000000, SPIN_NS = 250000 };
 enum { SHUT, SHUT_WITH_SLEEPERS, OPEN };
 
 const struct timespec *ferry_deadline(int64_t timeout_ns, struct timespec *storage)
@@ -30,31 +30,31 @@ int64_t ferry_now_ns(void)
     return (int64_t)now.tv_sec * SECOND_NS + now.tv_nsec;
 }
 
-int ferry_bell_open(void)
+int ferry_wake_fd_open(void)
 {
-    int bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    return bell < 0 ? -errno : bell;
+    int wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    return wake_fd < 0 ? -errno : wake_fd;
 }
 
-void ferry_bell_ring(int bell)
+void ferry_wake_fd_signal(int wake_fd)
 {
-    eventfd_write(bell, 1);
+    eventfd_write(wake_fd, 1);
 }
 
-void ferry_bell_silence(int bell)
+void ferry_wake_fd_clear(int wake_fd)
 {
-    eventfd_t rings;
-    eventfd_read(bell, &rings);
+    eventfd_t signals;
+    eventfd_read(wake_fd, &signals);
 }
 
-bool ferry_bell_wait(int bell, int64_t timeout_ns)
+bool ferry_wake_fd_wait(int wake_fd, int64_t timeout_ns)
 {
-    struct pollfd watched = {.fd = bell, .events = POLLIN};
+    struct pollfd watched = {.fd = wake_fd, .events = POLLIN};
     struct timespec timeout = {timeout_ns / SECOND_NS, timeout_ns % SECOND_NS};
-    const bool has_rung = ppoll(&watched, 1, timeout_ns < 0 ? NULL : &timeout, NULL) > 0;
-    if (has_rung)
-        ferry_bell_silence(bell);
-    return has_rung;
+    const bool was_signalled = ppoll(&watched, 1, timeout_ns < 0 ? NULL : &timeout, NULL) > 0;
+    if (was_signalled)
+        ferry_wake_fd_clear(wake_fd);
+    return was_signalled;
 }
 
 bool ferry_latch_open(ferry_latch *latch)
@@ -106,14 +106,14 @@ bool ferry_condition_wait(pthread_cond_t *condition, pthread_mutex_t *lock,
     return true;
 }
 
-ferry_vigil ferry_vigil_begin(int64_t timeout_ns)
+ferry_spin_wait ferry_spin_wait_begin(int64_t timeout_ns)
 {
-    const bool is_shorter = timeout_ns >= 0 && timeout_ns < VIGIL_NS;
-    return (ferry_vigil){ferry_now_ns() + (is_shorter ? timeout_ns : VIGIL_NS)};
+    const bool is_shorter = timeout_ns >= 0 && timeout_ns < SPIN_NS;
+    return (ferry_spin_wait){ferry_now_ns() + (is_shorter ? timeout_ns : SPIN_NS)};
 }
 
-bool ferry_vigil_goes_on(ferry_vigil vigil)
+bool ferry_spin_wait_continues(ferry_spin_wait spin)
 {
     sched_yield();
-    return ferry_now_ns() < vigil.end_ns;
+    return ferry_now_ns() < spin.end_ns;
 }

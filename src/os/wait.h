@@ -13,12 +13,12 @@ const struct timespec *ferry_deadline(int64_t timeout_ns, struct timespec *stora
 
 int64_t ferry_now_ns(void);
 
-/* A bell is an eventfd: it can be waited for together with I/O. Returns it, or -errno. */
-int ferry_bell_open(void);
-void ferry_bell_ring(int bell);
-void ferry_bell_silence(int bell);
-/* Waits until the bell rings or the time is up, and leaves it silent. Returns whether it rang. */
-bool ferry_bell_wait(int bell, int64_t timeout_ns);
+/* An eventfd that wakes a worker: it can be waited for together with I/O. Returns it, or -errno. */
+int ferry_wake_fd_open(void);
+void ferry_wake_fd_signal(int wake_fd);
+void ferry_wake_fd_clear(int wake_fd);
+/* Waits until the wake_fd signals or the time is up, and clears it. Returns whether it was. */
+bool ferry_wake_fd_wait(int wake_fd, int64_t timeout_ns);
 
 /* A latch opens once. It needs no set-up beyond zeroing, and no repair after fork. */
 typedef struct ferry_latch {
@@ -38,15 +38,15 @@ bool ferry_condition_wait(pthread_cond_t *condition, pthread_mutex_t *lock,
                           const struct timespec *deadline);
 
 /*
- * Waking a sleeping thread can take as long as a small transfer does. So whoever expects news at
- * once looks for it in a loop first, for a limited time, and lets other threads run in between.
+ * Waking a sleeping thread can take as long as a small transfer does. So whoever expects a result
+ * at once looks for it in a loop first, for a limited time, and lets other threads run in between.
  */
-typedef struct ferry_vigil {
+typedef struct ferry_spin_wait {
     int64_t end_ns;
-} ferry_vigil;
+} ferry_spin_wait;
 
 /* It lasts no longer than timeout_ns either, unless that is negative. */
-ferry_vigil ferry_vigil_begin(int64_t timeout_ns);
-bool ferry_vigil_goes_on(ferry_vigil vigil);
+ferry_spin_wait ferry_spin_wait_begin(int64_t timeout_ns);
+bool ferry_spin_wait_continues(ferry_spin_wait spin);
 
 #endif

@@ -26,13 +26,13 @@ int ferry_scratch_open(ferry_engine *engine, const char *directory, ferry_file *
         rc = ferry_file_open_unchecked(
             engine, path, FERRY_OPEN_REPLACE | FERRY_OPEN_NOT_DURABLE | FERRY_OPEN_SCRATCH, out);
     if (rc == -EINVAL)
-        return ferry_refuse(rc, directory, "%s", ferry_last_error()->reason);
+        return ferry_system_error(rc, directory, "%s", ferry_last_error()->reason);
     if (rc == 0 && (rc = ferry_replacement_remove_name(&(*out)->replacement)) < 0) {
         ferry_file_free(*out);
         *out = NULL;
     }
     if (rc < 0)
-        return ferry_fail(rc, directory, "cannot make a swap file in this directory");
+        return ferry_errno_error(rc, directory, "cannot make a swap file in this directory");
 
     ferry_file *file = *out;
     pthread_mutex_lock(&file->engine->lock); /* Keeps a fork from seeing this half done. */
@@ -58,9 +58,9 @@ static int require_room(const ferry_file *file, uint64_t size)
     const uint64_t available = (uint64_t)system.f_bavail * system.f_frsize;
     if (size <= available)
         return 0;
-    return ferry_refuse(-ENOSPC, file->path,
-                        "%" PRIu64 " more bytes are needed here, but only %" PRIu64 " are free",
-                        size, available);
+    return ferry_system_error(
+        -ENOSPC, file->path,
+        "%" PRIu64 " more bytes are needed here, but only %" PRIu64 " are free", size, available);
 }
 
 int ferry_scratch_allocate(ferry_file *file, uint64_t offset, uint64_t size)
@@ -81,7 +81,9 @@ int ferry_scratch_allocate(ferry_file *file, uint64_t offset, uint64_t size)
         if (rc == 0)
             file->known_size = file->allocated = end;
     }
-    return rc < 0 ? ferry_fail(rc, file->path, "%" PRIu64 " more bytes are needed here", size) : 0;
+    return rc < 0
+               ? ferry_errno_error(rc, file->path, "%" PRIu64 " more bytes are needed here", size)
+               : 0;
 }
 
 bool ferry_scratch_punch(ferry_file *file, uint64_t offset, uint64_t size)

@@ -80,7 +80,7 @@ void ferry_space_trim(ferry_space *space)
 int ferry_space_reserve(ferry_space *space, uint64_t bytes)
 {
     if (bytes > FERRY_MAX_OFFSET)
-        return ferry_reject(-EINVAL, NULL, "%" PRIu64 " bytes are more than 2^62", bytes);
+        return ferry_argument_error(-EINVAL, NULL, "%" PRIu64 " bytes are more than 2^62", bytes);
     const uint64_t share = (bytes + space->count - 1) / space->count;
     int rc = 0;
     for (size_t i = 0; rc == 0 && i < space->count; i++)
@@ -89,8 +89,9 @@ int ferry_space_reserve(ferry_space *space, uint64_t bytes)
     if (rc == 0)
         space->reserved = share;
     else
-        rc = ferry_refuse(rc, ferry_last_error()->path, "cannot reserve %" PRIu64 " bytes: %s",
-                          bytes, ferry_last_error()->reason);
+        rc =
+            ferry_system_error(rc, ferry_last_error()->path, "cannot reserve %" PRIu64 " bytes: %s",
+                               bytes, ferry_last_error()->reason);
     ferry_space_trim(space);
     return rc;
 }
@@ -170,6 +171,6 @@ int ferry_space_place(ferry_space *space, const ferry_segment *source, const fer
     ferry_area_release(place->extents, 0);
     if (rc == -ENOMEM)
         return rc;
-    return ferry_refuse(rc, ferry_last_error()->path, "cannot store %" PRIu64 " bytes: %s", size,
-                        ferry_last_error()->reason);
+    return ferry_system_error(rc, ferry_last_error()->path, "cannot store %" PRIu64 " bytes: %s",
+                              size, ferry_last_error()->reason);
 }

@@ -129,13 +129,14 @@ static bool is_inherited(const ferry_store *store)
 static int enter(ferry_store *store)
 {
     if (!store)
-        return ferry_reject(-EINVAL, NULL, "store is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "store is NULL");
     if (is_inherited(store))
-        return ferry_reject(-EBADF, NULL, "the store belongs to the process that forked this one");
+        return ferry_argument_error(-EBADF, NULL,
+                                    "the store belongs to the process that forked this one");
     ferry_lock_deferring_callbacks(&store->lock);
     if (store->is_closed) {
         ferry_unlock_running_callbacks(&store->lock);
-        return ferry_reject(-EBADF, NULL, "the store is closed");
+        return ferry_argument_error(-EBADF, NULL, "the store is closed");
     }
     retire_finished(store);
     return 0;
@@ -152,10 +153,10 @@ static int leave(ferry_store *store, int rc)
 static int enter_at(ferry_store *store, const void *key, size_t key_size, ferry_entry **entry)
 {
     if (key_size > FERRY_MAX_KEY_SIZE)
-        return ferry_reject(-EINVAL, NULL, "a key may have %d bytes, not %zu", FERRY_MAX_KEY_SIZE,
-                            key_size);
+        return ferry_argument_error(-EINVAL, NULL, "a key may have %d bytes, not %zu",
+                                    FERRY_MAX_KEY_SIZE, key_size);
     if (key_size && !key)
-        return ferry_reject(-EINVAL, NULL, "key is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "key is NULL");
     int rc = enter(store);
     if (rc == 0)
         *entry = ferry_table_find(&store->table, key, key_size);
@@ -169,7 +170,7 @@ static int enter_known(ferry_store *store, const void *key, size_t key_size, fer
     if (rc < 0 || *entry)
         return rc;
     ferry_unlock_running_callbacks(&store->lock);
-    return ferry_reject(-ENOENT, NULL, "the store has no such key");
+    return ferry_argument_error(-ENOENT, NULL, "the store has no such key");
 }
 
 /* ---- Values ---- */
@@ -181,10 +182,10 @@ static int overwrite(ferry_store *store, ferry_entry *entry, const ferry_segment
     const uint64_t old_use = entry->last_use;
     const uint64_t live_bytes = store->space.live_bytes - old.size + source->size;
     if (store->capacity && live_bytes > store->capacity)
-        return ferry_refuse(-ENOSPC, store->space.volumes->paged.file->path,
-                            "cannot store %zu bytes: the store would hold %" PRIu64
-                            ", and its capacity is %" PRIu64,
-                            source->size, live_bytes, store->capacity);
+        return ferry_system_error(-ENOSPC, store->space.volumes->paged.file->path,
+                                  "cannot store %zu bytes: the store would hold %" PRIu64
+                                  ", and its capacity is %" PRIu64,
+                                  source->size, live_bytes, store->capacity);
     ferry_place place;
     int rc = ferry_space_place(&store->space, source, &old, &place);
     if (rc < 0)
@@ -231,9 +232,9 @@ int ferry_store_get(ferry_store *store, const void *key, size_t key_size, const 
     if (rc != 0)
         return rc;
     if (into->size != entry->place.size)
-        rc = ferry_reject(-EINVAL, NULL,
-                          "the value has %" PRIu64 " bytes, but the destination has %zu",
-                          entry->place.size, into->size);
+        rc = ferry_argument_error(-EINVAL, NULL,
+                                  "the value has %" PRIu64 " bytes, but the destination has %zu",
+                                  entry->place.size, into->size);
     else
         rc = start_operation(store, entry, FERRY_READING, &entry->place, into, request);
     return leave(store, rc);
@@ -256,7 +257,7 @@ int ferry_store_value_size(ferry_store *store, const void *key, size_t key_size,
 {
     ferry_entry *entry = NULL;
     int rc = size ? enter_known(store, key, key_size, &entry)
-                  : ferry_reject(-EINVAL, NULL, "size is NULL");
+                  : ferry_argument_error(-EINVAL, NULL, "size is NULL");
     if (rc < 0)
         return rc;
     *size = entry->place.size;
@@ -267,7 +268,7 @@ int ferry_store_each_key(ferry_store *store,
                          int (*visit)(const void *key, size_t key_size, void *context),
                          void *context)
 {
-    int rc = visit ? enter(store) : ferry_reject(-EINVAL, NULL, "visit is NULL");
+    int rc = visit ? enter(store) : ferry_argument_error(-EINVAL, NULL, "visit is NULL");
     if (rc < 0)
         return rc;
     const ferry_link *order = &store->table.order;
@@ -286,13 +287,13 @@ int ferry_store_create(ferry_engine *engine, const char *const *directories, siz
     if (out)
         *out = NULL;
     if (count == 0 || count > FERRY_MAX_DIRECTORIES)
-        return ferry_reject(-EINVAL, NULL, "a store needs 1 to %d directories, not %zu",
-                            FERRY_MAX_DIRECTORIES, count);
+        return ferry_argument_error(-EINVAL, NULL, "a store needs 1 to %d directories, not %zu",
+                                    FERRY_MAX_DIRECTORIES, count);
     if (!directories || !out)
-        return ferry_reject(-EINVAL, NULL, "%s is NULL", out ? "directories" : "store");
+        return ferry_argument_error(-EINVAL, NULL, "%s is NULL", out ? "directories" : "store");
     for (size_t i = 0; i < count; i++)
         if (!directories[i])
-            return ferry_reject(-EINVAL, NULL, "directory %zu is NULL", i);
+            return ferry_argument_error(-EINVAL, NULL, "directory %zu is NULL", i);
     ferry_store_options options;
     int rc = ferry_sized_import(&options, sizeof options, given, "ferry_store_options");
     if (rc == 0)
@@ -327,9 +328,10 @@ static int reserve(ferry_store *store, uint64_t own, uint64_t more)
     if (!store->capacity)
         rc = ferry_space_reserve(&store->space, bytes);
     else if (bytes > store->capacity)
-        rc = ferry_refuse(-ENOSPC, store->space.volumes->paged.file->path,
-                          "cannot reserve %" PRIu64 " bytes: the store's capacity is %" PRIu64,
-                          bytes, store->capacity);
+        rc =
+            ferry_system_error(-ENOSPC, store->space.volumes->paged.file->path,
+                               "cannot reserve %" PRIu64 " bytes: the store's capacity is %" PRIu64,
+                               bytes, store->capacity);
     if (rc == 0) {
         store->reserved = own;
         store->reserved_more = more;
@@ -407,12 +409,13 @@ static bool drain(ferry_store *store, int64_t timeout_ns)
 int ferry_store_drain(ferry_store *store, int64_t timeout_ns)
 {
     if (!store)
-        return ferry_reject(-EINVAL, NULL, "store is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "store is NULL");
     if (is_inherited(store))
         return 0;
     ferry_lock_deferring_callbacks(&store->lock);
     const bool drained = drain(store, timeout_ns);
-    return leave(store, drained ? 0 : ferry_refuse(-ETIMEDOUT, NULL, "requests are still running"));
+    return leave(store,
+                 drained ? 0 : ferry_system_error(-ETIMEDOUT, NULL, "requests are still running"));
 }
 
 /* With the store locked and no request running. Leaves the files for the caller to destroy. */
@@ -433,7 +436,7 @@ static ferry_space empty_out(ferry_store *store)
 int ferry_store_close(ferry_store *store)
 {
     if (!store)
-        return ferry_reject(-EINVAL, NULL, "store is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "store is NULL");
     int rc = 0;
     if (!is_inherited(store)) {
         pthread_mutex_lock(&store->lock);

@@ -11,13 +11,15 @@
 int ferry_value_io_check(const ferry_segment *memory, bool is_destination)
 {
     if (!memory)
-        return ferry_reject(-EINVAL, NULL, "%s is NULL", is_destination ? "into" : "source");
+        return ferry_argument_error(-EINVAL, NULL, "%s is NULL",
+                                    is_destination ? "into" : "source");
     if (memory->offset)
-        return ferry_reject(-EINVAL, NULL, "a store moves whole values, so the offset must be 0");
+        return ferry_argument_error(-EINVAL, NULL,
+                                    "a store moves whole values, so the offset must be 0");
     if (memory->size > FERRY_MAX_OFFSET ||
         (memory->size && (!memory->data || (uintptr_t)memory->data > UINTPTR_MAX - memory->size)))
-        return ferry_reject(-EINVAL, NULL, "there can't be %zu bytes at address %p", memory->size,
-                            memory->data);
+        return ferry_argument_error(-EINVAL, NULL, "there can't be %zu bytes at address %p",
+                                    memory->size, memory->data);
     ferry_layout layout;
     int rc = ferry_sized_import(&layout, sizeof layout, memory->layout, "ferry_layout");
     if (rc < 0 || (!layout.item_size && !layout.dimensions))

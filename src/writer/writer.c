@@ -35,14 +35,15 @@ static int resolve_options(ferry_engine *engine, const ferry_writer_options *giv
         return rc;
     if (options->flags & ~(unsigned)(FERRY_OPEN_NOT_DURABLE | FERRY_OPEN_ATOMIC |
                                      FERRY_OPEN_IN_PLACE | FERRY_OPEN_FOLLOW))
-        return ferry_reject(-EINVAL, NULL, "writer flags 0x%x make no sense", options->flags);
+        return ferry_argument_error(-EINVAL, NULL, "writer flags 0x%x make no sense",
+                                    options->flags);
     if (options->buffers == 1 || options->buffers > MOST_BUFFERS)
-        return ferry_reject(-EINVAL, NULL, "buffers must be from 2 to %d, not %" PRIu32,
-                            MOST_BUFFERS, options->buffers);
+        return ferry_argument_error(-EINVAL, NULL, "buffers must be from 2 to %d, not %" PRIu32,
+                                    MOST_BUFFERS, options->buffers);
     if (options->buffer_size % FERRY_UNIT || options->buffer_size > FERRY_GIB)
-        return ferry_reject(-EINVAL, NULL,
-                            "buffer_size must be a multiple of 4 KiB up to 1 GiB, not %" PRIu64,
-                            options->buffer_size);
+        return ferry_argument_error(
+            -EINVAL, NULL, "buffer_size must be a multiple of 4 KiB up to 1 GiB, not %" PRIu64,
+            options->buffer_size);
     if (!options->buffers)
         options->buffers = DEFAULT_BUFFERS;
     if (options->buffer_size)
@@ -62,7 +63,7 @@ int ferry_writer_open(ferry_engine *engine, const char *path, const ferry_writer
     if (out)
         *out = NULL;
     if (!path || !out)
-        return ferry_reject(-EINVAL, path, "%s is NULL", path ? "writer" : "path");
+        return ferry_argument_error(-EINVAL, path, "%s is NULL", path ? "writer" : "path");
     ferry_writer_options options;
     int rc = resolve_options(engine, given, &options);
     if (rc < 0)
@@ -90,9 +91,9 @@ int ferry_writer_open(ferry_engine *engine, const char *path, const ferry_writer
 static int lock(ferry_writer *writer)
 {
     if (!writer)
-        return ferry_reject(-EINVAL, NULL, "writer is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "writer is NULL");
     if (writer->opener != getpid())
-        return ferry_reject(-EBADF, writer->path, "the writer was opened before fork");
+        return ferry_argument_error(-EBADF, writer->path, "the writer was opened before fork");
     ferry_lock_deferring_callbacks(&writer->lock);
     return 0;
 }
@@ -115,11 +116,12 @@ static int remember_unless_timed_out(ferry_writer *writer, int rc)
 static int check_can_append(ferry_writer *writer)
 {
     if (writer->is_aborted)
-        return ferry_refuse(-ECANCELED, writer->path, "the writer was stopped before its end");
+        return ferry_system_error(-ECANCELED, writer->path,
+                                  "the writer was stopped before its end");
     if (writer->failure)
         return ferry_error_restore(writer->failure_details, writer->failure);
     if (writer->is_published)
-        return ferry_reject(-EBADF, writer->path, "the writer is closed");
+        return ferry_argument_error(-EBADF, writer->path, "the writer is closed");
     return remember(writer, ferry_ring_check_bypassed(&writer->ring));
 }
 
@@ -136,7 +138,7 @@ static int append(ferry_writer *writer, const char *source, size_t size, int64_t
         if (timeout_ns > 0)
             left_ns = timeout_ns - (ferry_now_ns() - start_ns);
         if (timeout_ns >= 0 && left_ns <= 0 && *taken < size)
-            return ferry_refuse(-ETIMEDOUT, writer->path, "the time is up, with bytes to go");
+            return ferry_system_error(-ETIMEDOUT, writer->path, "the time is up, with bytes to go");
     }
     return 0;
 }
@@ -145,10 +147,11 @@ int ferry_writer_write_some(ferry_writer *writer, const void *source, size_t siz
                             int64_t timeout_ns, size_t *taken)
 {
     if (!taken)
-        return ferry_reject(-EINVAL, NULL, "taken is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "taken is NULL");
     *taken = 0;
     if (size && (!source || size > FERRY_MAX_OFFSET))
-        return ferry_reject(-EINVAL, NULL, "there can't be %zu bytes at address %p", size, source);
+        return ferry_argument_error(-EINVAL, NULL, "there can't be %zu bytes at address %p", size,
+                                    source);
     int rc = lock(writer);
     if (rc < 0)
         return rc;
@@ -175,7 +178,7 @@ int ferry_writer_submit(ferry_writer *writer, const ferry_segment *segment, ferr
 {
     if (request)
         *request = NULL;
-    int rc = segment ? lock(writer) : ferry_reject(-EINVAL, NULL, "segment is NULL");
+    int rc = segment ? lock(writer) : ferry_argument_error(-EINVAL, NULL, "segment is NULL");
     if (rc < 0)
         return rc;
     rc = send_buffered(writer);

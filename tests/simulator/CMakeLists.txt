@@ -35,7 +35,7 @@ function(plant name file right wrong)
   set_tests_properties(planted_${name} PROPERTIES PASS_REGULAR_EXPRESSION "broke a promise")
 endfunction()
 
-plant(ignored_completion engine/block/job.c "int rc = judge(job)" "int rc = 0 * judge(job)")
+plant(ignored_completion engine/block/job.c "int rc = check_result(job)" "int rc = 0 * check_result(job)")
 plant(no_file_fsync engine/api/file_finish.c "&& file->is_durable)" "&& false)")
 plant(no_directory_fsync os/replace.c "return durable ?" "return durable && false ?")
 plant(no_edge_lock engine/block/edge.c "ferry_claim_try(file, &job->edge, job->block.offset)" "1")

@@ -22,7 +22,7 @@
 enum { MOST_HELD = 256, MOST_DESCRIPTORS = 1024, SECTOR = 512, CACHESTAT = 451 };
 
 struct ferry_queue {
-    int bell;
+    int wake_fd;
     unsigned room;
 };
 
@@ -62,11 +62,11 @@ static bool fails(void)
 
 /* ---- The backend ---- */
 
-static int open_queue(unsigned depth, int bell, ferry_queue **queue)
+static int open_queue(unsigned depth, int wake_fd, ferry_queue **queue)
 {
     *queue = malloc(sizeof **queue);
     require(*queue, "out of memory");
-    **queue = (ferry_queue){bell, depth};
+    **queue = (ferry_queue){wake_fd, depth};
     return 0;
 }
 
@@ -156,7 +156,8 @@ static int reap(ferry_queue *queue, ferry_io **done, int64_t timeout_ns)
     if (count || !timeout_ns)
         return count;
     const int64_t delay_ns = next_ns - turns_now_ns();
-    ferry_bell_wait(queue->bell, timeout_ns > 0 && timeout_ns < delay_ns ? timeout_ns : delay_ns);
+    ferry_wake_fd_wait(queue->wake_fd,
+                       timeout_ns > 0 && timeout_ns < delay_ns ? timeout_ns : delay_ns);
     return collect(queue, done, &next_ns);
 }
 

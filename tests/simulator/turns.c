@@ -28,7 +28,7 @@ static player players[MOST_THREADS];
 static player *current;
 static int64_t now_ns;
 static uint64_t turns_taken, preemption_odds;
-static bool is_rung[MOST_DESCRIPTORS];
+static bool is_signalled[MOST_DESCRIPTORS];
 
 void turns_start(void)
 {
@@ -45,7 +45,7 @@ void turns_end(void)
     for (player *each = players + 1; each < players + MOST_THREADS; each++)
         require(each->state == UNUSED, "a thread was left behind");
     for (int fd = 0; fd < MOST_DESCRIPTORS; fd++)
-        is_rung[fd] = false;
+        is_signalled[fd] = false;
 }
 
 int64_t turns_now_ns(void)
@@ -241,28 +241,28 @@ WRAP(int, pthread_cond_broadcast, pthread_cond_t *condition)
     return 0;
 }
 
-WRAP(int, eventfd_write, int bell, eventfd_t rings)
+WRAP(int, eventfd_write, int wake_fd, eventfd_t signals)
 {
-    (void)rings;
-    is_rung[bell] = true;
-    wake(&is_rung[bell], MOST_THREADS);
+    (void)signals;
+    is_signalled[wake_fd] = true;
+    wake(&is_signalled[wake_fd], MOST_THREADS);
     return 0;
 }
 
-WRAP(int, eventfd_read, int bell, eventfd_t *rings)
+WRAP(int, eventfd_read, int wake_fd, eventfd_t *signals)
 {
-    *rings = is_rung[bell];
-    is_rung[bell] = false;
+    *signals = is_signalled[wake_fd];
+    is_signalled[wake_fd] = false;
     return 0;
 }
 
-/* The library polls nothing but one bell at a time. */
-WRAP(int, ppoll, struct pollfd *bell, nfds_t count, const struct timespec *timeout,
+/* The library polls nothing but one wake_fd at a time. */
+WRAP(int, ppoll, struct pollfd *wake_fd, nfds_t count, const struct timespec *timeout,
      const sigset_t *signals)
 {
     (void)count;
     (void)signals;
-    if (!is_rung[bell->fd])
-        sleep_on(&is_rung[bell->fd], timeout ? now_ns + nanoseconds(timeout) : NEVER);
-    return is_rung[bell->fd];
+    if (!is_signalled[wake_fd->fd])
+        sleep_on(&is_signalled[wake_fd->fd], timeout ? now_ns + nanoseconds(timeout) : NEVER);
+    return is_signalled[wake_fd->fd];
 }

@@ -7,13 +7,14 @@
 #include "engine/queue/schedule.h"
 #include "os/page_cache.h"
 
-#define LARGEST_SHORTCUT (2 * FERRY_MIB)
+#define LARGEST_CACHED_READ (2 * FERRY_MIB)
 
 static bool is_simple(const ferry_request *request)
 {
     return request->phase == FERRY_MOVING && request->intent == FERRY_READING &&
            request->file->prefers_cache && !request->validates && request->span_count == 1 &&
-           request->spans->region->kind == FERRY_MEMORY_HOST && request->bytes <= LARGEST_SHORTCUT;
+           request->spans->region->kind == FERRY_MEMORY_HOST &&
+           request->bytes <= LARGEST_CACHED_READ;
 }
 
 static bool read_cached(ferry_file *file, const ferry_span *span)
@@ -26,7 +27,7 @@ static bool read_cached(ferry_file *file, const ferry_span *span)
            preadv2(fd, &into, 1, (off_t)span->begin, RWF_NOWAIT) == (ssize_t)into.iov_len;
 }
 
-void ferry_shortcut_try(ferry_request *request, ferry_link *finished)
+void ferry_cached_read_try(ferry_request *request, ferry_link *finished)
 {
     if (!is_simple(request))
         return;

@@ -8,6 +8,6 @@
 #include "engine/core/request.h"
 
 /* For a request just added, with the engine locked. Unlocks it meanwhile. */
-void ferry_shortcut_try(ferry_request *request, ferry_link *finished);
+void ferry_cached_read_try(ferry_request *request, ferry_link *finished);
 
 #endif

@@ -33,7 +33,7 @@ static int start_workers(ferry_engine *engine)
     memcpy(reasons, engine->fallback_reason, sizeof reasons);
     for (const ferry_backend *const *each = engine->candidates; *each; each++) {
         engine->backend = *each;
-        rc = ferry_crew_start(engine);
+        rc = ferry_workers_start(engine);
         if (rc == 0 && each != engine->candidates)
             memcpy(engine->fallback_reason, reasons, sizeof reasons);
         if (rc == 0)
@@ -58,7 +58,7 @@ int ferry_engine_create_on(const ferry_backend *const *backends,
                            const ferry_engine_options *options, ferry_engine **out)
 {
     if (!out)
-        return ferry_reject(-EINVAL, NULL, "engine is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "engine is NULL");
     *out = NULL;
     ferry_engine *engine = calloc(1, sizeof *engine);
     if (!engine)
@@ -73,7 +73,8 @@ int ferry_engine_create_on(const ferry_backend *const *backends,
 
     int rc = ferry_options_resolve(options, &engine->options);
     if (rc == 0 && engine->options.gds == FERRY_ON && ferry_gds_load() < 0)
-        rc = ferry_refuse(-ENODEV, NULL, "cannot use GPUDirect: %s", ferry_last_error()->reason);
+        rc = ferry_system_error(-ENODEV, NULL, "cannot use GPUDirect: %s",
+                                ferry_last_error()->reason);
     if (rc == 0)
         rc = ferry_fork_prepare_handlers();
     if (rc == 0) {
@@ -138,7 +139,7 @@ void ferry_engine_free(ferry_engine *engine)
     if (!engine || --engine->users)
         return;
     pthread_mutex_lock(&engine->start_lock);
-    ferry_crew_stop(engine);
+    ferry_workers_stop(engine);
     pthread_mutex_unlock(&engine->start_lock);
     ferry_engine_unreference(engine);
 }

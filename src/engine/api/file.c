@@ -28,8 +28,9 @@ static int check_flags(const char *path, unsigned flags)
                   (flags & FERRY_OPEN_ATOMIC ? FERRY_OPEN_ATOMIC : FERRY_OPEN_IN_PLACE);
     else if (flags & FERRY_OPEN_WRITE)
         allowed = FERRY_OPEN_WRITE | FERRY_OPEN_CREATE | FERRY_OPEN_TRUNCATE;
-    return flags & ~allowed ? ferry_reject(-EINVAL, path, "open flags 0x%x make no sense", flags)
-                            : 0;
+    return flags & ~allowed
+               ? ferry_argument_error(-EINVAL, path, "open flags 0x%x make no sense", flags)
+               : 0;
 }
 
 static int open_descriptor(ferry_file *file, unsigned flags, struct stat *status)
@@ -45,7 +46,7 @@ static int open_descriptor(ferry_file *file, unsigned flags, struct stat *status
     if (file->fd < 0)
         return file->fd;
     file->is_in_order = file->replacement.needs_order;
-    return fstat(file->fd, status) < 0 ? ferry_fail(-errno, file->path, "cannot open") : 0;
+    return fstat(file->fd, status) < 0 ? ferry_errno_error(-errno, file->path, "cannot open") : 0;
 }
 
 static int choose_geometry(ferry_file *file, bool needs_locks, bool is_remote)
@@ -64,7 +65,7 @@ static int choose_geometry(ferry_file *file, bool needs_locks, bool is_remote)
                                        &file->direct_rules);
     /* Direct writes are padded, which only setting the size could undo. */
     if (obstacle && options->direct == FERRY_ON && !file->is_in_order)
-        return ferry_refuse(-EINVAL, file->path, "cannot use direct I/O: %s", obstacle);
+        return ferry_system_error(-EINVAL, file->path, "cannot use direct I/O: %s", obstacle);
     if (!obstacle) {
         /* Anything finer makes the file system or the drive rewrite a block for us, slowly. */
         geometry->alignment = ferry_max(FERRY_UNIT, file->direct_rules.offset_alignment);
@@ -115,7 +116,7 @@ int ferry_file_open(ferry_engine *engine, const char *path, unsigned flags, ferr
     if (out)
         *out = NULL;
     if (!path || !out)
-        return ferry_reject(-EINVAL, path, "%s is NULL", path ? "file" : "path");
+        return ferry_argument_error(-EINVAL, path, "%s is NULL", path ? "file" : "path");
     int rc = check_flags(path, flags);
     return rc < 0 ? rc : ferry_file_open_unchecked(engine, path, flags, out);
 }
@@ -150,7 +151,7 @@ int ferry_file_open_unchecked(ferry_engine *engine, const char *path, unsigned f
     }
     engine->users++;
     pthread_mutex_lock(&engine->lock);
-    file->lane = ferry_schedule_lane(engine, file->device);
+    file->run_queue = ferry_schedule_run_queue(engine, file->device);
     ferry_list_push_back(&engine->files, &file->membership);
     pthread_mutex_unlock(&engine->lock);
     *out = file;
@@ -160,7 +161,8 @@ int ferry_file_open_unchecked(ferry_engine *engine, const char *path, unsigned f
 int ferry_file_get_save_info(const ferry_file *file, ferry_save_info *info)
 {
     if (!file || !file->is_private)
-        return ferry_reject(-EINVAL, NULL, "the file was not opened with FERRY_OPEN_REPLACE");
+        return ferry_argument_error(-EINVAL, NULL,
+                                    "the file was not opened with FERRY_OPEN_REPLACE");
     const ferry_obstacle *obstacle = file->replacement.obstacle;
     const ferry_save_info found = {.struct_size = sizeof found,
                                    .obstacle = obstacle ? obstacle->reason : NULL,
@@ -172,10 +174,11 @@ int ferry_file_get_save_info(const ferry_file *file, ferry_save_info *info)
 int ferry_file_require_open(const ferry_file *file)
 {
     if (file->state == FERRY_FILE_INHERITED)
-        return ferry_reject(-EBADF, file->path,
-                            "the file was opened for writing before fork; open it again here");
-    return file->state == FERRY_FILE_OPEN ? 0
-                                          : ferry_reject(-EBADF, file->path, "the file is closed");
+        return ferry_argument_error(
+            -EBADF, file->path, "the file was opened for writing before fork; open it again here");
+    return file->state == FERRY_FILE_OPEN
+               ? 0
+               : ferry_argument_error(-EBADF, file->path, "the file is closed");
 }
 
 void ferry_file_ruin(ferry_file *file, int code)

@@ -9,7 +9,7 @@
 
 static int reject_null(void)
 {
-    return ferry_reject(-EINVAL, NULL, "file is NULL");
+    return ferry_argument_error(-EINVAL, NULL, "file is NULL");
 }
 
 /* These helpers are called with the engine locked. */
@@ -77,7 +77,7 @@ static void end_closing(ferry_file *file)
 int ferry_file_size(ferry_file *file, uint64_t *size)
 {
     if (!file || !size)
-        return file ? ferry_reject(-EINVAL, file->path, "size is NULL") : reject_null();
+        return file ? ferry_argument_error(-EINVAL, file->path, "size is NULL") : reject_null();
     pthread_mutex_lock(&file->engine->lock);
     int rc = ferry_file_require_open(file);
     if (rc == 0 && file->is_private) {
@@ -103,7 +103,7 @@ int ferry_file_drain(ferry_file *file, int64_t timeout_ns)
     pthread_mutex_lock(&file->engine->lock);
     bool drained = timeout_ns ? drain(file, deadline) : ferry_list_empty(&file->requests);
     pthread_mutex_unlock(&file->engine->lock);
-    return drained ? 0 : ferry_refuse(-ETIMEDOUT, file->path, "requests are still running");
+    return drained ? 0 : ferry_system_error(-ETIMEDOUT, file->path, "requests are still running");
 }
 
 int ferry_file_sync(ferry_file *file)
@@ -195,7 +195,7 @@ void ferry_file_abort(ferry_file *file)
     }
     ferry_schedule_alert_workers(file->engine);
     pthread_mutex_unlock(&file->engine->lock);
-    ferry_requests_announce(&finished);
+    ferry_requests_notify(&finished);
 
     pthread_mutex_lock(&file->engine->lock);
     drain(file, NULL);

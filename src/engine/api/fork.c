@@ -40,7 +40,7 @@ static void repair_child(void)
 {
     FERRY_LIST_EACH (link, &engines) {
         ferry_engine *engine = FERRY_OWNER(link, ferry_engine, registration);
-        ferry_crew_forget(engine);
+        ferry_workers_forget(engine);
         ferry_schedule_reset(engine);
         ferry_condition_init(&engine->file_changed);
         FERRY_LIST_EACH (member, &engine->files)
@@ -59,7 +59,7 @@ int ferry_fork_prepare_handlers(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, install_handlers);
-    return handler_error ? ferry_fail(-handler_error, NULL, "cannot watch for fork") : 0;
+    return handler_error ? ferry_errno_error(-handler_error, NULL, "cannot watch for fork") : 0;
 }
 
 void ferry_fork_register(ferry_engine *engine)

@@ -68,11 +68,12 @@ static const ferry_request *first_failure(const ferry_request *request)
     return NULL;
 }
 
-static int blame_source(const ferry_request *culprit)
+static int lost_value_error(const ferry_request *failed)
 {
-    const ferry_error *cause = culprit->error;
-    return ferry_refuse(-EIO, cause ? cause->path : NULL, "the value was lost in storing it: %s",
-                        cause ? cause->reason : "the write failed");
+    const ferry_error *cause = failed->error;
+    return ferry_system_error(-EIO, cause ? cause->path : NULL,
+                              "the value was lost in storing it: %s",
+                              cause ? cause->reason : "the write failed");
 }
 
 static void finish_if_ready(ferry_request *request, ferry_link *finished)
@@ -80,16 +81,16 @@ static void finish_if_ready(ferry_request *request, ferry_link *finished)
     if (request->phase == FERRY_FINISHED || has_running_part(request->group))
         return;
     const ferry_request *source = request->group->source;
-    const ferry_request *culprit = first_failure(request);
-    if (culprit && culprit != request)
-        fail(request, ferry_error_restore(culprit->error, culprit->status));
-    else if (!culprit && source && (culprit = first_failure(source)))
-        fail(request, blame_source(culprit));
+    const ferry_request *failed = first_failure(request);
+    if (failed && failed != request)
+        fail(request, ferry_error_restore(failed->error, failed->status));
+    else if (!failed && source && (failed = first_failure(source)))
+        fail(request, lost_value_error(failed));
 
     request->references++;
     request->phase = FERRY_FINISHED;
     request->has_sleepers = ferry_latch_open(&request->done);
-    ferry_list_push_back(finished, &request->in_lane);
+    ferry_list_push_back(finished, &request->in_run_queue);
 }
 
 static void cancel_parts(const ferry_request *request, ferry_link *finished)
@@ -110,7 +111,7 @@ static void settle(ferry_request *request)
         finish_if_ready(request->group->source, &finished);
     finish_if_ready(request, &finished);
     pthread_mutex_unlock(&request->engine->lock);
-    ferry_requests_announce(&finished);
+    ferry_requests_notify(&finished);
 }
 
 static void on_part_done(void *request)
@@ -129,7 +130,7 @@ void ferry_group_start(ferry_request *request, int status)
         fail(request, status);
         cancel_parts(request, &finished);
         pthread_mutex_unlock(&request->engine->lock);
-        ferry_requests_announce(&finished);
+        ferry_requests_notify(&finished);
     }
     request->references += (unsigned)group->count;
     for (size_t i = 0; i < group->count; i++)
@@ -154,14 +155,14 @@ bool ferry_group_cancel(ferry_request *request)
     const bool was_running = has_running_part(request->group);
     if (was_running) {
         /* A failure that came first stays the outcome. */
-        const ferry_request *culprit = first_failure(request);
+        const ferry_request *failed = first_failure(request);
         cancel_parts(request, &finished);
-        culprit = culprit ? culprit : first_failure(request);
-        if (culprit && culprit != request)
-            fail(request, ferry_error_restore(culprit->error, culprit->status));
+        failed = failed ? failed : first_failure(request);
+        if (failed && failed != request)
+            fail(request, ferry_error_restore(failed->error, failed->status));
     }
     pthread_mutex_unlock(&request->engine->lock);
-    ferry_requests_announce(&finished);
+    ferry_requests_notify(&finished);
     return was_running && request->status == -ECANCELED;
 }
 

@@ -18,15 +18,15 @@ static void refresh(const ferry_request *request)
 int ferry_request_wait(ferry_request *request, int64_t timeout_ns)
 {
     if (!request)
-        return ferry_reject(-EINVAL, NULL, "request is NULL");
+        return ferry_argument_error(-EINVAL, NULL, "request is NULL");
     refresh(request);
     if (request->is_brief && timeout_ns) {
-        const ferry_vigil vigil = ferry_vigil_begin(timeout_ns);
-        while (!ferry_latch_is_open(&request->done) && ferry_vigil_goes_on(vigil)) {
+        const ferry_spin_wait spin = ferry_spin_wait_begin(timeout_ns);
+        while (!ferry_latch_is_open(&request->done) && ferry_spin_wait_continues(spin)) {
         }
     }
     if (!ferry_latch_wait(&request->done, timeout_ns))
-        return ferry_refuse(-ETIMEDOUT, NULL, "the request is still running");
+        return ferry_system_error(-ETIMEDOUT, NULL, "the request is still running");
     request->was_awaited = true;
     return request->status < 0 ? ferry_error_restore(request->error, request->status) : 0;
 }
@@ -60,14 +60,14 @@ bool ferry_request_cancel(ferry_request *request)
         ferry_schedule_alert_workers(request->engine);
     }
     pthread_mutex_unlock(&request->engine->lock);
-    ferry_requests_announce(&finished);
+    ferry_requests_notify(&finished);
     return was_running && request->status == -ECANCELED;
 }
 
 int ferry_request_on_done(ferry_request *request, void (*callback)(void *context), void *context)
 {
     if (!request || !callback)
-        return ferry_reject(-EINVAL, NULL, "%s is NULL", request ? "callback" : "request");
+        return ferry_argument_error(-EINVAL, NULL, "%s is NULL", request ? "callback" : "request");
     refresh(request);
     pthread_mutex_lock(&request->engine->lock);
     const bool is_finished = request->phase == FERRY_FINISHED;
@@ -79,13 +79,13 @@ int ferry_request_on_done(ferry_request *request, void (*callback)(void *context
     pthread_mutex_unlock(&request->engine->lock);
     if (is_finished)
         callback(context);
-    return is_taken ? ferry_reject(-EBUSY, NULL, "the request already has a callback") : 0;
+    return is_taken ? ferry_argument_error(-EBUSY, NULL, "the request already has a callback") : 0;
 }
 
-void ferry_requests_announce(ferry_link *finished)
+void ferry_requests_notify(ferry_link *finished)
 {
     FERRY_LIST_EACH (link, finished) {
-        ferry_request *request = FERRY_OWNER(link, ferry_request, in_lane);
+        ferry_request *request = FERRY_OWNER(link, ferry_request, in_run_queue);
         if (request->has_sleepers)
             ferry_latch_wake(&request->done);
         ferry_callbacks_run(request);
@@ -96,8 +96,8 @@ void ferry_requests_announce(ferry_link *finished)
 void ferry_request_orphan(ferry_request *request)
 {
     free(request->error);
-    request->status = ferry_refuse(-ECANCELED, request->file->path,
-                                   "the request belongs to the process that forked this one");
+    request->status = ferry_system_error(-ECANCELED, request->file->path,
+                                         "the request belongs to the process that forked this one");
     request->error = ferry_error_save();
     request->phase = FERRY_FINISHED;
     ferry_latch_open(&request->done);

@@ -32,11 +32,12 @@ static int apply_layout(ferry_request *request, ferry_region *region, const ferr
     if (rc < 0)
         return rc;
     if (layout.device_type == FERRY_DEVICE_CUDA)
-        return size ? ferry_gpu_adopt(request, region, layout.stream) : 0;
+        return size ? ferry_gpu_add_region(request, region, layout.stream) : 0;
     if (layout.device_type && layout.device_type != FERRY_DEVICE_HOST)
-        return ferry_reject(-ENOTSUP, request->file->path,
-                            "device type %" PRId64 ": %s memory must be copied to the host first",
-                            layout.device_type, name_of_device(layout.device_type));
+        return ferry_argument_error(-ENOTSUP, request->file->path,
+                                    "device type %" PRId64
+                                    ": %s memory must be copied to the host first",
+                                    layout.device_type, name_of_device(layout.device_type));
     if (region->strided)
         region->kind = FERRY_MEMORY_STRIDED;
     return 0;
@@ -46,11 +47,11 @@ static int add_segment(ferry_request *request, const ferry_segment *segment)
 {
     const char *path = request->file->path;
     if (segment->offset > FERRY_MAX_OFFSET || segment->size > FERRY_MAX_OFFSET - segment->offset)
-        return ferry_reject(-EINVAL, path, "%zu bytes at offset %" PRIu64 " end past 2^62",
-                            segment->size, segment->offset);
+        return ferry_argument_error(-EINVAL, path, "%zu bytes at offset %" PRIu64 " end past 2^62",
+                                    segment->size, segment->offset);
     if (segment->size && (!segment->data || (uintptr_t)segment->data > UINTPTR_MAX - segment->size))
-        return ferry_reject(-EINVAL, path, "there can't be %zu bytes at address %p", segment->size,
-                            segment->data);
+        return ferry_argument_error(-EINVAL, path, "there can't be %zu bytes at address %p",
+                                    segment->size, segment->data);
 
     ferry_region *region = &request->regions[request->region_count++];
     *region = (ferry_region){.data = segment->data,
@@ -71,8 +72,8 @@ static int arrange_spans(ferry_request *request)
     request->spans_are_apart = ferry_spans_sort(request->spans, request->span_count);
     if (!request->spans_are_apart && ferry_request_writes(request)) {
         if (request->checksums)
-            return ferry_reject(-EINVAL, request->file->path,
-                                "segments that overlap can't be written with checksums");
+            return ferry_argument_error(-EINVAL, request->file->path,
+                                        "segments that overlap can't be written with checksums");
         ferry_span *pieces = ferry_spans_last_wins(request->spans, &request->span_count);
         if (!pieces)
             return ferry_no_memory();
@@ -95,7 +96,7 @@ static int apply_options(ferry_request *request, const ferry_transfer_options *g
     if (rc < 0)
         return rc;
     if (options.reserved)
-        return ferry_reject(-EINVAL, NULL, "ferry_transfer_options.reserved must be zero");
+        return ferry_argument_error(-EINVAL, NULL, "ferry_transfer_options.reserved must be zero");
     request->validates = options.validate == FERRY_ON;
     request->checksums = options.checksums;
     return ferry_check_switch("validate", options.validate);
@@ -122,24 +123,24 @@ static void note_write(ferry_file *file, ferry_request *request)
     file->written_end = ferry_max(file->written_end, request->end);
 }
 
-static int hand_over(ferry_file *file, ferry_request *request)
+static int enqueue(ferry_file *file, ferry_request *request)
 {
     ferry_link finished;
     ferry_list_init(&finished);
     pthread_mutex_lock(&file->engine->lock);
     int rc = ferry_file_require_open(file);
     if (rc == 0 && ferry_request_writes(request) && !file->is_writable)
-        rc = ferry_reject(-EBADF, file->path, "the file is open for reading only");
+        rc = ferry_argument_error(-EBADF, file->path, "the file is open for reading only");
     if (rc == 0) {
         if (ferry_request_writes(request))
             note_write(file, request);
         request->is_brief = request->bytes <= LARGEST_BRIEF && !file->engine->unfinished;
         request->references++;
         ferry_schedule_add(request, &finished);
-        ferry_shortcut_try(request, &finished);
+        ferry_cached_read_try(request, &finished);
     }
     ferry_schedule_unlock(file->engine);
-    ferry_requests_announce(&finished);
+    ferry_requests_notify(&finished);
     return rc;
 }
 
@@ -149,9 +150,9 @@ int ferry_submit(ferry_file *file, ferry_intent intent, const ferry_segment *seg
     if (out)
         *out = NULL;
     if (!file || (count && !segments))
-        return ferry_reject(-EINVAL, NULL, "%s is NULL", file ? "segments" : "file");
+        return ferry_argument_error(-EINVAL, NULL, "%s is NULL", file ? "segments" : "file");
     if (count > FERRY_MAX_OFFSET / sizeof(ferry_region))
-        return ferry_reject(-EINVAL, file->path, "there can't be %zu segments", count);
+        return ferry_argument_error(-EINVAL, file->path, "there can't be %zu segments", count);
     int rc = ferry_engine_ensure_running(file->engine);
     if (rc < 0)
         return rc;
@@ -164,11 +165,11 @@ int ferry_submit(ferry_file *file, ferry_intent intent, const ferry_segment *seg
     request->file = file;
     request->intent = intent;
     request->references = 1;
-    ferry_list_init(&request->in_lane);
+    ferry_list_init(&request->in_run_queue);
 
     rc = build(request, segments, count, options);
     if (rc == 0)
-        rc = hand_over(file, request);
+        rc = enqueue(file, request);
     if (rc < 0)
         ferry_fences_drop(&request->fences);
     if (rc == 0 && out)

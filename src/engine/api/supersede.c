@@ -3,7 +3,7 @@
 #include "engine/core/file.h"
 
 /* Returns whether any is still busy. */
-static bool silence_writers(ferry_engine *engine, ferry_target *target)
+static bool stop_writers(ferry_engine *engine, ferry_target *target)
 {
     bool is_busy = false;
     FERRY_LIST_EACH (link, &engine->files) {
@@ -32,7 +32,7 @@ void ferry_supersede(void *context, ferry_target *target)
 {
     ferry_engine *engine = context;
     pthread_mutex_lock(&engine->lock);
-    while (silence_writers(engine, target))
+    while (stop_writers(engine, target))
         pthread_cond_wait(&engine->file_changed, &engine->lock);
     pthread_mutex_unlock(&engine->lock);
 }

@@ -32,7 +32,7 @@ static bool offers_gds(ferry_engine *engine)
     return false;
 }
 
-int ferry_gpu_adopt(ferry_request *request, ferry_region *region, void *stream)
+int ferry_gpu_add_region(ferry_request *request, ferry_region *region, void *stream)
 {
     int64_t lowest = 0, highest = (int64_t)(region->end - region->begin);
     if (region->strided)
@@ -55,7 +55,7 @@ int ferry_gpu_adopt(ferry_request *request, ferry_region *region, void *stream)
 static int check_direct_path(ferry_file *file, const ferry_region *region)
 {
     if (!file->is_direct)
-        return ferry_refuse(-EINVAL, file->path, "the file is not open for direct I/O");
+        return ferry_system_error(-EINVAL, file->path, "the file is not open for direct I/O");
     const int rc = ferry_gds_open(&file->gds, file->fd, file->path, region->gpu);
     return rc < 0 ? rc
                   : ferry_registry_check(region->data, region->end - region->begin,
@@ -70,8 +70,8 @@ int ferry_gpu_choose_paths(ferry_request *request)
         const int obstacle =
             region->kind == FERRY_MEMORY_DEVICE ? check_direct_path(request->file, region) : 0;
         if (obstacle && request->engine->options.gds == FERRY_ON)
-            return ferry_refuse(obstacle, NULL, "cannot use GPUDirect: %s",
-                                ferry_last_error()->reason);
+            return ferry_system_error(obstacle, NULL, "cannot use GPUDirect: %s",
+                                      ferry_last_error()->reason);
         if (obstacle) {
             note_reason(request->engine);
             region->kind = FERRY_MEMORY_DEVICE_STAGED;
@@ -98,7 +98,7 @@ static int copy_rows(void *context, const ferry_rows *rows)
 int ferry_gpu_copy_piece(ferry_job *job, bool to_gpu, const ferry_span *piece, char *packed)
 {
     const ferry_region *region = piece->region;
-    copy_order order = {&job->tools->copier, to_gpu, region->gpu};
+    copy_order order = {&job->resources->copier, to_gpu, region->gpu};
     const size_t size = piece->end - piece->begin;
     if (region->strided)
         return ferry_boxes_visit(region->strided, region->data, piece->begin - region->begin,
@@ -112,10 +112,10 @@ int ferry_gpu_run_direct(ferry_job *job)
     const char *base = ferry_registry_hold(job->io.buffer, job->io.length);
     int rc = ferry_gds_run(&job->request->file->gds, job->block.spans->region->gpu, base, &job->io);
     ferry_registry_let_go();
-    return rc < 0 ? ferry_gpu_blame(job, rc) : 0;
+    return rc < 0 ? ferry_gpu_locate_error(job, rc) : 0;
 }
 
-int ferry_gpu_blame(const ferry_job *job, int code)
+int ferry_gpu_locate_error(const ferry_job *job, int code)
 {
     const uint64_t offset = job->phase == FERRY_SIZING ? job->request->begin : job->block.begin;
     return FERRY_RECORD(FERRY_ERROR_SYSTEM, code, job->request->file->path, offset, false, "%s",

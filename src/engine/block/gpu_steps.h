@@ -5,7 +5,7 @@
 #include "engine/block/job.h"
 
 /* On the submitting thread: check a region, and mark the work that it must follow. */
-int ferry_gpu_adopt(ferry_request *request, ferry_region *region, void *stream);
+int ferry_gpu_add_region(ferry_request *request, ferry_region *region, void *stream);
 
 /* Before any block: leave to GPUDirect only the regions that it can reach. This blocks. */
 int ferry_gpu_choose_paths(ferry_request *request);
@@ -20,6 +20,6 @@ int ferry_gpu_copy_piece(ferry_job *job, bool to_gpu, const ferry_span *piece, c
 int ferry_gpu_run_direct(ferry_job *job);
 
 /* Put the job's file and place on the latest error, which came from below files. */
-int ferry_gpu_blame(const ferry_job *job, int code);
+int ferry_gpu_locate_error(const ferry_job *job, int code);
 
 #endif

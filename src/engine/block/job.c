@@ -79,7 +79,7 @@ static ferry_job_need run_io(const ferry_job *job)
 }
 
 /* Point the io at the whole block. */
-static void aim(ferry_job *job, int fd, bool is_write)
+static void prepare_io(ferry_job *job, int fd, bool is_write)
 {
     const ferry_block *block = &job->block;
     const bool is_exact =
@@ -103,9 +103,9 @@ static int fail_io(const ferry_job *job, int code)
     /* The kernel cuts a write off at the limit, then finds what is left misaligned. */
     if (code == -EINVAL && io->is_write && io->offset + io->length > ferry_file_size_limit())
         code = -EFBIG;
-    int rc = ferry_fail_at(code, job->request->file->path, io->offset,
-                           "cannot %s %" PRIu32 " bytes at offset %" PRIu64,
-                           io->is_write ? "write" : "read", io->length, io->offset);
+    int rc = ferry_errno_error_at(code, job->request->file->path, io->offset,
+                                  "cannot %s %" PRIu32 " bytes at offset %" PRIu64,
+                                  io->is_write ? "write" : "read", io->length, io->offset);
     /* These have meanings of their own for a request. */
     if (rc == -ETIMEDOUT || rc == -ENODATA || rc == -ECANCELED)
         rc = FERRY_RECORD(FERRY_ERROR_SYSTEM, -EIO, job->request->file->path, io->offset, false,
@@ -126,7 +126,7 @@ static bool give_up_direct(ferry_job *job)
 }
 
 /* The one place that reads a result. Returns 0 if complete, 1 to run the io again, or an error. */
-static int judge(ferry_job *job)
+static int check_result(ferry_job *job)
 {
     ferry_file *file = job->request->file;
     ferry_io *io = &job->io;
@@ -160,14 +160,14 @@ static int judge(ferry_job *job)
 /* For the ios that block: validation's plain pread, and cuFile's. */
 static int run_now(ferry_job *job, bool is_write)
 {
-    aim(job, job->request->file->fd, is_write);
+    prepare_io(job, job->request->file->fd, is_write);
     int rc = 1;
     while (rc > 0) {
         if (job->staging)
             ferry_io_run(&job->io);
         else if ((rc = ferry_gpu_run_direct(job)) < 0)
             break;
-        rc = judge(job);
+        rc = check_result(job);
     }
     return rc;
 }
@@ -181,7 +181,7 @@ static ferry_job_need validate(ferry_job *job)
 /* Go on once the block's GPU copies, if it has any, have landed. Nothing may cut that short. */
 static ferry_job_need follow_copies(ferry_job *job, int status)
 {
-    ferry_copier *copier = &job->tools->copier;
+    ferry_copier *copier = &job->resources->copier;
     int rc = status < 0 ? status : ferry_copier_mark(copier, &job->copies);
     if (rc == 0)
         rc = ferry_fences_poll(&job->copies);
@@ -189,7 +189,7 @@ static ferry_job_need follow_copies(ferry_job *job, int status)
         return FERRY_NEEDS_TIME;
     if (rc < 0) {
         if (job->request->uses_gpu)
-            rc = ferry_copier_settle(copier, ferry_gpu_blame(job, rc));
+            rc = ferry_copier_settle(copier, ferry_gpu_locate_error(job, rc));
         ferry_fences_drop(&job->copies);
         return end(job, rc);
     }
@@ -197,7 +197,7 @@ static ferry_job_need follow_copies(ferry_job *job, int status)
         return end(job, 0);
     if ((rc = ferry_payload_finish_loading(job)) < 0 || job->request->file->is_superseded)
         return end(job, rc);
-    aim(job, job->request->file->fd, true);
+    prepare_io(job, job->request->file->fd, true);
     (void)ferry_exact_reroute(job);
     return run_io(job);
 }
@@ -211,7 +211,7 @@ static ferry_job_need prepare(ferry_job *job)
 {
     int rc = ferry_fences_poll(&job->request->fences);
     if (rc < 0)
-        return end(job, ferry_gpu_blame(job, rc));
+        return end(job, ferry_gpu_locate_error(job, rc));
     if (rc > 0 && job->request->may_use_gds && !job->has_called_cufile)
         return FERRY_NEEDS_THREAD;
     if (rc > 0)
@@ -224,7 +224,7 @@ static ferry_job_need start_edge(ferry_job *job)
     int rc = ferry_edge_claim(job);
     if (rc <= 0)
         return rc < 0 ? end(job, rc) : FERRY_NEEDS_TIME;
-    aim(job, job->request->file->fd, false);
+    prepare_io(job, job->request->file->fd, false);
     job->needed_end = ferry_edge_old_end(job);
     return FERRY_NEEDS_IO;
 }
@@ -273,7 +273,7 @@ ferry_job_need ferry_job_start(ferry_job *job)
         block->route == FERRY_ZERO_COPY || (fd != request->file->fd && block->span_count == 1 &&
                                             block->spans->region->kind == FERRY_MEMORY_HOST);
     if (!goes_straight && !job->staging) {
-        job->staging = ferry_staging_take(&job->tools->staging, block->length);
+        job->staging = ferry_staging_take(&job->resources->staging, block->length);
         /* Only a worker's newest job can wait in line for staging. */
         if (!job->staging)
             return ferry_job_is_restaged(job) ? FERRY_NEEDS_TIME : FERRY_NEEDS_STAGING;
@@ -287,7 +287,7 @@ ferry_job_need ferry_job_start(ferry_job *job)
     if (ferry_request_writes(request))
         return start_write(job);
     job->fork_mark = ferry_fork_mark();
-    aim(job, fd, false);
+    prepare_io(job, fd, false);
     return FERRY_NEEDS_IO;
 }
 
@@ -298,7 +298,7 @@ static void call_cufile(ferry_job *job)
     if (rc == 0 && job->phase != FERRY_SIZING)
         rc = run_now(job, ferry_request_writes(job->request));
     else if (rc == 0 && (rc = ferry_gpu_choose_paths(job->request)) < 0)
-        rc = ferry_gpu_blame(job, rc);
+        rc = ferry_gpu_locate_error(job, rc);
     job->status = rc;
     job->cufile_error = rc < 0 ? ferry_error_save() : NULL;
 }
@@ -332,7 +332,7 @@ ferry_job_need ferry_job_resume(ferry_job *job)
         ferry_payload_unload(job);
         return restage(job);
     }
-    int rc = judge(job);
+    int rc = check_result(job);
     if (rc < 0 || (rc == 0 && job->io.is_write))
         return end(job, rc);
     if (job->request->status)
@@ -348,7 +348,7 @@ ferry_job_need ferry_job_resume(ferry_job *job)
         job->is_cached = fd >= 0;
         job->fork_mark = ferry_fork_mark();
         job->retries++;
-        aim(job, fd >= 0 ? fd : file->fd, false);
+        prepare_io(job, fd >= 0 ? fd : file->fd, false);
         return FERRY_NEEDS_IO;
     }
     return follow_copies(job, ferry_payload_deliver(job));

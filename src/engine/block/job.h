@@ -27,13 +27,13 @@ typedef struct ferry_claim {
 } ferry_claim;
 
 /* What a worker lends to its jobs. */
-typedef struct ferry_tools {
+typedef struct ferry_job_resources {
     ferry_staging staging;
     ferry_copier copier;
-} ferry_tools;
+} ferry_job_resources;
 
 typedef struct ferry_job {
-    ferry_tools *tools;
+    ferry_job_resources *resources;
     ferry_request *request;
     ferry_phase phase;
     ferry_block block;

@@ -96,9 +96,10 @@ static int check_memory(const ferry_job *job)
         const uintptr_t page = (uintptr_t)last | (FERRY_UNIT - 1);
         if ((page != checked_page && !ferry_address_is_usable(last, is_destination)) ||
             (ferry_job_is_restaged(job) && !every_page_is_usable(job, is_destination)))
-            return ferry_fail_at(-EFAULT, job->request->file->path, piece.begin, "%s",
-                                 is_destination ? "cannot read into memory that is not writable"
-                                                : "cannot write from memory that is not readable");
+            return ferry_errno_error_at(-EFAULT, job->request->file->path, piece.begin, "%s",
+                                        is_destination
+                                            ? "cannot read into memory that is not writable"
+                                            : "cannot write from memory that is not readable");
         checked_page = page;
     }
     return 0;
@@ -198,11 +199,11 @@ static int compare_piece(ferry_job *job, ferry_span piece)
         const char *found = staged(job, at), *expected = gathered;
         if (ferry_region_is_on_gpu(piece.region)) {
             int rc = ferry_gpu_copy_piece(job, false, &part, gathered);
-            rc = ferry_copier_settle(&job->tools->copier, rc);
+            rc = ferry_copier_settle(&job->resources->copier, rc);
             if (rc == 0)
                 rc = reorder(&part, false, gathered);
             if (rc < 0)
-                return ferry_gpu_blame(job, rc);
+                return ferry_gpu_locate_error(job, rc);
         } else if (piece.region->strided) {
             gather_strided(&part, gathered);
         } else {

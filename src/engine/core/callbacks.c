@@ -10,7 +10,7 @@ static _Thread_local ferry_link deferred;
 void ferry_callbacks_run(ferry_request *request)
 {
     if (request->callback && locks_held) {
-        ferry_list_push_back(&deferred, &request->in_lane);
+        ferry_list_push_back(&deferred, &request->in_run_queue);
         return;
     }
     if (request->callback)
@@ -38,7 +38,7 @@ void ferry_unlock_running_callbacks(pthread_mutex_t *lock)
     /* Nor may its failure replace the one that the caller is about to return. */
     ferry_error *error = ferry_last_error()->code ? ferry_error_save() : NULL;
     FERRY_LIST_EACH (link, &due)
-        ferry_callbacks_run(FERRY_OWNER(link, ferry_request, in_lane));
+        ferry_callbacks_run(FERRY_OWNER(link, ferry_request, in_run_queue));
     if (error)
         (void)ferry_error_restore(error, error->code);
     free(error);

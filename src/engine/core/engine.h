@@ -10,15 +10,15 @@
 #include "base/list.h"
 #include "tensorferry.h"
 
-enum { FERRY_LANES = 32 };
+enum { FERRY_RUN_QUEUES = 32 };
 
 /* The requests that can run on one drive, oldest first. */
-typedef struct ferry_lane {
-    ferry_link turn; /* In the engine's busy_lanes while it has requests. */
+typedef struct ferry_run_queue {
+    ferry_link turn; /* In the engine's busy_queues while it has requests. */
     ferry_link requests;
     uint64_t turn_bytes; /* Handed out since the first of them came to the front. */
     dev_t device;
-} ferry_lane;
+} ferry_run_queue;
 
 typedef struct ferry_worker ferry_worker;
 
@@ -44,12 +44,12 @@ struct ferry_engine {
     ferry_worker *workers;
     unsigned worker_count;
     bool stopping;
-    ferry_link hungry_workers;
+    ferry_link idle_workers;
     ferry_link files;
-    ferry_link busy_lanes;
-    ferry_lane lanes[FERRY_LANES];
+    ferry_link busy_queues;
+    ferry_run_queue run_queues[FERRY_RUN_QUEUES];
     unsigned devices_seen;
-    ferry_lane gds_lane; /* Its jobs block, so they may never fill every worker's queue. */
+    ferry_run_queue gds_queue; /* Its jobs block, so they may never fill every worker's queue. */
     unsigned gds_jobs;
     size_t unfinished; /* Requests, of all files. */
     ferry_stats stats;

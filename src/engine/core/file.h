@@ -18,7 +18,7 @@ typedef enum ferry_file_state {
 struct ferry_file {
     /* Fixed once opened. */
     ferry_engine *engine;
-    ferry_lane *lane;
+    ferry_run_queue *run_queue;
     int fd;
     dev_t device;
     ino_t inode;
@@ -44,16 +44,16 @@ struct ferry_file {
     /* Guarded by the engine's lock. */
     ferry_link membership;
     ferry_file_state state;
-    ferry_link requests;    /* Unfinished, in the order submitted. */
-    ferry_link *window_end; /* The first of them that has not been admitted. */
-    unsigned window_size;   /* How many have been. */
-    unsigned window_writes; /* How many of those write. */
-    uint64_t last_sequence; /* Of the latest request. */
-    uint64_t awaited;       /* The earliest request that anyone is draining to. */
-    uint64_t written_end;   /* Of all writes submitted. */
-    ferry_link claims;      /* Locks held by this handle's jobs. */
-    ferry_link unreported;  /* Failed writes, each holding a reference. */
-    int ruin;               /* A failure that nothing can make good, and its details. */
+    ferry_link requests;      /* Unfinished, in the order submitted. */
+    ferry_link *admitted_end; /* The first of them that has not been admitted. */
+    unsigned admitted_count;  /* How many have been. */
+    unsigned admitted_writes; /* How many of those write. */
+    uint64_t last_sequence;   /* Of the latest request. */
+    uint64_t awaited;         /* The earliest request that anyone is draining to. */
+    uint64_t written_end;     /* Of all writes submitted. */
+    ferry_link claims;        /* Locks held by this handle's jobs. */
+    ferry_link unreported;    /* Failed writes, each holding a reference. */
+    int ruin;                 /* A failure that nothing can make good, and its details. */
     ferry_error *ruin_error;
     unsigned size_queries; /* Calls that are using the descriptor outside the lock. */
     bool is_syncing;

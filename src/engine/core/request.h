@@ -44,9 +44,9 @@ struct ferry_request {
 
     /* Guarded by the engine's lock. */
     ferry_link in_file;
-    ferry_link in_lane; /* While it has jobs to hand out; then, until it is announced. */
-    ferry_lane *lane;   /* The last that it entered. */
-    bool may_use_gds;   /* Its first job, which runs alone, may clear this without the lock. */
+    ferry_link in_run_queue;    /* While it has jobs to hand out; then, until it is notified. */
+    ferry_run_queue *run_queue; /* The last that it entered. */
+    bool may_use_gds; /* Its first job, which runs alone, may clear this without the lock. */
     ferry_phase phase;
     ferry_plan plan;
     unsigned jobs;
@@ -75,7 +75,7 @@ int ferry_submit(ferry_file *file, ferry_intent intent, const ferry_segment *seg
                  const ferry_transfer_options *options, ferry_request **request);
 
 /* Without the lock: make the callbacks of finished requests, and drop the engine's references. */
-void ferry_requests_announce(ferry_link *finished);
+void ferry_requests_notify(ferry_link *finished);
 
 /* End a request in a forked child, where nothing is running it. */
 void ferry_request_orphan(ferry_request *request);

@@ -2,7 +2,7 @@
 
 #include "base/arithmetic.h"
 
-enum { SMALLEST_WINDOW = 256, LARGEST_WINDOW = 4096 };
+enum { FEWEST_ADMITTED = 256, MOST_ADMITTED = 4096 };
 
 static ferry_request *request_at(const ferry_link *link)
 {
@@ -12,8 +12,8 @@ static ferry_request *request_at(const ferry_link *link)
 void ferry_order_reset(ferry_file *file)
 {
     ferry_list_init(&file->requests);
-    file->window_end = &file->requests;
-    file->window_size = file->window_writes = 0;
+    file->admitted_end = &file->requests;
+    file->admitted_count = file->admitted_writes = 0;
     file->awaited = UINT64_MAX;
 }
 
@@ -45,7 +45,7 @@ static void block_or_run(ferry_request *request, ferry_on_runnable *run)
     const bool writes = ferry_request_writes(request);
     request->blocker = NULL;
     for (ferry_link *link = request->in_file.previous;
-         file->window_writes && link != &file->requests; link = link->previous) {
+         file->admitted_writes && link != &file->requests; link = link->previous) {
         ferry_request *earlier = request_at(link);
         if (writes ? conflict(file, request, earlier)
                    : ferry_request_writes(earlier) && conflict(file, earlier, request)) {
@@ -61,12 +61,12 @@ static void admit(ferry_file *file, ferry_on_runnable *run)
 {
     const ferry_engine_options *options = &file->engine->options;
     const uint64_t limit = ferry_min(
-        LARGEST_WINDOW, ferry_max(SMALLEST_WINDOW, 2ULL * options->threads * options->queue_depth));
-    while (file->window_size < limit && file->window_end != &file->requests) {
-        ferry_request *request = request_at(file->window_end);
-        file->window_end = file->window_end->next;
-        file->window_size++;
-        file->window_writes += ferry_request_writes(request);
+        MOST_ADMITTED, ferry_max(FEWEST_ADMITTED, 2ULL * options->threads * options->queue_depth));
+    while (file->admitted_count < limit && file->admitted_end != &file->requests) {
+        ferry_request *request = request_at(file->admitted_end);
+        file->admitted_end = file->admitted_end->next;
+        file->admitted_count++;
+        file->admitted_writes += ferry_request_writes(request);
         request->is_admitted = true;
         block_or_run(request, run);
     }
@@ -77,8 +77,8 @@ void ferry_order_add(ferry_request *request, ferry_on_runnable *run)
     ferry_file *file = request->file;
     request->sequence = ++file->last_sequence;
     ferry_list_push_back(&file->requests, &request->in_file);
-    if (file->window_end == &file->requests)
-        file->window_end = &request->in_file;
+    if (file->admitted_end == &file->requests)
+        file->admitted_end = &request->in_file;
     admit(file, run);
 }
 
@@ -86,14 +86,14 @@ void ferry_order_remove(ferry_request *request, ferry_on_runnable *run)
 {
     ferry_file *file = request->file;
     ferry_link *later = request->in_file.next;
-    if (file->window_end == &request->in_file)
-        file->window_end = later;
+    if (file->admitted_end == &request->in_file)
+        file->admitted_end = later;
     ferry_list_remove(&request->in_file);
     if (request->is_admitted) {
-        file->window_size--;
-        file->window_writes -= ferry_request_writes(request);
+        file->admitted_count--;
+        file->admitted_writes -= ferry_request_writes(request);
     }
-    for (; request->is_blocking && later != file->window_end; later = later->next)
+    for (; request->is_blocking && later != file->admitted_end; later = later->next)
         if (request_at(later)->blocker == request)
             block_or_run(request_at(later), run);
     admit(file, run);
@@ -113,7 +113,7 @@ uint64_t ferry_order_oldest(const ferry_file *file)
 ferry_demand ferry_order_write_demand(const ferry_file *file)
 {
     ferry_demand demand = {.begin = UINT64_MAX};
-    for (const ferry_link *link = file->requests.next; link != file->window_end;
+    for (const ferry_link *link = file->requests.next; link != file->admitted_end;
          link = link->next) {
         const ferry_request *request = request_at(link);
         if (ferry_request_writes(request) && !request->blocker && !request->status) {

@@ -9,56 +9,56 @@
 /* A large request goes to the back after this much, so that a save does not starve a swap. */
 #define TURN_BYTES (32 * FERRY_MIB)
 
-static void reset_lane(ferry_lane *lane)
+static void reset_queue(ferry_run_queue *queue)
 {
-    ferry_list_init(&lane->turn);
-    ferry_list_init(&lane->requests);
+    ferry_list_init(&queue->turn);
+    ferry_list_init(&queue->requests);
 }
 
 void ferry_schedule_reset(ferry_engine *engine)
 {
-    ferry_list_init(&engine->hungry_workers);
-    ferry_list_init(&engine->busy_lanes);
+    ferry_list_init(&engine->idle_workers);
+    ferry_list_init(&engine->busy_queues);
     engine->unfinished = 0;
     engine->gds_jobs = 0;
-    reset_lane(&engine->gds_lane);
-    for (unsigned i = 0; i < FERRY_LANES; i++)
-        reset_lane(&engine->lanes[i]);
+    reset_queue(&engine->gds_queue);
+    for (unsigned i = 0; i < FERRY_RUN_QUEUES; i++)
+        reset_queue(&engine->run_queues[i]);
 }
 
-ferry_lane *ferry_schedule_lane(ferry_engine *engine, dev_t device)
+ferry_run_queue *ferry_schedule_run_queue(ferry_engine *engine, dev_t device)
 {
-    for (unsigned i = 0; i < ferry_min(engine->devices_seen, FERRY_LANES); i++)
-        if (engine->lanes[i].device == device)
-            return &engine->lanes[i];
-    /* With more drives than lanes, some share one. */
-    ferry_lane *lane = &engine->lanes[engine->devices_seen++ % FERRY_LANES];
-    lane->device = device;
-    return lane;
+    for (unsigned i = 0; i < ferry_min(engine->devices_seen, FERRY_RUN_QUEUES); i++)
+        if (engine->run_queues[i].device == device)
+            return &engine->run_queues[i];
+    /* With more drives than run_queues, some share one. */
+    ferry_run_queue *queue = &engine->run_queues[engine->devices_seen++ % FERRY_RUN_QUEUES];
+    queue->device = device;
+    return queue;
 }
 
 /* An eighth of the room for jobs is kept from GPUDirect. */
-static bool is_full(const ferry_engine *engine, const ferry_lane *lane)
+static bool is_full(const ferry_engine *engine, const ferry_run_queue *queue)
 {
-    if (lane != &engine->gds_lane)
+    if (queue != &engine->gds_queue)
         return false;
     const unsigned room = engine->options.threads * engine->options.queue_depth;
     return engine->gds_jobs >= ferry_max(room * 7 / 8, 1);
 }
 
-static void queue_for_turn(ferry_engine *engine, ferry_lane *lane)
+static void queue_for_turn(ferry_engine *engine, ferry_run_queue *queue)
 {
-    if (ferry_list_empty(&lane->turn) && !ferry_list_empty(&lane->requests) &&
-        !is_full(engine, lane))
-        ferry_list_push_back(&engine->busy_lanes, &lane->turn);
+    if (ferry_list_empty(&queue->turn) && !ferry_list_empty(&queue->requests) &&
+        !is_full(engine, queue))
+        ferry_list_push_back(&engine->busy_queues, &queue->turn);
 }
 
-static void join_lane(ferry_request *request, bool goes_first)
+static void enqueue(ferry_request *request, bool goes_first)
 {
-    ferry_lane *lane = request->lane;
-    ferry_list_push_front(goes_first ? &lane->requests : lane->requests.previous,
-                          &request->in_lane);
-    queue_for_turn(request->engine, lane);
+    ferry_run_queue *queue = request->run_queue;
+    ferry_list_push_front(goes_first ? &queue->requests : queue->requests.previous,
+                          &request->in_run_queue);
+    queue_for_turn(request->engine, queue);
 }
 
 static void enter_phase(ferry_request *request, ferry_phase phase, bool goes_first)
@@ -76,18 +76,18 @@ static void enter_phase(ferry_request *request, ferry_phase phase, bool goes_fir
     ferry_plan_start(&request->plan, &geometry, intent, request->spans, request->span_count);
 
     const bool may_block = request->may_use_gds && phase != FERRY_VALIDATING;
-    request->lane = may_block ? &request->engine->gds_lane : request->file->lane;
-    join_lane(request, goes_first);
+    request->run_queue = may_block ? &request->engine->gds_queue : request->file->run_queue;
+    enqueue(request, goes_first);
 }
 
-static void leave_lane(ferry_request *request)
+static void dequeue(ferry_request *request)
 {
-    ferry_lane *lane = request->lane;
-    if (lane->requests.next == &request->in_lane)
-        lane->turn_bytes = 0;
-    ferry_list_remove(&request->in_lane);
-    if (ferry_list_empty(&lane->requests))
-        ferry_list_remove(&lane->turn);
+    ferry_run_queue *queue = request->run_queue;
+    if (queue->requests.next == &request->in_run_queue)
+        queue->turn_bytes = 0;
+    ferry_list_remove(&request->in_run_queue);
+    if (ferry_list_empty(&queue->requests))
+        ferry_list_remove(&queue->turn);
 }
 
 static void start(ferry_request *request)
@@ -105,7 +105,7 @@ static void open_latch(ferry_request *request, ferry_link *finished)
     request->phase = FERRY_FINISHED;
     request->engine->unfinished--;
     request->has_sleepers = ferry_latch_open(&request->done);
-    ferry_list_push_back(finished, &request->in_lane);
+    ferry_list_push_back(finished, &request->in_run_queue);
 }
 
 static void finish(ferry_request *request, ferry_link *finished)
@@ -127,7 +127,7 @@ static void fail(ferry_request *request, int code)
 {
     request->error = ferry_error_save();
     request->status = code;
-    leave_lane(request);
+    dequeue(request);
     if (request->file->is_private && ferry_request_writes(request))
         ferry_file_ruin(request->file, code);
 }
@@ -135,7 +135,7 @@ static void fail(ferry_request *request, int code)
 void ferry_schedule_add(ferry_request *request, ferry_link *finished)
 {
     request->engine->unfinished++;
-    request->lane = request->file->lane;
+    request->run_queue = request->file->run_queue;
     if (request->span_count)
         ferry_order_add(request, start);
     else
@@ -146,22 +146,22 @@ void ferry_schedule_cancel(ferry_request *request, ferry_link *finished)
 {
     if (request->status)
         return;
-    fail(request, ferry_refuse(-ECANCELED, request->file->path, "the %s was cancelled",
-                               ferry_request_writes(request) ? "write" : "read"));
+    fail(request, ferry_system_error(-ECANCELED, request->file->path, "the %s was cancelled",
+                                     ferry_request_writes(request) ? "write" : "read"));
     if (!request->jobs)
         finish(request, finished);
 }
 
 bool ferry_schedule_take(ferry_engine *engine, ferry_job *job)
 {
-    if (ferry_list_empty(&engine->busy_lanes))
+    if (ferry_list_empty(&engine->busy_queues))
         return false;
-    ferry_lane *lane = FERRY_OWNER(engine->busy_lanes.next, ferry_lane, turn);
-    ferry_list_remove(&lane->turn);
-    engine->gds_jobs += lane == &engine->gds_lane;
-    queue_for_turn(engine, lane);
+    ferry_run_queue *queue = FERRY_OWNER(engine->busy_queues.next, ferry_run_queue, turn);
+    ferry_list_remove(&queue->turn);
+    engine->gds_jobs += queue == &engine->gds_queue;
+    queue_for_turn(engine, queue);
 
-    ferry_request *request = FERRY_OWNER(lane->requests.next, ferry_request, in_lane);
+    ferry_request *request = FERRY_OWNER(queue->requests.next, ferry_request, in_run_queue);
     *job = (ferry_job){.request = request, .phase = request->phase};
     request->jobs++;
     if (request->phase != FERRY_SIZING)
@@ -171,11 +171,11 @@ bool ferry_schedule_take(ferry_engine *engine, ferry_job *job)
         fail(request, ferry_error_restore(file->ruin_error, file->ruin));
     } else if (request->phase == FERRY_SIZING || file->is_in_order ||
                ferry_plan_is_finished(&request->plan)) {
-        leave_lane(request);
-    } else if ((lane->turn_bytes += job->block.length) >= TURN_BYTES) {
-        lane->turn_bytes = 0;
-        ferry_list_remove(&request->in_lane);
-        ferry_list_push_back(&lane->requests, &request->in_lane);
+        dequeue(request);
+    } else if ((queue->turn_bytes += job->block.length) >= TURN_BYTES) {
+        queue->turn_bytes = 0;
+        ferry_list_remove(&request->in_run_queue);
+        ferry_list_push_back(&queue->requests, &request->in_run_queue);
     }
     return true;
 }
@@ -191,7 +191,7 @@ void ferry_schedule_take_whole(ferry_request *request, ferry_job *job)
                                1};
     *job = (ferry_job){.request = request, .phase = request->phase, .block = whole};
     request->jobs++;
-    leave_lane(request);
+    dequeue(request);
 }
 
 void ferry_schedule_put_back(ferry_request *request, ferry_link *finished)
@@ -230,19 +230,19 @@ void ferry_schedule_return(ferry_job *job, ferry_link *finished)
     ferry_request *request = job->request;
     ferry_engine *engine = request->engine;
     count(&engine->stats, job);
-    if (request->lane == &engine->gds_lane) {
+    if (request->run_queue == &engine->gds_queue) {
         engine->gds_jobs--;
-        queue_for_turn(engine, request->lane);
+        queue_for_turn(engine, request->run_queue);
     }
     if (job->status && !request->status)
         fail(request, job->status);
-    if (--request->jobs || !ferry_list_empty(&request->in_lane))
+    if (--request->jobs || !ferry_list_empty(&request->in_run_queue))
         return;
     if (!request->status && request->phase == FERRY_SIZING)
         enter_phase(request, FERRY_MOVING, true);
     else if (!request->status && request->file->is_in_order &&
              !ferry_plan_is_finished(&request->plan))
-        join_lane(request, false); /* Such a file gives one block at a time. */
+        enqueue(request, false); /* Such a file gives one block at a time. */
     else if (!request->status && request->phase == FERRY_MOVING && request->validates)
         enter_phase(request, FERRY_VALIDATING, true);
     else
@@ -251,19 +251,19 @@ void ferry_schedule_return(ferry_job *job, ferry_link *finished)
 
 void ferry_schedule_unlock(ferry_engine *engine)
 {
-    int bell = -1;
-    if (!ferry_list_empty(&engine->busy_lanes) && !ferry_list_empty(&engine->hungry_workers)) {
-        ferry_worker *worker = FERRY_OWNER(engine->hungry_workers.next, ferry_worker, hunger);
-        ferry_list_remove(&worker->hunger);
-        bell = worker->bell;
+    int wake_fd = -1;
+    if (!ferry_list_empty(&engine->busy_queues) && !ferry_list_empty(&engine->idle_workers)) {
+        ferry_worker *worker = FERRY_OWNER(engine->idle_workers.next, ferry_worker, in_idle);
+        ferry_list_remove(&worker->in_idle);
+        wake_fd = worker->wake_fd;
     }
     pthread_mutex_unlock(&engine->lock);
-    if (bell >= 0)
-        ferry_bell_ring(bell);
+    if (wake_fd >= 0)
+        ferry_wake_fd_signal(wake_fd);
 }
 
 void ferry_schedule_alert_workers(ferry_engine *engine)
 {
     for (unsigned i = 0; engine->running && i < engine->worker_count; i++)
-        ferry_bell_ring(engine->workers[i].bell);
+        ferry_wake_fd_signal(engine->workers[i].wake_fd);
 }

@@ -2,7 +2,7 @@
  * Handing requests out to workers as jobs, and taking each through its phases. Drives take
  * turns, and on each drive the oldest request goes first, for a turn. Call with the engine locked.
  *
- * Requests that finish are put on a list, for ferry_requests_announce() after unlocking.
+ * Requests that finish are put on a list, for ferry_requests_notify() after unlocking.
  */
 #ifndef FERRY_ENGINE_QUEUE_SCHEDULE_H
 #define FERRY_ENGINE_QUEUE_SCHEDULE_H
@@ -10,7 +10,7 @@
 #include "engine/block/job.h"
 
 void ferry_schedule_reset(ferry_engine *engine);
-ferry_lane *ferry_schedule_lane(ferry_engine *engine, dev_t device);
+ferry_run_queue *ferry_schedule_run_queue(ferry_engine *engine, dev_t device);
 
 void ferry_schedule_add(ferry_request *request, ferry_link *finished);
 void ferry_schedule_cancel(ferry_request *request, ferry_link *finished);

@@ -13,7 +13,7 @@ static _Atomic uint64_t next_seed;
 
 struct ferry_queue {
     uint64_t seed;
-    int bell;
+    int wake_fd;
     unsigned depth, count;
     ferry_io *held[];
 };
@@ -23,12 +23,12 @@ static bool sometimes(ferry_queue *queue)
     return device.is_erratic && random_below(&queue->seed, 6) == 0;
 }
 
-static int faulty_open(unsigned depth, int bell, ferry_queue **queue)
+static int faulty_open(unsigned depth, int wake_fd, ferry_queue **queue)
 {
     *queue = malloc(sizeof **queue + depth * sizeof(ferry_io *));
     if (!*queue)
         abort();
-    **queue = (ferry_queue){.seed = next_seed++, .bell = bell, .depth = depth};
+    **queue = (ferry_queue){.seed = next_seed++, .wake_fd = wake_fd, .depth = depth};
     return 0;
 }
 
@@ -84,7 +84,7 @@ static int faulty_reap(ferry_queue *queue, ferry_io **done, int64_t timeout_ns)
     if (error)
         return error;
     if (device.is_stalled) {
-        ferry_bell_wait(queue->bell, timeout_ns ? MILLISECOND_NS : 0);
+        ferry_wake_fd_wait(queue->wake_fd, timeout_ns ? MILLISECOND_NS : 0);
         return 0;
     }
     unsigned count = 1 + (unsigned)random_below(&queue->seed, ferry_min(queue->count, 3));
