@@ -103,6 +103,39 @@ def test_a_handler_saves_during_a_load(tmp_path, name):
             edition += 1
 
 
+@pytest.mark.parametrize("raises", [False, True])
+@pytest.mark.parametrize("name", ["writer", "safetensors", "zip"])
+def test_a_save_in_place(tmp_path, name, raises):
+    kind, path, edition = KINDS[name], tmp_path / name, 0
+
+    def save(step=1):
+        kind.save(path, edition + step, atomic=False)
+
+    for place, error in at_every_line(save, press_ctrl_c if raises else lambda: save(2)):
+        with noting(place):
+            assert isinstance(error, KeyboardInterrupt) if raises else error is None
+            if raises:
+                save(2)
+                del error  # Whatever its frames held must not undo the later save.
+            assert kind.load(path) - edition in ((2,) if raises else (1, 2))
+            edition += 2
+
+
+def test_ctrl_c_leaves_an_open_file_usable(path):
+    expected = saves.tensors(1)
+    saves.ours.save_file(expected, path)
+    with saves.ours.safe_open(path) as file:
+
+        def read():
+            assert file.get_tensor("large").equal(expected["large"])
+            assert file.get_slice("large")[5:900:2].equal(expected["large"][5:900:2])
+
+        for place, error in at_every_line(read, press_ctrl_c):
+            with noting(place):
+                assert isinstance(error, KeyboardInterrupt)
+                read()
+
+
 def test_ctrl_c_leaves_no_progress_callback_behind(path):
     def save():
         saves.ours.save(saves.tensors(0), path, progress=lambda *_: None)

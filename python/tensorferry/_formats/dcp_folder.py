@@ -12,8 +12,8 @@ import fcntl
 import os
 import re
 import time
-import weakref
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from .._errors import ChecksumError, FormatError
@@ -123,6 +123,8 @@ class Save:
     perhaps on machines that don't see our locks. So locks count only on a local file system.
     """
 
+    _fd: int | None = None
+
     def __init__(self, folder: Path, rank: int | None, atomic: bool | None = None) -> None:
         self._folder = folder
         self._rank = rank
@@ -131,13 +133,12 @@ class Save:
         if atomic:  # Refuses now what it would refuse after all the data. Dropping it undoes it.
             open_replacement(folder / metadata_name(rank), atomic=True)
         self._fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        self._close = weakref.finalize(self, os.close, self._fd)
-        try:
-            self._remove_leftovers()
-            self._lock(fcntl.LOCK_SH)
-        except BaseException:
-            self.end()  # Or the error's traceback would keep every later save waiting.
-            raise
+        self._remove_leftovers()
+        self._lock(fcntl.LOCK_SH)
+
+    def __del__(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
 
     def publish(self, pickled: bytes, durable: bool) -> None:
         """Replace a metadata file, then remove what only the old checkpoint needed."""
@@ -150,7 +151,7 @@ class Save:
                 for data_name in new:
                     os.stat(folder / data_name)  # Ranks that don't share a folder fail here.
                 write(folder / name, pickled + _seal(pickled), durable=durable, atomic=self._atomic)
-            except OSError:
+            except BaseException:
                 with contextlib.suppress(OSError):
                     _remove(folder, new - old - _named_by(folder, [name]))
                 raise
@@ -161,14 +162,13 @@ class Save:
             self.end()
 
     def end(self) -> None:
-        if self._close.alive:
-            self._lock(fcntl.LOCK_UN)  # Closing would leave it to any forked child.
-            self._close()
+        self._lock(fcntl.LOCK_UN)  # Closing would leave it to any forked child.
 
     def _remove_leftovers(self) -> None:
-        if not self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB):
-            return
+        # If no save is under way after this listing, all that made its files have ended.
         names = os.listdir(self._folder)
+        if not self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_UN):
+            return
         prefix = "" if self._rank is None else f"__{self._rank}_"
         ours = {
             name
@@ -189,12 +189,13 @@ class Save:
                 ):
                     _remove_unless_locked(path)
 
-    def _lock(self, operation: int) -> bool:
+    def _lock(self, *operations: int) -> bool:
         """False if another save is in the way, or if there are no locks to tell by."""
-        if not self._is_local:
+        if not self._is_local or self._fd is None:
             return False
         try:
-            fcntl.flock(self._fd, operation)
+            # No signal handler runs between these. Its own save would wait for ours for ever.
+            list(map(partial(fcntl.flock, self._fd), operations))
         except OSError:
             return False
         return True
