@@ -12,6 +12,9 @@ from ._native import Guard
 
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
     import torch
     from torch import Tensor
 
@@ -33,8 +36,19 @@ def engine_reaches(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
 
 
+def is_on_disk(source: object) -> bool:
+    """Whether it is a DiskTensor, whose module needs torch."""
+    return hasattr(type(source), "_read_pieces")
+
+
+def pieces_of(source: Any) -> Iterable[Any]:
+    """A source's bytes in order. Finish with each piece before taking the next."""
+    pieces: Iterable[Any] = source._read_pieces() if is_on_disk(source) else [source]
+    return pieces
+
+
 class Relay:
-    """Host memory that is read into in place of a tensor on a device that we don't reach."""
+    """Host memory that is read into in place of a tensor that the engine doesn't reach."""
 
     def __init__(self, target: Tensor) -> None:
         self.host = torch.empty(target.shape, dtype=target.dtype, device="cpu")
@@ -62,8 +76,11 @@ def locate(tensor: Tensor, writable: bool) -> tuple[object, int, int, Layout | N
         or tensor.is_quantized
         or tensor.is_nested
     ):
-        _refuse_unless_dense(tensor)
-        if not engine_reaches(tensor.device):
+        if not (on_disk := is_on_disk(tensor)):
+            _refuse_unless_dense(tensor)
+        elif not writable:
+            return locate(tensor._read_whole("a transfer"), False)  # type: ignore[attr-defined]
+        if on_disk or not engine_reaches(tensor.device):
             if writable:
                 relay = Relay(tensor)
                 return relay, relay.host.data_ptr(), tensor.nbytes, None, None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from . import _not_atomic  # noqa: F401  (The extension calls it, perhaps when imports fail.)
 from ._native import Engine, File, Request, open_replacement
 from ._progress import expect, reporting, wait
+from ._torch_memory import is_on_disk, pieces_of
 
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
 if TYPE_CHECKING:
@@ -54,7 +55,13 @@ def write(
         reporting(progress),
         open_replacement(path, durable=durable, atomic=atomic, engine=engine) as file,
     ):
-        _see_through(file.write(source, validate=validate))
+        if not is_on_disk(source):
+            _see_through(file.write(source, validate=validate))
+            return
+        expect(lambda: source.nbytes)  # type: ignore[union-attr]
+        offset = 0
+        for piece in pieces_of(source):
+            offset += wait_or_cancel(file.write(piece, offset, validate=validate))
 
 
 def _see_through(request: Request) -> None:

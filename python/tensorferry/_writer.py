@@ -6,6 +6,7 @@ import io
 import os
 
 from ._native import Engine, Stream, parse_size
+from ._torch_memory import is_on_disk, pieces_of
 
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
 if TYPE_CHECKING:
@@ -48,7 +49,13 @@ class Writer(io.BufferedIOBase):
 
     def write(self, source: _Memory, /) -> int:
         """Append all of a buffer or tensor, which is then free to change. Gives its size."""
-        return self._stream.write(source)
+        if not is_on_disk(source):
+            return self._stream.write(source)
+        try:
+            return self._stream.write(b"") + sum(map(self._stream.write, pieces_of(source)))
+        except BaseException:
+            self._stream.discard()  # It may hold a part of the tensor.
+            raise
 
     def flush(self) -> None:
         """Raise any failure so far. It does not wait: the file is not whole before `close`."""

@@ -20,7 +20,6 @@ _Class = TypeVar("_Class", bound=type)
 
 _preserve_dtypes = find("torch.optim", "preserve_state_dtype_on_load")
 _dtype_choice = find("torch.optim.optimizer", "_preserve_state_dtype_on_load")
-_set_grad_enabled = find("torch._C", "_set_grad_enabled") or torch.set_grad_enabled
 _REGISTERS = [name for name in vars(Optimizer) if name.startswith("register_") and "hook" in name]
 
 
@@ -62,11 +61,6 @@ def is_asked_to_keep_dtypes() -> bool:
     with warnings.catch_warnings(action="ignore"):  # torch warns when it casts.
         trial.load_state_dict(saved)
     return trial.state[param]["momentum_buffer"].dtype is torch.float64
-
-
-def without_grad() -> _Step:
-    """For a Guard. Ctrl-C can leave torch.no_grad() in force."""
-    return _set_grad_enabled, False, torch.is_grad_enabled()
 
 
 class PassingHook:

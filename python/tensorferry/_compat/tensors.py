@@ -1,15 +1,52 @@
-"""The insides of sparse tensors and of DTensor, which is imported late because that is slow."""
+"""The insides of tensors, subclasses and DTensor, which is imported late because that is slow."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .lookup import find
+
+if TYPE_CHECKING:
+    from .._native import _Step
+
+_set_grad_enabled = find("torch._C", "_set_grad_enabled") or torch.set_grad_enabled
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def without_grad() -> _Step:
+    """For a Guard. Ctrl-C can leave torch.no_grad() in force."""
+    return _set_grad_enabled, False, torch.is_grad_enabled()
+
+
+def make_wrapper(kind: Any, like: Tensor, device: torch.device, storage_bytes: int) -> Any:
+    """A tensor of a subclass that has no memory, and is otherwise like another."""
+    if torch.is_inference_mode_enabled():  # Its views must be able to share a version counter.
+        with torch.inference_mode(False):
+            return make_wrapper(kind, like, device, storage_bytes)
+    tensor = Tensor._make_wrapper_subclass(
+        kind,
+        like.shape,
+        strides=like.stride(),
+        storage_offset=like.storage_offset(),
+        dtype=like.dtype,
+        device=device,
+        storage_size=storage_bytes,
+    )
+    return with_lazy_signs(tensor, like)
+
+
+def with_lazy_signs(tensor: Tensor, like: Tensor) -> Tensor:
+    """Mark a new tensor as conjugated or negated, if another is."""
+    if like.is_conj():
+        torch._C._set_conj(tensor, True)
+    if like.is_neg():
+        torch._C._set_neg(tensor, True)
+    return tensor
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

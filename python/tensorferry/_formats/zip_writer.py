@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._native import File, Request, crc32
+from .._native import File, Request, crc32, crc32_combine
 from .._progress import wait
+from .._torch_memory import is_on_disk, pieces_of
 from . import zip_layout as layout
-from .batch import checksums_ahead, new_checksums
+from .batch import checksums_ahead, new_checksums, write_checksummed
 from .memory import PAGE
 from .zip_layout import MOST_16, MOST_32
 
@@ -80,7 +81,7 @@ class ZipWriter:
         count = 0
         for text, (source, size, crc) in records:
             if crc is None and not self._can_patch:
-                (crc,) = checksums_ahead(self._file, [source], [size])
+                crc = self._checksum_ahead(source, size)
             name, header_at = text.encode(), self._position
             header = _local_header(name, size, crc or 0, header_at)
             self._append(header, len(header))
@@ -88,11 +89,15 @@ class ZipWriter:
                 size >= LARGE
             ):  # Batches that meet on a page's boundary need not wait for each other.
                 self._submit_if_full()
+            if is_on_disk(source):
+                checksums, segment = array("I", [self._write_pieces(source)]), 0
+            else:
+                checksums, segment = self._checksums, len(self._batch)
+                self._append(source, size)
             if crc is None:
                 places = [header_at + layout.LOCAL_CRC_AT]
-                self._unknown.append(_Unknown(self._checksums, len(self._batch), places))
+                self._unknown.append(_Unknown(checksums, segment, places))
                 unknown_in_directory.append((places, len(directory) + layout.CENTRAL_CRC_AT))
-            self._append(source, size)
             if size < LARGE:
                 self._submit_if_full(most_bytes=2 * _BATCH_BYTES)
             directory += _central_header(name, size, crc or 0, header_at - start)
@@ -118,6 +123,23 @@ class ZipWriter:
             for place in places
         ]
         self._file.write_many(patches).wait()
+
+    def _checksum_ahead(self, source: _Memory, size: int) -> int:
+        crc = 0
+        for piece in pieces_of(source):
+            length = size if piece is source else piece.nbytes
+            crc = crc32_combine(crc, checksums_ahead(self._file, [piece], [length])[0], length)
+        return crc
+
+    def _write_pieces(self, source: _Memory) -> int:
+        """Stream a tensor from disk, and give its CRC."""
+        self._drain()
+        crc = 0
+        for piece in pieces_of(source):
+            (more,) = write_checksummed(self._file, [(piece, self._position)])
+            crc = crc32_combine(crc, more, piece.nbytes)
+            self._batch_start = self._position = self._position + piece.nbytes
+        return crc
 
     def _append(self, source: _Memory, size: int) -> None:
         self._batch.append((source, self._position))

@@ -22,6 +22,7 @@ from torch.futures import Future
 
 from .._compat.dcp import SerializationFormat, assume_collectives, set_version, storage_info
 from .._compat.serialization import rebuild_tensor
+from .._disk.tensor import DiskTensor
 from .._formats import dcp_folder
 from .._formats.zip_writer import ZipWriter
 from .._native import crc32, open_replacement
@@ -177,7 +178,7 @@ def _add(writer: ZipWriter, file_name: str, data: Tensor | io.BytesIO) -> Any:
         return place
 
     tensor = data.detach()
-    if is_dense(tensor) and rebuild_tensor:
+    if (is_dense(tensor) or isinstance(tensor, DiskTensor)) and rebuild_tensor:
         pickled, contents = row_major_pickle(tensor.dtype, tensor.shape), [content_of(tensor)]
     else:
         # A view would take all of its storage along.

@@ -4,7 +4,7 @@ import os
 import threading
 from functools import partial
 
-from .._compat.optim import without_grad
+from .._compat.tensors import without_grad
 from .._native import Guard, defer_signals, resume_signals
 
 DEFERRING_SIGNALS = (defer_signals, resume_signals)

@@ -1,5 +1,6 @@
 """Drop-in replacements for safetensors.torch, torch.save and torch.load."""
 
+from .._disk.tensor import DiskTensor
 from .._torch_memory import use_torch as _use_torch
 from ._async_save import async_save
 from ._safetensors import load_file, safe_open, save_file
@@ -9,6 +10,7 @@ from ._zip import load, save
 _use_torch()
 
 __all__ = [
+    "DiskTensor",
     "async_save",
     "load",
     "load_file",

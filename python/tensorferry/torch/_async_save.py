@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._disk.tensor import DiskTensor, copy_on_disk
 from .._formats.memory import PAGE
 from .._formats.zip_writer import LARGE
 from .._native import copy_many, open_replacement
@@ -21,7 +22,7 @@ from .._torch_memory import locate
 from . import _async_save_queue as queue
 from ._safetensors import write_file as save_file
 from ._safetensors_dtypes import spec_of
-from ._zip_save import bytes_of, content_of, pickle_apart, write_checkpoint
+from ._zip_save import content_of, pickle_apart, tensor_of, write_checkpoint
 
 if TYPE_CHECKING:
     from .._native import _Path
@@ -78,12 +79,20 @@ def async_save(
             sources, write = _as_safetensors(obj, target, metadata, atomic, progress)
         else:
             sources, write = _as_zip(obj, target, pickle_module, pickle_protocol, atomic, progress)
-        memory, copies = _snapshot(sources)
+        on_disk = {at: each for at, each in enumerate(sources) if isinstance(each, DiskTensor)}
+        saved: dict[int, Tensor] = dict(
+            zip(on_disk, copy_on_disk([*on_disk.values()]), strict=True)
+        )
+        in_memory = {at: each for at, each in enumerate(sources) if at not in on_disk}
+        memory, copies = _snapshot([*in_memory.values()])
+        places = dict(zip(in_memory, copies, strict=True))
 
         def write_and_release() -> None:
             try:
-                write([copy.tensor_in(memory) for copy in copies])
+                saved.update((at, copy.tensor_in(memory)) for at, copy in places.items())
+                write([saved[at] for at in sorted(saved)])
             finally:
+                saved.clear()
                 _release(memory)
 
         return write_and_release
@@ -123,7 +132,7 @@ def _as_zip(
             expect(lambda: sum(copy.nbytes for copy in copies))
             write_checkpoint(file, pickled, map(content_of, copies))
 
-    return [bytes_of(storage) for storage in storages], write
+    return [tensor_of(storage) for storage in storages], write
 
 
 def _as_safetensors(
@@ -138,7 +147,7 @@ def _as_safetensors(
     for name, value in obj.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name!r} is a {type(value).__name__}, not a tensor")
-        if value.is_cpu or value.is_meta:
+        if (value.is_cpu or value.is_meta) and not isinstance(value, DiskTensor):
             locate(value, False)  # Refuses what has no plain bytes to copy.
         spec_of(name, value.dtype, value.shape)
     names, kept = list(obj), None if metadata is None else dict(metadata)

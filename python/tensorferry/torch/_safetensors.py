@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .._disk.tensor import DiskTensor, batches
 from .._formats.framework import Framework, load_all
 from .._formats.safetensors_header import Spec
 from .._formats.safetensors_open import OpenFile, check_backend
@@ -57,15 +58,22 @@ def write_file(
     specs = []
     direct: dict[str, Tensor] = {}
     relayed: dict[str, Tensor] = {}
+    on_disk: dict[str, DiskTensor] = {}
     for name, tensor in tensors.items():
         specs.append(_spec(name, tensor))
-        is_direct = tensor.is_cpu or engine_reaches(tensor.device)
-        (direct if is_direct else relayed)[name] = tensor
+        if isinstance(tensor, DiskTensor):
+            on_disk[name] = tensor
+        else:
+            is_direct = tensor.is_cpu or engine_reaches(tensor.device)
+            (direct if is_direct else relayed)[name] = tensor
 
     def produce() -> None:
         writer.write([(name, direct[name]) for name in writer.entries if name in direct])
         for name in filter(relayed.__contains__, writer.entries):
             writer.write([(name, relayed[name].detach().cpu())])
+        names = list(on_disk)
+        for batch in batches(list(on_disk.values())):
+            writer.write([(names[at], piece) for at, piece in batch])
 
     wait_for(path)
     with (

@@ -17,7 +17,7 @@ from .._progress import expect, reporting
 from .._writer import Writer
 from . import _async_save_queue
 from ._zip_load import load_archive, open_archive, use_weights_only
-from ._zip_save import content_of, pickle_apart, write_checkpoint
+from ._zip_save import content_of, pickle_apart, size_of, write_checkpoint
 
 if TYPE_CHECKING:
     from .._native import _Path
@@ -79,7 +79,7 @@ def save(
             # First, so that what can't be pickled costs no file that is written in place.
             pickled, storages = pickle_apart(obj, pickle_module, pickle_protocol)
             with open_replacement(f, durable=durable, atomic=atomic, follow=True) as file:
-                expect(lambda: sum(storage.nbytes() for storage in storages))
+                expect(lambda: sum(map(size_of, storages)))
                 contents = map(content_of, storages)
                 write_checkpoint(file, pickled, contents, byte_order=not _disable_byteorder_record)
 

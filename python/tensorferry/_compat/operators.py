@@ -1,0 +1,86 @@
+"""What torch's operators say of themselves, for a tensor subclass that is handed them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# Changed in training, which their schemas don't say.
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+# The foreach operators whose arguments are those of the operator for one tensor.
+_SPLITTABLE = {"add", "sub", "mul", "div", "abs", "neg", "sqrt", "lerp", "zero", "copy", "norm"}
+
+
+class Signature(NamedTuple):
+    operator: Any
+    name: str  # Without leading underscores.
+    positional: tuple[str, ...]
+    changed: tuple[str, ...]
+    results: int
+    gives_view: bool
+    changes_shape: bool  # In place, and no values.
+    is_pointwise: bool
+    is_composite: bool
+
+    def call(self, arguments: dict[str, Any]) -> Any:
+        rest = dict(arguments)
+        args = [rest.pop(name) for name in self.positional if name in rest]
+        return self.operator(*args, **rest)
+
+
+@functools.cache
+def signature_of(operator: Any) -> Signature:
+    schema, tags = operator._schema, operator.tags
+    name = schema.name.partition("::")[2].lstrip("_")
+    changed = [
+        each.name
+        for each in schema.arguments
+        if (each.alias_info and each.alias_info.is_write)
+        or each.name in _RUNNING_STATISTICS
+        or (operator.namespace == "c10d" and name.endswith("_") and "Tensor" in str(each.type))
+    ]
+    return Signature(
+        operator,
+        name,
+        positional=tuple(each.name for each in schema.arguments if not each.kwarg_only),
+        changed=tuple(changed),
+        results=len(schema.returns),
+        gives_view=operator.is_view or name in ("unsafe_view", "unsafe_split"),
+        changes_shape=torch.Tag.inplace_view in tags,
+        is_pointwise=torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags,
+        is_composite=torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE),
+    )
+
+
+def decompose(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator that is made of others, as arrive under inference_mode, or NotImplemented."""
+    if not signature_of(operator).is_composite:
+        return NotImplemented
+    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def split_foreach(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a foreach operator a tensor at a time, or give NotImplemented."""
+    kind, _, name = signature_of(operator).name.partition("_")
+    if kind != "foreach" or name.rstrip("_") not in _SPLITTABLE or "out" in kwargs:
+        return NotImplemented
+    if len({len(each) for each in args if isinstance(each, list | tuple)}) > 1:
+        return NotImplemented
+    if name == "norm" and len(args) > 2:
+        args, kwargs = args[:2], {"dtype": args[2]}
+    single = torch.linalg.vector_norm if name == "norm" else getattr(torch.Tensor, name)
+    results = [
+        single(*(each[at] if isinstance(each, list | tuple) else each for each in args), **kwargs)
+        for at in range(len(args[0]))
+    ]
+    return None if name.endswith("_") else results
+
+
+def wait_for_collective(signature: Signature, result: Any) -> None:
+    """torch.distributed's operators return before their tensors are filled."""
+    work = result[-1] if isinstance(result, tuple) else result
+    if signature.operator.namespace == "c10d" and signature.changed and work is not None:
+        torch.distributed.Work.unbox(work).wait()

@@ -1,0 +1,111 @@
+"""A run of bytes on disk, and what every place that can hold one offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .._native import Guard, empty
+from .access import Access, Integrity
+
+# A span starts at a multiple of this, and ends at one or at its storage's end.
+UNIT = 4
+
+
+class Span(NamedTuple):
+    """Memory for a storage's bytes from `offset` on."""
+
+    storage: DiskStorage
+    offset: int
+    memory: Tensor  # Contiguous uint8.
+
+
+class Scratch(Protocol):
+    """Where results go, and how much memory operations may take."""
+
+    memory_limit: int
+
+    def allocate(self, nbytes: int) -> DiskStorage: ...
+    def warn_if_over_limit(self, nbytes: int, action: str) -> None: ...
+
+
+class Backing(ABC):
+    """Holds storages that are locked together, and that a failed change spoils together."""
+
+    def __init__(self, scratch: Scratch, subject: str, remedy: str) -> None:
+        self.scratch = scratch
+        self.access = Access(subject)
+        self.integrity = Integrity(subject, remedy)
+
+    @abstractmethod
+    def read(self, spans: Sequence[Span]) -> None:
+        """Returns, or raises, with no transfer left running in the spans' memory."""
+
+    @abstractmethod
+    def write(self, spans: Sequence[Span]) -> None:
+        """As read(). The spans don't overlap."""
+
+    def release(self, key: Any, nbytes: int) -> None:  # noqa: B027
+        """Told of a storage that has gone. It may be called at any moment, on any thread."""
+
+
+class DiskStorage:
+    """What a torch storage is to a tensor. Only its backing knows what `key` means."""
+
+    __slots__ = ("__weakref__", "backing", "key", "nbytes")
+
+    def __init__(self, backing: Backing, key: Any, nbytes: int) -> None:
+        self.backing, self.key, self.nbytes = backing, key, nbytes
+
+    def swap_with(self, other: DiskStorage) -> None:
+        """Exchange places on disk with a storage of the same size."""
+        self.backing, self.key, other.backing, other.key = (
+            other.backing,
+            other.key,
+            self.backing,
+            self.key,
+        )
+
+    def __del__(self) -> None:
+        if hasattr(self, "nbytes"):  # Ctrl-C may have ended __init__.
+            self.backing.release(self.key, self.nbytes)
+
+
+def transfer(spans: Iterable[Span], *, writing: bool) -> None:
+    """Each backing gets all of its spans in one call."""
+    by_backing = defaultdict(list)
+    for span in spans:
+        by_backing[span.storage.backing].append(span)
+    for backing, own in by_backing.items():
+        (backing.write if writing else backing.read)(own)
+
+
+def locked(read: Iterable[DiskStorage], changed: Iterable[DiskStorage] = ()) -> Guard:
+    """Lock the backings, always in one order. Follow it with check_sound()."""
+    changes = {each.backing: False for each in read} | {each.backing: True for each in changed}
+    backings = sorted(changes, key=id)
+    return Guard(*(step for b in backings for step in b.access.steps(changing=changes[b])))
+
+
+def check_sound(storages: Iterable[DiskStorage]) -> None:
+    for backing in {each.backing for each in storages}:
+        backing.integrity.check()
+
+
+def editing(storages: Iterable[DiskStorage]) -> ExitStack:
+    """Around writes, which spoil the storages unless they all finish."""
+    stack = ExitStack()
+    for backing in {each.backing for each in storages}:
+        stack.enter_context(backing.integrity.changing("an edit"))
+    return stack
+
+
+def host_bytes(nbytes: int) -> Tensor:
+    """Memory that starts on a page, so that transfers need no copy."""
+    return torch.frombuffer(empty(max(nbytes, 1)), dtype=torch.uint8)[:nbytes]

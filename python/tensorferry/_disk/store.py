@@ -1,0 +1,207 @@
+"""Storages in a swap store, which all that swap to the same directories share."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import operator
+import os
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from .._formats.memory import PAGE
+from .._native import Engine, Request, Store, parse_size
+from .storage import Backing, DiskStorage, Span, host_bytes
+
+if TYPE_CHECKING:
+    from .._native import _Path
+
+DEFAULT_MEMORY_LIMIT = 256 << 20
+_SMALLEST_MEMORY_LIMIT = 64 << 10
+# A store moves only whole values, so a storage is cut into values of this size.
+CHUNK_BYTES = 4 << 20
+# A small storage is padded to whole pages, so that writing it needs no read first.
+_LARGEST_PADDED = 256 << 10
+
+_keys = itertools.count()
+
+
+def _parse_memory_limit(limit: int | str) -> int:
+    """Bytes, from a number or from text such as "256M"."""
+    if isinstance(limit, str):
+        try:
+            size = parse_size(limit)
+        except ValueError as error:
+            raise ValueError(f"memory_limit: {error}") from None
+    elif isinstance(limit, bool) or not hasattr(limit, "__index__"):
+        raise TypeError(
+            f"memory_limit must be an int or text such as '256M', not {type(limit).__name__}"
+        )
+    else:
+        size = operator.index(limit)
+    if size < _SMALLEST_MEMORY_LIMIT:
+        raise ValueError(
+            f"memory_limit must be at least {_SMALLEST_MEMORY_LIMIT} bytes, not {size}"
+        )
+    return size
+
+
+class _SharedStore:
+    """It closes with its last user."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.reserved: dict[int, int] = {}  # By user.
+
+
+_open: weakref.WeakValueDictionary[object, _SharedStore] = weakref.WeakValueDictionary()
+
+
+def _share(swap_dir: _Path | Iterable[_Path], engine: Engine | None) -> _SharedStore:
+    is_list = isinstance(swap_dir, Iterable) and not isinstance(swap_dir, str | bytes)
+    paths = [os.fsdecode(path) for path in (swap_dir if is_list else [swap_dir])]  # type: ignore[arg-type, union-attr]
+    try:
+        places = tuple((stat.st_dev, stat.st_ino) for stat in map(os.stat, paths))
+    except FileNotFoundError as error:
+        # Making it here could fill the root disk, if a drive has not been mounted.
+        reason = "swap_dir does not exist; mount its drive, or make the directory"
+        raise FileNotFoundError(errno.ENOENT, reason, error.filename) from None
+    key = (os.getpid(), engine, places)
+    return _open.get(key) or _open.setdefault(key, _SharedStore(Store(paths, engine=engine)))
+
+
+class Swap:
+    """One user's swap directories and memory limit."""
+
+    def __init__(
+        self,
+        swap_dir: _Path | Iterable[_Path],
+        memory_limit: int | str,
+        engine: Engine | None = None,
+    ) -> None:
+        self.memory_limit = _parse_memory_limit(memory_limit)
+        self._shared = _share(swap_dir, engine)
+        self.store = self._shared.store
+        self._has_warned = False
+
+    def reserve_more(self, nbytes: int) -> None:
+        """Hold disk space until this object goes, so that a lack of room shows now."""
+        reserved = self._shared.reserved
+        self.store.reserve(sum(list(reserved.values())) + nbytes)
+        reserved[id(self)] = reserved.get(id(self), 0) + nbytes
+
+    def __del__(self) -> None:
+        if hasattr(self, "store") and self._shared.reserved.pop(id(self), 0):
+            with suppress(OSError, ValueError):  # In a forked child.
+                self.store.reserve(sum(list(self._shared.reserved.values())))
+
+    def allocate(self, nbytes: int) -> DiskStorage:
+        """A storage with a lock of its own."""
+        return StoreBacking(self, "this DiskTensor", "make it again").allocate(nbytes)
+
+    def warn_if_over_limit(self, nbytes: int, action: str) -> None:
+        if nbytes > self.memory_limit and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{action} reads {nbytes:,} bytes of a DiskTensor into memory, and memory_limit "
+                f"is {self.memory_limit:,}; work on slices of it, or raise the limit",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def stored_size(nbytes: int) -> int:
+    return nbytes + -nbytes % PAGE if nbytes <= _LARGEST_PADDED else nbytes
+
+
+def _chunks(nbytes: int, start: int = 0, end: int | None = None) -> Iterator[tuple[int, int]]:
+    """Where each chunk that meets a range of a storage begins and ends, padding included."""
+    for begin in range(start - start % CHUNK_BYTES, nbytes if end is None else end, CHUNK_BYTES):
+        is_last = begin + CHUNK_BYTES >= nbytes
+        yield begin, stored_size(nbytes) if is_last else begin + CHUNK_BYTES
+
+
+class StoreBacking(Backing):
+    def __init__(self, swap: Swap, subject: str, remedy: str) -> None:
+        super().__init__(swap, subject, remedy)
+        self._store = swap.store
+
+    def allocate(self, nbytes: int) -> DiskStorage:
+        """It holds zeros, which take no room."""
+        return DiskStorage(self, next(_keys), nbytes)
+
+    def start(self, storage: DiskStorage, memory: Tensor, *, writing: bool) -> Iterator[Request]:
+        """Move all of a storage, in memory of its stored_size()."""
+        move = self._store.put if writing else self._store.get
+        for begin, end in _chunks(storage.nbytes):
+            yield move((storage.key, begin), memory[begin:end])
+
+    def read(self, spans: Sequence[Span]) -> None:
+        self._transfer(spans, writing=False)
+
+    def write(self, spans: Sequence[Span]) -> None:
+        self._transfer(spans, writing=True)
+
+    def _transfer(self, spans: Sequence[Span], *, writing: bool) -> None:
+        requests: list[Request] = []
+        copies: list[tuple[Tensor, Tensor]] = []  # Due once the requests have finished.
+
+        def fetch(key: tuple[int, int], chunk: Tensor) -> None:
+            if key in self._store:
+                requests.append(self._store.get(key, chunk))
+            else:
+                chunk.zero_()
+
+        def finish() -> None:
+            for request in requests:
+                request.wait()
+            for into, source in copies:
+                into.copy_(source)
+            requests.clear()
+            copies.clear()
+
+        bounced = 0
+        try:
+            for storage, offset, memory in spans:
+                for begin, end in _chunks(storage.nbytes, offset, offset + len(memory)):
+                    key, skip = (storage.key, begin), max(offset - begin, 0)
+                    part = chunk = memory[max(begin - offset, 0) : end - offset]
+                    if len(part) < end - begin:
+                        if (bounced := bounced + end - begin) > 2 * CHUNK_BYTES:
+                            finish()
+                            bounced = end - begin
+                        chunk = host_bytes(end - begin)
+                    if not writing:
+                        fetch(key, chunk)
+                        if chunk is not part:
+                            copies.append((part, chunk[skip : skip + len(part)]))
+                        continue
+                    if chunk is not part:
+                        if len(part) < min(end, storage.nbytes) - begin:
+                            fetch(key, chunk)
+                            finish()
+                        chunk[skip : skip + len(part)] = part
+                    requests.append(self._store.put(key, chunk))
+            finish()
+        except BaseException:
+            stop(requests)
+            raise
+
+    def release(self, key: Any, nbytes: int) -> None:
+        for begin, _ in _chunks(nbytes):
+            with suppress(KeyError, OSError, ValueError):  # Never written, or in a forked child.
+                del self._store[key, begin]
+
+
+def stop(requests: Sequence[Request]) -> None:
+    for request in requests:
+        request._start_cancel()
+    for request in requests:
+        # Waiting for a failed write keeps the store from reporting it a second time.
+        with suppress(OSError):
+            request.wait()

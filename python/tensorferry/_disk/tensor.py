@@ -1,0 +1,184 @@
+"""The torch.Tensor subclass."""
+
+from __future__ import annotations
+
+import copy as copying
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.operators import decompose, split_foreach
+from .._compat.tensors import NO_TORCH_FUNCTION, make_wrapper
+from . import operations
+from . import view as views
+from .nested import leaves_of_kind, replaced
+from .storage import check_sound, locked
+from .view import Index, Operand, View
+
+_DATA: Any = vars(Tensor.__mro__[1])["data"]
+
+
+class DiskTensor(Tensor):
+    """A tensor whose bytes are on disk. The optimizers make them, for their state.
+
+    Any operation works: it is read, computed on and, if changed, written back, through views too.
+    Elementwise operations, casts, whole-tensor reductions and saving go a piece at a time.
+    """
+
+    __module__ = "tensorferry.torch"
+    __torch_function__ = NO_TORCH_FUNCTION
+    _disk_view: View
+
+    def __new__(cls, *args: object, **kwargs: object) -> DiskTensor:
+        raise TypeError("a DiskTensor can't be made directly; optimizer.state holds them")
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(kind is not DiskTensor and _dispatches(kind) for kind in types):
+            return NotImplemented  # Such as DTensor, which comes back with its shards.
+        for split in (decompose, split_foreach):
+            if (result := split(func, args, kwargs)) is not NotImplemented:
+                return result
+
+        tensors = {each._disk_view: each for each in leaves_of_kind((args, kwargs), DiskTensor)}
+        metas = [view.meta for view in tensors]
+        result = operations.run(func, *replaced((args, kwargs), DiskTensor, view_of))
+        for (view, tensor), meta in zip(tensors.items(), metas, strict=True):
+            if view.meta is not meta:
+                _DATA.__set__(tensor, wrap(view))
+        return replaced(result, View, lambda view: tensors[view] if view in tensors else wrap(view))
+
+    @property
+    def data(self) -> Tensor:
+        tensor: Tensor = _DATA.__get__(self)
+        return tensor
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """Memory can't be shared with a tensor on disk, so a plain tensor is copied."""
+        if isinstance(value, DiskTensor):
+            view = copying.copy(value._disk_view)
+        else:
+            storage = self._disk_view.storage.backing.scratch.allocate(value.nbytes)
+            view = View.over(
+                storage, value.dtype, value.shape, value.device, views.strides_like(value)
+            )
+            views.copy([(view, value)])
+        _DATA.__set__(self, wrap(view))
+        self._disk_view = view
+
+    def _read_whole(self, action: str) -> Tensor:
+        self._disk_view.storage.backing.scratch.warn_if_over_limit(self.nbytes, action)
+        return load([self])[0]
+
+    def _read_pieces(self) -> Iterator[Tensor]:
+        """For the layers that don't import torch. Each piece's memory is used for the next."""
+        return (piece for batch in batches([self]) for _, piece in batch)
+
+    def tolist(self) -> Any:
+        return self._read_whole("tolist()").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A read-only copy, since a change to it could not be written back."""
+        array = self._read_whole("numpy()").numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("copy"):
+            raise BufferError("a DiskTensor has no memory to share; pass copy=True")
+        return self._read_whole("DLPack").__dlpack__(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As a plain tensor, which loads without this package."""
+        plain = self._read_whole("pickling").requires_grad_(self.requires_grad)
+        return plain.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __copy__(self) -> DiskTensor:
+        return wrap(copying.copy(self._disk_view))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """On disk too. Views of one storage become views of one copy."""
+        view = self._disk_view
+        if id(view.storage) not in memo:
+            with locked([view.storage]):
+                check_sound([view.storage])
+                memo[id(view.storage)] = (*views.copy_storages([view.storage]), view.storage)
+        copy = wrap(View(memo[id(view.storage)][0], view.meta, view.device))
+        return copy.requires_grad_(self.requires_grad)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"DiskTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def __format__(self, specification: str) -> str:
+        if self.dim():
+            return object.__format__(self, specification)
+        return format(self.item(), specification)
+
+
+def _dispatches(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def wrap(view: View) -> DiskTensor:
+    """No other tensor may have this view."""
+    tensor: DiskTensor = make_wrapper(DiskTensor, view.meta, view.device, view.storage.nbytes)
+    tensor._disk_view = view
+    return tensor
+
+
+def view_of(tensor: DiskTensor) -> View:
+    return tensor._disk_view
+
+
+def operand_of(tensor: Tensor) -> Operand:
+    return tensor._disk_view if isinstance(tensor, DiskTensor) else tensor
+
+
+def load(tensors: Sequence[DiskTensor], device: torch.device | None = None) -> list[Tensor]:
+    """Plain copies, however large."""
+    storages = [each._disk_view.storage for each in tensors]
+    with locked(storages):
+        check_sound(storages)
+        return views.load([each._disk_view for each in tensors], device)
+
+
+def copy_on_disk(tensors: Sequence[DiskTensor]) -> list[DiskTensor]:
+    """However small they are."""
+    storages = [each._disk_view.storage for each in tensors]
+    pairs = [(views.empty_like(each._disk_view), each._disk_view) for each in tensors]
+    with locked(storages):
+        check_sound(storages)
+        views.copy(pairs)
+    return [wrap(copy) for copy, _ in pairs]
+
+
+def check_readable(tensors: Iterable[Tensor]) -> None:
+    check_sound(each._disk_view.storage for each in tensors if isinstance(each, DiskTensor))
+
+
+def fill(pairs: Sequence[tuple[View, Tensor]]) -> None:
+    """Copy tensors, which have passed check_readable(), to views that the caller has locked."""
+    with locked(each._disk_view.storage for _, each in pairs if isinstance(each, DiskTensor)):
+        views.copy([(view, operand_of(each)) for view, each in pairs])
+
+
+def batches(tensors: Sequence[DiskTensor]) -> Iterator[list[tuple[int, Tensor]]]:
+    """Their values in row-major order, as (which tensor, host memory that the next batch uses)."""
+    sources = [views.aligned([each._disk_view], range(each.dim()))[0] for each in tensors]
+    storages = [source.storage for source in sources]
+    limit = min((each.backing.scratch.memory_limit for each in storages), default=0)
+    storages = list({each.backing: each for each in storages}.values())
+    remaining = views.batches(sources, limit)
+    while True:
+        with locked(storages):
+            check_sound(storages)
+            batch: list[tuple[int, Index, Tensor]] | None = next(remaining, None)
+        if batch is None:
+            return
+        yield [(at, values) for at, _, values in batch]
