@@ -21,7 +21,7 @@ from support import count_descriptors, fork, missing
 
 import tensorferry as ferry
 from tensorferry.optim import AdamW, offload
-from tensorferry.optim._adamw_bounce import gather, scatter
+from tensorferry.optim._adamw.bounce import gather, scatter
 
 
 @pytest.fixture

@@ -13,18 +13,22 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._compat.optim import (
+from ..._compat.optim import (
     PassingHook,
     hand_over_hooks,
     is_asked_to_keep_dtypes,
     keeping_dtypes,
     uncast,
 )
-from .._native import Engine, Guard, Store
-from .._progress import reporting
-from ._access import Access
-from ._offload_conveyor import Batch, Conveyor, Item
-from ._offload_loading import (
+from ..._native import Engine, Guard, Store
+from ..._progress import reporting
+from .._access import Access
+from .._offload_shelf import Route, Shelf, Swapped, can_swap, leaves, mapped
+from .._state_file import OnDisk, StateReader, StateWriter
+from .._swapping import DEFAULT_MEMORY_LIMIT, Integrity, is_sharded, local_shard, parse_memory_limit
+from .partial_step import Group, Piecewise, Step, check_group, check_per_parameter, probe_state
+from .prefetch import Batch, Conveyor, Item
+from .state import (
     PARAM_DTYPES,
     SHARDINGS,
     Incoming,
@@ -35,14 +39,10 @@ from ._offload_loading import (
     read_sources,
     restore,
 )
-from ._offload_pieces import Group, Piecewise, Step, check_group, check_per_parameter, probe_state
-from ._offload_shelf import Route, Shelf, Swapped, can_swap, leaves, mapped
-from ._state_file import OnDisk, StateReader, StateWriter
-from ._swapping import DEFAULT_MEMORY_LIMIT, Integrity, is_sharded, local_shard, parse_memory_limit
 
 if TYPE_CHECKING:
-    from .._native import _Path
-    from .._progress import Progress
+    from ..._native import _Path
+    from ..._progress import Progress
 
 # Until a parameter has state, it is assumed to get this much: three float32 tensors.
 _GUESSED_BYTES_PER_ELEMENT = 12

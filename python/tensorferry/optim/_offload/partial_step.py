@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._compat.optim import step_pre_hooks
-from .._native import Guard
+from ..._compat.optim import step_pre_hooks
+from ..._native import Guard
 
 Group = dict[str, Any]
 
@@ -43,7 +43,7 @@ def check_per_parameter(optimizer: Optimizer) -> None:
     for kind in type(optimizer).__mro__:
         if kind.__name__ in _REFUSED:
             raise refusal(optimizer, _REFUSED[kind.__name__])
-        if kind.__module__.startswith(f"{__package__}."):
+        if kind.__module__.startswith("tensorferry.optim."):
             raise refusal(optimizer, "its state is on disk already")
     if any(isinstance(hook, _Barrier) for hook in step_pre_hooks(optimizer)):
         raise refusal(optimizer, "its state is on disk already")

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._native import Guard, Store
-from ._access import DEFERRING_SIGNALS
-from ._adamw_bounce import Bounce, is_plain
-from ._swapping import local_shard
+from ..._native import Guard, Store
+from .._access import DEFERRING_SIGNALS
+from .._swapping import local_shard
+from .bounce import Bounce, is_plain
 
 if TYPE_CHECKING:
-    from .._native import AdamW as Pipeline
-    from .._native import _Range, _Settings, _Update
+    from ..._native import AdamW as Pipeline
+    from ..._native import _Range, _Settings, _Update
 else:
-    from .._native import AdamW as Pipeline
+    from ..._native import AdamW as Pipeline
 
 # These mirror the enums of tensorferry.h.
 PARTS = {"exp_avg": 0, "exp_avg_sq": 1, "max_exp_avg_sq": 2, "master_weight": 3}

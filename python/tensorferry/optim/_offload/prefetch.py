@@ -10,9 +10,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from .._native import Request
-from ._offload_heap import HeapWatch
-from ._offload_shelf import Arrival, Shelf, Swapped
+from ..._native import Request
+from .._offload_heap import HeapWatch
+from .._offload_shelf import Arrival, Shelf, Swapped
 
 _Subject = TypeVar("_Subject")
 

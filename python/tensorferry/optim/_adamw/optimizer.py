@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from .._compat.optim import PassingHook, unscales_in_step
-from .._native import Guard
-from .._progress import reporting
-from ._access import DEFERRING_SIGNALS, Access
-from ._adamw_bounce import gather
-from ._adamw_disk import (
+from ..._compat.optim import PassingHook, unscales_in_step
+from ..._native import Guard
+from ..._progress import reporting
+from .._access import DEFERRING_SIGNALS, Access
+from .._adamw_shards import shard_for, sharded_like
+from .._state_file import OnDisk, StateReader, StateWriter
+from .._swapping import DEFAULT_MEMORY_LIMIT, Integrity, is_sharded, local_shard, parse_memory_limit
+from .bounce import gather
+from .pipeline import (
     AMSGRAD,
     FORGET,
     MAXIMIZE,
@@ -29,13 +32,10 @@ from ._adamw_disk import (
     Window,
     float_type,
 )
-from ._adamw_shards import shard_for, sharded_like
-from ._state_file import OnDisk, StateReader, StateWriter
-from ._swapping import DEFAULT_MEMORY_LIMIT, Integrity, is_sharded, local_shard, parse_memory_limit
 
 if TYPE_CHECKING:
-    from .._native import _Path
-    from .._progress import Progress
+    from ..._native import _Path
+    from ..._progress import Progress
 
 _Sources = dict[Array, Tensor | OnDisk]
 _Addresses = dict[int, tuple[Any, str]]

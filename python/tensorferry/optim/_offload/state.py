@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._compat.tensors import distribute_own_copy
-from .._errors import FormatError
-from .._native import empty
-from ..torch._tensors import tensor_over
-from ._offload_pieces import check_group, probe_state
-from ._offload_shelf import Route, Sharding, Swapped, can_swap, leaves, mapped
-from ._state_file import OnDisk, StateReader
-from ._swapping import is_sharded, local_shard
+from ..._compat.tensors import distribute_own_copy
+from ..._errors import FormatError
+from ..._native import empty
+from ...torch._tensors import tensor_over
+from .._offload_shelf import Route, Sharding, Swapped, can_swap, leaves, mapped
+from .._state_file import OnDisk, StateReader
+from .._swapping import is_sharded, local_shard
+from .partial_step import check_group, probe_state
 
 # Beside "state" in a file: how each tensor is sharded that is not sharded like its parameter.
 SHARDINGS = "shardings"

@@ -1,0 +1,5 @@
+"""Any per-parameter torch optimizer, with its state on disk."""
+
+from .optimizer import Offloaded, offload
+
+__all__ = ["Offloaded", "offload"]
