@@ -1,6 +1,5 @@
 """Swap GPT-2's tensors to disk and back, check every byte, and compare with the drive's limit."""
 
-import argparse
 import itertools
 import sys
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import torch
 import tensorferry as ferry
 from benchmarks.contenders.engine import paths_taken
 from benchmarks.contenders.limit import Limit
-from benchmarks.harness import disk, payload, report, timing
+from benchmarks.harness import disk, options, payload, report, timing
 from benchmarks.harness.jobs import Work, Workspace, WrongBytesError
 from examples import gpt2
 
@@ -101,14 +100,7 @@ def load_model() -> Tensors:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m examples.demo", description=__doc__)
-    parser.add_argument("--dir", type=Path, help="a directory on the drive (default: build/)")
-    parser.add_argument("--rounds", type=int, default=4, help="timed trips (default: 4)")
-    arguments = parser.parse_args(argv)
-    if arguments.dir and not arguments.dir.is_dir():
-        parser.error(f"--dir: {arguments.dir} is not a directory")
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    arguments = options.parser("examples.demo", __doc__, rounds=4).parse_args(argv)
 
     model = load_model()
     size = sum(tensor.nbytes for tensor in model.values())

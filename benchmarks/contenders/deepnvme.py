@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import resource
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,11 +50,15 @@ def version() -> str | None:
         return None
 
 
+def prepare_environment() -> None:
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # for ninja
+
+
 @functools.cache
 def _module() -> Any:
     """DeepNVMe's op. The first use on a machine compiles it, which takes minutes."""
-    os.environ["DS_ACCELERATOR"] = "cpu"
-    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # for ninja
+    prepare_environment()
     # It holds a descriptor for every queued read.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -77,26 +82,34 @@ def pinned(size: int) -> torch.Tensor:
     return tensor
 
 
-def best(workspace: Workspace, job: Job, tensor: torch.Tensor) -> Settings:
-    candidates = SCATTERED if job.offsets else SEQUENTIAL
-    return workspace.calibrate(
-        job, {each: functools.partial(plan, each, tensor) for each in candidates}
-    )
+def best(workspace: Workspace, job: Job, plan: Callable[[Settings, Job], Run]) -> Settings:
+    return workspace.calibrate(job, SCATTERED if job.offsets else SEQUENTIAL, plan)
 
 
-def plan(settings: Settings, tensor: torch.Tensor, job: Job) -> Run:
-    aio, name, whole = handle(settings), str(job.path), tensor[: job.size]
-    pieces = list(zip(torch.split(whole, PIECE), job.offsets, strict=False))
+def transfer(aio: Any, tensor: torch.Tensor, job: Job, *, one_file: bool = True) -> Run:
+    """The job on any `aio_handle`, without the syncs, which that API lacks."""
+    name, whole = str(job.path), tensor[: job.size]
+    places = [(name, at) if one_file else (f"{name}-{at}", 0) for at in job.offsets]
+    pieces = list(zip(torch.split(whole, PIECE), places, strict=False))
 
     def run() -> None:
-        if job.work is Work.SCATTERED:
-            for piece, offset in pieces:
-                aio.async_pread(piece, name, offset)
+        for piece, (path, offset) in pieces:
+            aio.async_pread(piece, path, offset)
+        if pieces:
             finished = aio.wait()
         else:
             finished = (aio.sync_pwrite if job.work.writes else aio.sync_pread)(whole, name, 0)
         if finished != (len(pieces) or 1):
-            raise OSError(f"DeepNVMe returned {finished} for {name}")
+            raise OSError(f"{finished} operations finished on {name}")
+
+    return run
+
+
+def plan(tensor: torch.Tensor, settings: Settings, job: Job) -> Run:
+    move = transfer(handle(settings), tensor, job)
+
+    def run() -> None:
+        move()
         if job.work.writes:
             disk.fsync(job.path)
         if job.work is Work.NEW_FILE:

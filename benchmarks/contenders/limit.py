@@ -1,7 +1,6 @@
 """The device's limit: direct I/O on touched huge pages, with no library in the way."""
 
 import ctypes
-import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -67,7 +66,7 @@ class Limit:
     def best(self, workspace: Workspace, job: Job, memory: Bytes) -> Settings:
         candidates = SCATTERED if job.offsets else SEQUENTIAL
         return workspace.calibrate(
-            job, {each: functools.partial(self.plan, each, memory) for each in candidates}
+            job, candidates, lambda each, part: self.plan(each, memory, part)
         )
 
     def plan(self, settings: Settings, memory: Bytes, job: Job) -> Run:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.contenders import deepnvme
 from benchmarks.harness.payload import MIB
 
 
@@ -33,16 +34,19 @@ class _Layer(torch.nn.Module):
         return torch.dot(self.weight, self.gradient)
 
 
+def join_group_of_one(directory: Path) -> None:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
+    meeting = (directory / "rendezvous").as_uri()
+    torch.distributed.init_process_group("gloo", meeting, rank=0, world_size=1)
+
+
 class Zero3:
     """The first use on a machine compiles its ops, which takes minutes."""
 
     def __init__(self, gradients: Sequence[torch.Tensor], directory: Path) -> None:
-        os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # for ninja
-        os.environ.update(DS_ACCELERATOR="cpu", RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", TENSORFERRY_DEEPSPEED="0")
-        torch.distributed.init_process_group(
-            "gloo", init_method=(directory / "rendezvous").as_uri(), rank=0, world_size=1
-        )
+        deepnvme.prepare_environment()
+        os.environ["TENSORFERRY_DEEPSPEED"] = "0"
+        join_group_of_one(directory)
         # Four buffers each for the group being read, updated and written, and four to spare.
         offload = {"device": "nvme", "nvme_path": str(directory), "buffer_count": 16}
         config = {

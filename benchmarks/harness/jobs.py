@@ -3,7 +3,7 @@
 import enum
 import itertools
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,12 +96,14 @@ class Workspace:
 
         return Contender(run, prepare, finish)
 
-    def calibrate(self, job: Job, candidates: Mapping[Key, Callable[[Job], Run]]) -> Key:
+    def calibrate(
+        self, job: Job, candidates: Iterable[Key], plan: Callable[[Key, Job], Run]
+    ) -> Key:
         """Find the fastest settings on the first part of the job."""
         size = min(job.size, CALIBRATION_SIZE // (4 if job.offsets else 1))
         trial = Job(job.work, job.path, size, job.offsets[: size // PIECE])
         return timing.fastest(
-            {key: self.contender(trial, plan(trial), None) for key, plan in candidates.items()},
+            {key: self.contender(trial, plan(key, trial), None) for key in candidates},
             before_each=lambda: disk.settle(self.directory),
         )
 

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import fnmatch
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.harness import disk
@@ -41,6 +41,18 @@ def add_rows(to: argparse.ArgumentParser, names: Sequence[str]) -> None:
 
     text = f"names or patterns: {', '.join(names)}"
     to.add_argument("--rows", nargs="+", type=matching, default=[names], help=text)
+
+
+def add_peers(to: argparse.ArgumentParser, installed: Mapping[str, object]) -> None:
+    """`installed` has something true for each peer that can run."""
+
+    def peer(name: str) -> str:
+        if name in installed and not installed[name]:
+            raise argparse.ArgumentTypeError(f"{name} is not installed")
+        return name
+
+    usual, text = list(filter(installed.get, installed)), "default: those that are installed"
+    to.add_argument("--peers", nargs="*", type=peer, choices=installed, default=usual, help=text)
 
 
 @contextlib.contextmanager

@@ -11,14 +11,21 @@ from benchmarks.harness import disk
 ABSENT = "-"
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def tables(*parts: tuple[Sequence[str], Sequence[Sequence[str]]], setup: dict[str, str]) -> str:
+    """Each header and its rows, if it has any, and then the set-up."""
+    every = [*parts, (["Set-up", ""], list(setup.items()))]
+    return "\n\n".join(table(header, rows) for header, rows in every if rows)
+
+
+def method(rounds: int, limit: str) -> dict[str, str]:
+    figures = f"median (lowest-highest) of {rounds} rounds after a warm-up"
+    return {"Figures": figures, "Limit": limit}
 
 
 def file_system(directory: Path) -> tuple[str, str]:

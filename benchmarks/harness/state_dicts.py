@@ -10,7 +10,6 @@ from benchmarks.harness import payload
 
 State = dict[str, torch.Tensor]
 
-SMALL_COUNT = 20_000
 _SMALL_SHAPE = (64, 64)
 
 

@@ -95,9 +95,11 @@ def fastest(candidates: Mapping[Key, Contender], *, before_each: Callable[[], ob
     ranked = sorted(heats, key=lambda key: heats[key][0].seconds)
     finalists = {key: candidates[key] for key in ranked[: (len(ranked) + 1) // 2]}
     finals = interleave(finalists, rounds=2, warm_up=False, before_each=before_each)
-    return min(
-        finals, key=lambda key: Spread.of(s.seconds for s in heats[key] + finals[key]).median
-    )
+    return min(finals, key=lambda key: seconds(heats[key] + finals[key]).median)
+
+
+def seconds(samples: Iterable[Sample], scale: float = 1) -> Spread:
+    return Spread.of(scale * sample.seconds for sample in samples)
 
 
 def gb_per_s(samples: Iterable[Sample], nbytes: int) -> Spread:

@@ -7,7 +7,6 @@ import functools
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import tensorferry.deepspeed
 from benchmarks.contenders import deepnvme
 from benchmarks.contenders.deepnvme import Settings
 from benchmarks.harness import disk, options, payload, report, timing
-from benchmarks.harness.jobs import PIECE, Job, Run, Work, Workspace, WrongBytesError
+from benchmarks.harness.jobs import PIECE, Job, Work, Workspace
 from benchmarks.harness.payload import MIB
 from benchmarks.harness.timing import Contender
 
@@ -25,14 +24,14 @@ from benchmarks.harness.timing import Contender
 UNTUNED = Settings(MIB, 8, 1)
 
 CASES = {
-    "pinned-read": (Work.READ, True, 1.15),
-    "pinned-overwrite": (Work.OVERWRITE, True, 1.15),
-    "pinned-new-file": (Work.NEW_FILE, True, 1.35),
-    "ordinary-read": (Work.READ, False, 4),
-    "ordinary-overwrite": (Work.OVERWRITE, False, 4),
-    "ordinary-new-file": (Work.NEW_FILE, False, 4),
-    "small-reads": (Work.SCATTERED, True, 4),
-    "small-files": (Work.SCATTERED, True, 4),
+    "pinned-read": (Work.READ, True),
+    "pinned-overwrite": (Work.OVERWRITE, True),
+    "pinned-new-file": (Work.NEW_FILE, True),
+    "ordinary-read": (Work.READ, False),
+    "ordinary-overwrite": (Work.OVERWRITE, False),
+    "ordinary-new-file": (Work.NEW_FILE, False),
+    "small-reads": (Work.SCATTERED, True),
+    "small-files": (Work.SCATTERED, True),
 }
 
 FIRST_USE = """
@@ -59,24 +58,6 @@ def handle_types() -> tuple[Any, Any]:
     return theirs, AsyncIOBuilder().load().aio_handle
 
 
-def transfer(handle: Any, tensor: torch.Tensor, job: Job, *, one_file: bool = True) -> Run:
-    name, whole = str(job.path), tensor[: job.size]
-    places = [(name, at) if one_file else (f"{name}-{at}", 0) for at in job.offsets]
-    pieces = list(zip(torch.split(whole, PIECE), places, strict=False))
-
-    def run() -> None:
-        for piece, (path, offset) in pieces:
-            handle.async_pread(piece, path, offset)
-        if pieces:
-            finished = handle.wait()
-        else:
-            finished = (handle.sync_pwrite if job.work.writes else handle.sync_pread)(whole, name)
-        if finished != (len(pieces) or 1):
-            raise WrongBytesError(f"{finished} operations finished on {name}")
-
-    return run
-
-
 def split_into_files(job: Job) -> None:
     """Give each piece a file of its own, as DeepSpeed's swappers do."""
     piece = payload.huge_buffer(PIECE)
@@ -89,9 +70,9 @@ def split_into_files(job: Job) -> None:
 
 
 def race(workspace: Workspace, case: str, rounds: int) -> list[str]:
-    work, is_pinned, target = CASES[case]
+    work, is_pinned = CASES[case]
     job = workspace.job(work)
-    plan: Callable[..., Run] = functools.partial(transfer, one_file=case != "small-files")
+    plan = functools.partial(deepnvme.transfer, one_file=case != "small-files")
     if case == "small-files":
         split_into_files(job)
 
@@ -103,10 +84,8 @@ def race(workspace: Workspace, case: str, rounds: int) -> list[str]:
         for side, owner in owners.items()
     }
     payload.fill(tensors["DeepNVMe"].numpy())
-    candidates = deepnvme.SCATTERED if job.offsets else deepnvme.SEQUENTIAL
-    best = workspace.calibrate(
-        job,
-        {s: functools.partial(plan, deepnvme.handle(s), tensors["DeepNVMe"]) for s in candidates},
+    best = deepnvme.best(
+        workspace, job, lambda each, part: plan(deepnvme.handle(each), tensors["DeepNVMe"], part)
     )
     owners["DeepNVMe"] = deepnvme.handle(best)
     contenders: dict[str, Contender] = {
@@ -119,8 +98,7 @@ def race(workspace: Workspace, case: str, rounds: int) -> list[str]:
 
     ratio = timing.speed_ratio(samples["tensorferry"], samples["DeepNVMe"])
     speeds = [f"{timing.gb_per_s(samples[side], job.size).median:.2f}" for side in owners]
-    verdict = f">= {target} {'met' if ratio.median >= target else 'MISSED'}"
-    return [case, *speeds, f"{ratio:.2f}", verdict, str(best)]
+    return [case, *speeds, f"{ratio:.2f}", str(best)]
 
 
 def first_use(directory: Path) -> float:
@@ -141,7 +119,7 @@ def main() -> None:
     with disk.scratch_directory(arguments.dir) as directory:
         workspace = Workspace(directory, arguments.mib * MIB)
         rows = [race(workspace, case, arguments.rounds) for case in arguments.only if case in CASES]
-        header = ["Work", "DeepNVMe, GB/s", "tensorferry, GB/s", "Ratio", "Target", "Its settings"]
+        header = ["Work", "DeepNVMe, GB/s", "tensorferry, GB/s", "Ratio", "Its settings"]
         print(report.table(header, rows))
         if "first-use" in arguments.only:
             print(f"\nFirst use: {first_use(directory):.3f} s")

@@ -7,7 +7,6 @@ calls to its `aio_handle`s.
 import argparse
 import contextlib
 import functools
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.contenders import deepnvme
+from benchmarks.contenders import deepnvme, zero3
 from benchmarks.contenders.deepnvme import Settings
 from benchmarks.harness import disk, options, report, timing
 from benchmarks.harness.jobs import WrongBytesError
@@ -95,18 +94,13 @@ class Training:
         return Sample(self._swap_seconds, 0)
 
 
-def join_a_group_of_one(directory: Path) -> None:
-    import deepspeed
-
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Or it would be compiled.
-    torch.distributed.init_process_group("gloo", f"file://{directory}/group", rank=0, world_size=1)
-    deepspeed.init_distributed("gloo")
-
-
 def measure(directory: Path, arguments: argparse.Namespace) -> list[list[str]]:
     their_type, our_type = handle_types()
-    join_a_group_of_one(directory)
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Or it would be compiled.
+    zero3.join_group_of_one(directory)
+    deepspeed.init_distributed("gloo")
     settle = functools.partial(disk.settle, directory)
     candidates = {
         settings: Training(their_type, settings, directory / f"candidate-{index}", arguments)

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import tensorferry as ferry
 from benchmarks.harness import disk, options, report
 
-MOST_IMPORT_MS = 20
 IMPORT = "import time; t = time.perf_counter(); import tensorferry; print(time.perf_counter() - t)"
 
 
@@ -25,12 +24,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     others_before = time.process_time() - time.thread_time()
     time.sleep(arguments.rounds / 10)
     idle_ms = 1e3 * abs(time.process_time() - time.thread_time() - others_before)
-    verdict = report.verdict(import_ms <= MOST_IMPORT_MS)
     rows = [
-        ["import tensorferry", f"{import_ms:.1f}", f"<= {MOST_IMPORT_MS} {verdict}"],
-        [f"Workers' CPU in {arguments.rounds / 10} idle seconds", f"{idle_ms:.1f}", "0"],
+        ["import tensorferry", f"{import_ms:.1f}"],
+        [f"Workers' CPU in {arguments.rounds / 10} idle seconds", f"{idle_ms:.1f}"],
     ]
-    print(report.table(["At rest", "ms", "Target"], rows))
+    print(report.table(["At rest", "ms"], rows))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """Measure how time and memory grow when the work is ten times the usual size."""
 
-import multiprocessing
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +12,6 @@ from benchmarks.harness.jobs import WrongBytesError
 from benchmarks.harness.payload import MIB, PAGE
 from benchmarks.harness.timing import Contender
 
-MOST_GROWTH = 12
 SMALL = 1024
 
 
@@ -84,20 +81,14 @@ def _extra_bytes(name: str, path: Path, amount: int) -> int:
 def measure(directory: Path, name: str, divisor: int, rounds: int) -> list[str]:
     make, usual, label = WORK[name]
     amounts, path = (usual // divisor, 10 * usual // divisor), directory / name
-    extra = []
-    for amount in amounts:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            extra.append(child.submit(_extra_bytes, name, path, amount).result())
+    extra = [memory.in_fresh_process(_extra_bytes, name, path, amount) for amount in amounts]
     contenders = {amount: make(path, amount) for amount in amounts}
     small, large = timing.interleave(contenders, rounds=rounds).values()
-    growth = timing.speed_ratio(small, large)
-    seconds = (timing.Spread.of(each.seconds for each in side).median for side in (small, large))
     return [
         label,
         ", ".join(f"{amount:,}" for amount in amounts),
-        ", ".join(f"{each:.2f}" for each in seconds),
-        f"{growth:.1f}",
-        f"<= {MOST_GROWTH} {report.verdict(growth.median <= MOST_GROWTH)}",
+        ", ".join(f"{timing.seconds(side).median:.2f}" for side in (small, large)),
+        f"{timing.speed_ratio(small, large):.1f}",
         ", ".join(f"{each / MIB:.0f}" for each in extra),
     ]
 
@@ -109,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = parser.parse_args(argv)
     with disk.scratch_directory(given.dir) as directory:
         rows = [measure(directory, name, given.divisor, given.rounds) for name in given.only]
-    print(report.table(["Work", "Amounts", "Seconds", "Growth", "Target", "Extra MiB"], rows))
+    print(report.table(["Work", "Amounts", "Seconds", "Growth", "Extra MiB"], rows))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +16,6 @@ from benchmarks.harness.payload import GIB, MIB
 SIZES = [4096, 64 * 1024, 256 * 1024, MIB, 4 * MIB, 16 * MIB, 128 * MIB, GIB]
 JOBS = ["warm read", "cold read", "write and fsync"]
 REST_S = 0.002  # Long enough for the workers to fall asleep.
-ALLOWED_SHARE, ALLOWED_SECONDS = 0.10, 10e-6
 
 
 def whole(move: Callable[..., int], fd: int, memory: memoryview) -> None:
@@ -70,9 +68,8 @@ def measure(job: str, path: Path, size: int, rest_s: float) -> str:
     rest = functools.partial(time.sleep, rest_s) if rest_s else timing.nothing
     with contenders(job, path, data) as both:
         samples = timing.interleave(both, rounds=rounds, before_each=rest)
-    plain, ours = (statistics.median(s.seconds for s in samples[name]) for name in both)
-    met = ours - plain <= max(ALLOWED_SHARE * plain, ALLOWED_SECONDS)
-    return f"{ours * 1e6:,.0f} / {plain * 1e6:,.0f}{'' if met else ' MISSED'}"
+    plain, ours = (timing.seconds(samples[name]).median for name in both)
+    return f"{ours * 1e6:,.0f} / {plain * 1e6:,.0f}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

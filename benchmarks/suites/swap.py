@@ -18,8 +18,8 @@ from pathlib import Path
 import torch
 
 import tensorferry as ferry
-from benchmarks.harness.memory import proc_bytes
-from benchmarks.harness.timing import Contender, Spread, interleave, speed_ratio
+from benchmarks.harness import memory
+from benchmarks.harness.timing import Contender, interleave, seconds, speed_ratio
 from tensorferry._native import parse_size
 from tensorferry.optim import offload
 
@@ -78,7 +78,7 @@ def measure_store(directory: Path) -> None:
     turns = {keys: Contender(partial(churn.run, operations)) for keys, churn in churns.items()}
     print("\n| Keys | µs per put or delete of 4 KiB |\n|---|---|")
     for keys, samples in interleave(turns, rounds=7).items():
-        print(f"| {keys:,} | {Spread.of(s.seconds / operations * 1e6 for s in samples):.1f} |")
+        print(f"| {keys:,} | {seconds(samples, 1e6 / operations):.1f} |")
 
 
 def adam(state_bytes: int, param_bytes: int) -> torch.optim.Optimizer:
@@ -93,8 +93,8 @@ def adam(state_bytes: int, param_bytes: int) -> torch.optim.Optimizer:
 def measure_memory(directory: Path, state: int, param: int, limit: int, saves: bool) -> None:
     adam(2 * MIB, MIB).step()  # loads torch's code, which is not to be counted
     optimizer = adam(state, param)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = proc_bytes("/proc/self/status", "VmRSS")
+    memory.reset_peak()
+    before = memory.resident()
     swapped = offload(optimizer, directory, limit)
     stages: dict[str, Callable[[], object]] = {"first step": swapped.step, "step": swapped.step}
     if saves:
@@ -103,7 +103,7 @@ def measure_memory(directory: Path, state: int, param: int, limit: int, saves: b
     for name, stage in stages.items():
         start = time.perf_counter()
         stage()
-        grown = (proc_bytes("/proc/self/status", "VmHWM") - before) / MIB
+        grown = (memory.peak() - before) / MIB
         print(f"{name}: {time.perf_counter() - start:.1f} s, peak growth so far {grown:.0f} MiB")
 
 
@@ -129,7 +129,7 @@ def measure_speed(directory: Path, state: int, param: int, limit: int) -> None:
     print("| Step | Seconds | Speed ÷ the first |\n|---|---|---|")
     for name, own in samples.items():
         ratio = speed_ratio(own, next(iter(samples.values())))
-        print(f"| {name} | {Spread.of(s.seconds for s in own):.2f} | {ratio:.2f} |")
+        print(f"| {name} | {seconds(own):.2f} | {ratio:.2f} |")
 
 
 def main() -> None:

@@ -16,7 +16,6 @@ from benchmarks.harness.timing import Sample
 
 Setting = tuple[tuple[str, Any], ...]
 
-TARGET = 0.95
 # After one turn of every setting: how many of the fastest go on, and for how many rounds.
 SWEEP_HEATS = ((24, 2), (6, 4))
 
@@ -96,14 +95,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name, setting in settings.items()
     ]
     pairs = [("defaults", "tune's challenger"), ("tune's choice", "sweep's best")]
-    ratios = [
-        [f"{a} / {b}", f"{timing.speed_ratio(samples[a], samples[b]):.2f}", f"{TARGET}"]
-        for a, b in pairs
-    ]
+    ratios = [[f"{a} / {b}", f"{timing.speed_ratio(samples[a], samples[b]):.2f}"] for a, b in pairs]
     print("; ".join(f"{name}: {value}" for name, value in machine.items()))
     print(f"tune: {len(tuned['trials'])} trials of {size >> 20} MiB. {tuned['verdict']}\n")
     print(report.table(["", *tuned["grid"], "GB/s"], speeds), end="\n\n")
-    print(report.table(["Speeds", "Ratio", "Target"], ratios))
+    print(report.table(["Speeds", "Ratio"], ratios))
 
 
 if __name__ == "__main__":

@@ -129,7 +129,9 @@ def test_a_small_run_fills_every_row(tmp_path, capsys):
     transfers.main(["--dir", str(drive), "--json", str(output), *options])
 
     lines = capsys.readouterr().out.splitlines()
-    assert sum(" met " in line or " MISSED " in line for line in lines) == len(transfers.ROW_NAMES)
+    ours = [cells[3] for line in lines if len(cells := line.split("|")) == 7 and "(" in cells[3]]
+    extra = [line for line in lines if "out and back" in line and "not run" not in line]
+    assert len(ours) + len(extra) == len(transfers.ROW_NAMES)
     document = json.loads(output.read_text())
     assert set(document["results"]) == {work.value for work in Work}
     for result in document["results"].values():

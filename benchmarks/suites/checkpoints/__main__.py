@@ -3,18 +3,16 @@
 import argparse
 import importlib.util
 import json
-import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import tensorferry as ferry
 from benchmarks.contenders.checkpoints import STOCK
 from benchmarks.contenders.limit import Limit
 from benchmarks.harness import memory, options, report, state_dicts, timing
-from benchmarks.harness.payload import GIB, MIB
-from benchmarks.harness.report import ABSENT, verdict
+from benchmarks.harness.payload import MIB
+from benchmarks.harness.report import ABSENT
 from benchmarks.suites.checkpoints import peak_memory
 from benchmarks.suites.checkpoints.peak_memory import ASYNC
 from benchmarks.suites.checkpoints.race import LIMIT, Races, Samples
@@ -24,7 +22,6 @@ FORMATS = ("safetensors", "torch", "dcp")
 SPEED_WORK = {"save": "Save", "load": "Cold load", "warm": "Warm load"}
 SMALL = "small-"
 MEMORY_WORK = {"memory": 1, "memory10x": 10}  # multiples of --size
-MEMORY_ALLOWANCE = 16 * MIB  # beyond staging_bytes
 WORK = {
     **dict.fromkeys(SPEED_WORK, FORMATS),
     "stall": ("safetensors", "torch"),
@@ -32,22 +29,11 @@ WORK = {
     **dict.fromkeys(MEMORY_WORK, (*FORMATS, ASYNC)),
 }
 ROW_NAMES = [f"{work}-{kind}" for work, kinds in WORK.items() for kind in kinds]
-# Speed as a multiple of the stock library's.
-TARGETS = {
-    "save-safetensors": 2.0,
-    "save-torch": 3.0,
-    "save-dcp": 3.0,
-    "load-safetensors": 1.4,
-    "load-torch": 2.5,
-    "load-dcp": 2.5,
-    "warm-safetensors": 2.0,
-}
-STALL_TARGET = 1.3
 PEERS = ("deepspeed", "fastsafetensors")
 
-SPEED_HEADER = ["Work", "Format", "GB/s", "x stock", "Target", "Of the limit", "Stock", "Peer"]
-STALL_HEADER = ["Stall in async_save", "ms", "memcpy, ms", "x memcpy", "Target"]
-MEMORY_HEADER = ["Extra memory, MiB", "Format", "Save", "Load", "Target"]
+SPEED_HEADER = ["Work", "Format", "GB/s", "x stock", "Of the limit", "Stock", "Peer"]
+STALL_HEADER = ["Stall in async_save", "ms", "memcpy, ms", "x memcpy"]
+MEMORY_HEADER = ["Extra memory, MiB", "Format", "Save", "Load"]
 Lines = list[list[str]]
 
 
@@ -55,25 +41,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = options.parser("benchmarks.suites.checkpoints", __doc__, rounds=5)
     add = parser.add_argument
     add("--size", type=parse_size, default=10**9, help="of the transformer (default: 1 GB)")
-    add(
-        "--count",
-        type=options.count,
-        default=state_dicts.SMALL_COUNT,
-        help="of the small tensors",
-    )
+    add("--count", type=options.count, default=20_000, help="of the small tensors")
     options.add_rows(parser, ROW_NAMES)
-    add("--peers", nargs="*", choices=PEERS, help="default: those that are installed")
+    options.add_peers(parser, {name: importlib.util.find_spec(name) for name in PEERS})
     add("--json", type=Path, help="also write the samples of saves and loads to this file")
     arguments = parser.parse_args(argv)
 
     if not arguments.size:
         parser.error("--size must be at least 1")
     arguments.rows = {name for names in arguments.rows for name in names}
-    installed = [name for name in PEERS if importlib.util.find_spec(name)]
-    if arguments.peers is None:
-        arguments.peers = installed
-    for name in set(arguments.peers).difference(installed):
-        parser.error(f"--peers: {name} is not installed")
     return arguments
 
 
@@ -81,21 +57,19 @@ def chosen(arguments: argparse.Namespace, work: str) -> list[str]:
     return [kind for kind in WORK.get(work, ()) if f"{work}-{kind}" in arguments.rows]
 
 
-def speed_lines(work: str, label: str, samples: Samples, size: int) -> Iterator[list[str]]:
+def speed_lines(label: str, samples: Samples, size: int) -> Iterator[list[str]]:
     """The last three columns are shares of the limit, which for a warm load is a memcpy."""
     limit = samples[LIMIT]
-    yield [label, "limit", f"{timing.gb_per_s(limit, size):.2f}", *[ABSENT] * 5]
+    yield [label, "limit", f"{timing.gb_per_s(limit, size):.2f}", *[ABSENT] * 4]
     for kind in dict.fromkeys(kind for kind, _ in samples if kind):
         turns = {name: each for (own, name), each in samples.items() if own == kind}
         ours, stock = turns.pop("tensorferry"), turns.pop(STOCK[kind].name)
-        ratio, target = timing.speed_ratio(ours, stock), TARGETS.get(f"{work}-{kind}")
         peers = [f"{n} {timing.speed_ratio(each, limit).median:.2f}" for n, each in turns.items()]
         yield [
             label,
             kind,
             f"{timing.gb_per_s(ours, size).median:.2f}",
-            f"{ratio:.2f}",
-            f">= {target} {verdict(ratio.median >= target)}" if target else ABSENT,
+            f"{timing.speed_ratio(ours, stock):.2f}",
             f"{timing.speed_ratio(ours, limit).median:.2f}",
             f"{timing.speed_ratio(stock, limit).median:.2f}",
             ", ".join(peers) or ABSENT,
@@ -105,10 +79,8 @@ def speed_lines(work: str, label: str, samples: Samples, size: int) -> Iterator[
 def stall_lines(samples: Samples) -> Iterator[list[str]]:
     copy = samples.pop(LIMIT)
     for (kind, _), ours in samples.items():
-        ratio = timing.speed_ratio(copy, ours)
-        times = (timing.Spread.of(1e3 * s.seconds for s in each).median for each in (ours, copy))
-        target = f"<= {STALL_TARGET} {verdict(ratio.median <= STALL_TARGET)}"
-        yield [kind, *(f"{ms:.0f}" for ms in times), f"{ratio:.2f}", target]
+        times = (f"{timing.seconds(each, 1e3).median:.0f}" for each in (ours, copy))
+        yield [kind, *times, f"{timing.speed_ratio(copy, ours):.2f}"]
 
 
 def measure_speed(
@@ -141,30 +113,26 @@ def measure_speed(
             "samples": {f"{name} {kind}".strip(): each for (kind, name), each in samples.items()},
         }
         label = SPEED_WORK[work] + (f", {arguments.count:,} small" if prefix else "")
-        speed += speed_lines(prefix + work, label, samples, races.size)
+        speed += speed_lines(label, samples, races.size)
     return speed, stall
 
 
 def measure_memory(directory: Path, arguments: argparse.Namespace) -> Iterator[list[str]]:
-    with ferry.Engine() as engine:
-        bound = engine.staging_bytes + MEMORY_ALLOWANCE
     for work, multiple in MEMORY_WORK.items():
         size = multiple * arguments.size
         label = f"{size / 1e9:.3g} GB"
-        available = memory.proc_bytes("/proc/meminfo", "MemAvailable") - GIB
-        free = shutil.disk_usage(directory).free - GIB
         kinds = chosen(arguments, work)
-        fitting = [k for k in kinds if size < free and size * (1 + (k == ASYNC)) < available]
+        held = {kind: size * (1 + (kind == ASYNC)) for kind in kinds}
+        fitting = [k for k in kinds if memory.fits(directory, on_disk=size, in_memory=held[k])]
         extra = {}
         if fitting:
             print(f"measuring: memory at {label}", file=sys.stderr)
-            extra = peak_memory.extra_bytes(directory, size, fitting)
+            extra = memory.in_fresh_process(peak_memory.extra_bytes, directory, size, fitting)
         for kind in kinds:
             if kind in extra:
-                target = f"<= {bound // MIB} {verdict(max(extra[kind]) <= bound)}"
-                yield [label, kind, *(f"{each / MIB:.0f}" for each in extra[kind]), target]
+                yield [label, kind, *(f"{each / MIB:.0f}" for each in extra[kind])]
             else:
-                yield [label, kind, "not run: too little memory or disk", ABSENT, ABSENT]
+                yield [label, kind, memory.DOES_NOT_FIT, ABSENT]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -173,8 +141,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     results: dict[str, Any] = {}
     with options.direct_scratch(arguments.dir) as directory:
         setup = {
-            "Figures": f"median (lowest-highest) of {arguments.rounds} rounds after a warm-up",
-            "Limit": limit.method,
+            **report.method(arguments.rounds, limit.method),
             **report.machine(directory, ["tensorferry", "torch", "safetensors", *arguments.peers]),
         }
         # Memory first, while this process holds none of the large buffers.
@@ -182,13 +149,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         speed, stall = measure_speed(directory, limit, arguments, "", results)
         speed += measure_speed(directory, limit, arguments, SMALL, results)[0]
 
-    tables = [
-        (SPEED_HEADER, speed),
-        (STALL_HEADER, stall),
-        (MEMORY_HEADER, extra_memory),
-        (["Set-up", ""], [list(each) for each in setup.items()]),
-    ]
-    print("\n\n".join(report.table(header, lines) for header, lines in tables if lines))
+    tables = (SPEED_HEADER, speed), (STALL_HEADER, stall), (MEMORY_HEADER, extra_memory)
+    print(report.tables(*tables, setup=setup))
     if arguments.json:
         arguments.json.write_text(json.dumps({"setup": setup, "results": results}, default=vars))
 

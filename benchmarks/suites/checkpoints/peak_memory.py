@@ -1,8 +1,6 @@
 """Peak memory beyond the tensors while a checkpoint is saved and loaded, in a fresh process."""
 
-import multiprocessing
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import tensorferry.torch
@@ -19,11 +17,6 @@ ASYNC = "async"
 
 def extra_bytes(directory: Path, size: int, kinds: Sequence[str]) -> dict[str, tuple[int, int]]:
     """For each format, or ASYNC: the extra bytes in its save and in its load."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(_measure, directory, size, kinds).result()
-
-
-def _measure(directory: Path, size: int, kinds: Sequence[str]) -> dict[str, tuple[int, int]]:
     _import_what_is_lazy(directory)
     # Before the engine starts, so that all of its staging counts in every reading.
     baseline = resident()

@@ -33,10 +33,6 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
-def files_of(path: Path) -> list[Path]:
-    return list(path.iterdir()) if path.is_dir() else [path]
-
-
 class Races:
     def __init__(
         self, directory: Path, state: State, limit: Limit, peers: Collection[str], rounds: int
@@ -122,7 +118,7 @@ class Races:
         def prepare() -> None:
             if path.is_dir():
                 self._clear_destination()
-            for each in files_of(path):
+            for each in path.iterdir() if path.is_dir() else [path]:
                 if warm:
                     _read_through_cache(each)
                 else:

@@ -1,7 +1,6 @@
 """One AdamW step with its state on disk, beside the device's limit, fused AdamW and DeepSpeed."""
 
 import argparse
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ import torch
 
 from benchmarks.contenders import deepnvme, zero3
 from benchmarks.contenders.limit import Limit, Settings
-from benchmarks.harness import disk, options, payload, report, timing
+from benchmarks.harness import disk, memory, options, payload, report, timing
 from benchmarks.harness.jobs import Job, Run, Work, WrongBytesError
 from benchmarks.harness.payload import GIB, MIB
 from benchmarks.harness.timing import Contender, Sample
@@ -26,21 +25,21 @@ QUEUES = [Settings(MIB, 8), Settings(MIB, 32), Settings(4 * MIB, 4), Settings(4 
 
 
 def plan_limit(
-    limit: Limit, path: Path, memory: payload.Bytes, settings: Settings, together: bool
+    limit: Limit, path: Path, data: payload.Bytes, settings: Settings, together: bool
 ) -> Run:
     """Read a file and overwrite it: first the one and then the other, or both at once."""
     if not together:
         read, write = (
-            limit.plan(settings, memory, Job(work, path, memory.size))
+            limit.plan(settings, data, Job(work, path, data.size))
             for work in (Work.READ, Work.OVERWRITE)
         )
         return lambda: (read(), write())
 
-    half = memory.size // 2
+    half = data.size // 2
 
     def plan_half(work: Work, start: int) -> Run:
         offsets = tuple(range(start, start + half, settings.block_size))
-        return limit.plan(settings, memory[start : start + half], Job(work, path, half, offsets))
+        return limit.plan(settings, data[start : start + half], Job(work, path, half, offsets))
 
     phases = [(plan_half(Work.READ, at), plan_half(Work.OVERWRITE, half - at)) for at in (0, half)]
 
@@ -53,20 +52,20 @@ def plan_limit(
 
 
 def best_limit(path: Path, size: int) -> tuple[Run, str]:
-    limit, memory = Limit(), payload.huge_buffer(size)
-    payload.fill(memory)
-    disk.write_direct(path, memory)
+    limit, data = Limit(), payload.huge_buffer(size)
+    payload.fill(data)
+    disk.write_direct(path, data)
     plan = functools.partial(plan_limit, limit, path)
     settings, together = timing.fastest(
         {
-            (settings, together): Contender(plan(memory[: 256 * MIB], settings, together))
+            (settings, together): Contender(plan(data[: 256 * MIB], settings, together))
             for settings in QUEUES
             for together in (False, True)
         },
         before_each=timing.nothing,
     )
     order = "reading while it writes" if together else "reading and then writing"
-    return plan(memory, settings, together), f"{limit.method}, {settings}, {order}"
+    return plan(data, settings, together), f"{limit.method}, {settings}, {order}"
 
 
 def race(directory: Path, arguments: argparse.Namespace) -> tuple[dict[str, list[Sample]], str]:
@@ -116,7 +115,7 @@ def speed_table(samples: dict[str, list[Sample]], size: int) -> str:
     rows = [
         [
             name,
-            f"{timing.Spread.of(sample.seconds for sample in turns):.2f}",
+            f"{timing.seconds(turns):.2f}",
             f"{timing.speed_ratio(turns, samples[LIMIT]):.2f}",
             "-" if name == FUSED else f"{timing.gb_per_s(turns, 2 * size).median:.2f}",
             f"{timing.Spread.of(sample.cpu_seconds for sample in turns).median:.2f}",
@@ -129,8 +128,8 @@ def speed_table(samples: dict[str, list[Sample]], size: int) -> str:
 def memory_table(directory: Path, sizes: Sequence[int], memory_limit: int) -> str:
     rows = []
     for size in sizes:
-        usage = peak_memory.measure(directory, size, memory_limit)
-        in_mib = (size, memory_limit, *dataclasses.astuple(usage))
+        usage = memory.in_fresh_process(peak_memory.two_steps, directory, size, memory_limit)
+        in_mib = (size, memory_limit, *usage)
         rows.append([f"{nbytes / MIB:,.0f} MiB" for nbytes in in_mib])
     return report.table(["State", "memory_limit", "Peak growth", "Written a step"], rows)
 
@@ -141,7 +140,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--size", type=parse_size, default=2 * GIB, help="bytes of state (default: 2G)")
     add("--tensors", type=int, default=64, help="parameter tensors (default: 64)")
     add("--memory-limit", type=parse_size, default=256 * MIB, help="default: 256M")
-    add("--peers", nargs="*", choices=["deepspeed"], help="default: those that are installed")
+    options.add_peers(parser, {"deepspeed": deepnvme.version()})
     add("--memory", nargs="+", type=parse_size, help="measure memory instead, at these sizes")
     arguments = parser.parse_args(argv)
 
@@ -149,10 +148,6 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("sizes must be multiples of 8M")
     if arguments.tensors < 1 or arguments.size // STATE_BYTES_PER_PARAMETER % arguments.tensors:
         parser.error("--tensors must divide the number of parameters, which is --size / 8")
-    if arguments.peers is None:
-        arguments.peers = ["deepspeed"] if deepnvme.version() else []
-    if arguments.peers and not deepnvme.version():
-        parser.error("--peers: deepspeed is not installed")
     return arguments
 
 

@@ -1,11 +1,6 @@
-"""Peak memory beyond the tensor, while an ordinary tensor goes to disk and back.
+"""Peak memory beyond the tensor, while an ordinary tensor goes to disk and back."""
 
-Each reading takes a fresh process, where nothing earlier can have raised the peak.
-"""
-
-import multiprocessing
 from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +9,13 @@ import torch
 
 import tensorferry as ferry
 from benchmarks.contenders import deepnvme, engine
-from benchmarks.harness import disk, payload
+from benchmarks.harness import payload
 from benchmarks.harness.jobs import Job, Work, WrongBytesError
 from benchmarks.harness.memory import peak_during, resident
 
 
-def extra_bytes(directory: Path, size: int, knobs: Mapping[str, Any] | None) -> int:
+def extra_bytes(path: Path, size: int, knobs: Mapping[str, Any] | None) -> int:
     """Measure an engine with these knobs or, given none at all, DeepNVMe."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        extra = child.submit(_round_trip, directory / "memory", size, knobs).result()
-    disk.settle(directory)
-    return extra
-
-
-def _round_trip(path: Path, size: int, knobs: Mapping[str, Any] | None) -> int:
     tensor = torch.empty(size, dtype=torch.uint8)
     data = tensor.numpy()
     payload.fill(data)
@@ -38,7 +26,7 @@ def _round_trip(path: Path, size: int, knobs: Mapping[str, Any] | None) -> int:
     before = resident()
     jobs = [Job(work, path, size) for work in (Work.NEW_FILE, Work.READ)]
     if knobs is None:
-        write, read = (deepnvme.plan(deepnvme.SEQUENTIAL[0], tensor, job) for job in jobs)
+        write, read = (deepnvme.plan(tensor, deepnvme.SEQUENTIAL[0], job) for job in jobs)
     else:
         ours = ferry.Engine(**knobs)
         write, read = (engine.plan(ours, tensor, job) for job in jobs)

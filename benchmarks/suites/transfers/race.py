@@ -69,9 +69,9 @@ class Race:
             if "deepnvme" in self._peers:
                 tensor = self._pinned if kind == BUFFER else self._tensor
                 payload.fill(tensor.numpy())
-                theirs = deepnvme.best(workspace, job, tensor)
-                run = deepnvme.plan(theirs, tensor, job)
-                enter(f"DeepNVMe {kind}", run, tensor.numpy(), theirs)
+                plan = functools.partial(deepnvme.plan, tensor)
+                theirs = deepnvme.best(workspace, job, plan)
+                enter(f"DeepNVMe {kind}", plan(theirs, job), tensor.numpy(), theirs)
 
         result.samples = timing.interleave(
             contenders, rounds=rounds, before_each=workspace.lead_in(job)
