@@ -1,10 +1,11 @@
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c */*.c)
 add_executable(tensorferry_cli ${sources})
 set_target_properties(tensorferry_cli PROPERTIES
   OUTPUT_NAME tensorferry
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_include_directories(tensorferry_cli PRIVATE .)
 target_link_libraries(tensorferry_cli PRIVATE tensorferry_static Threads::Threads m)
 
 if(SKBUILD)

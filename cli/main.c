@@ -6,10 +6,10 @@
 
 #include <tensorferry.h>
 
-#include "commands.h"
-#include "complain.h"
-#include "near_miss.h"
-#include "verify.h"
+#include "checkpoints/verify.h"
+#include "common/commands.h"
+#include "common/complain.h"
+#include "common/near_miss.h"
 
 typedef struct command {
     const char *name;
@@ -74,7 +74,7 @@ static int dispatch(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    /* A closed pipe and a limit on file size become errors that can be named. */
+    /* A closed pipe and a limit on file size exec errors that can be named. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ);

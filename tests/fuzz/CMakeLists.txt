@@ -2,8 +2,8 @@
 set(cli ${PROJECT_SOURCE_DIR}/cli)
 foreach(name settings sizes sweep_config)
   if(FERRY_SANITIZE MATCHES fuzzer)
-    add_executable(fuzz_${name} ${name}.c ${cli}/complain.c ${cli}/text.c ${cli}/tune_grid.c
-      ${cli}/tune_sweep_config.c)
+    add_executable(fuzz_${name} ${name}.c ${cli}/common/complain.c ${cli}/common/text.c
+      ${cli}/tune/grid.c ${cli}/tune/sweep_config.c)
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
   else()
     add_library(fuzz_${name} OBJECT EXCLUDE_FROM_ALL ${name}.c)

@@ -1,7 +1,7 @@
 /* tune's --sweep-config file is read, or is a usage error. */
-#include "complain.h"
+#include "tune/sweep_config.h"
+#include "common/complain.h"
 #include "fuzz.h"
-#include "tune_sweep_config.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {

@@ -1,0 +1,30 @@
+/*
+ * Child processes that succeed together or end together.
+ *
+ * When one fails or dies, the parent kills the rest, so nobody waits for it at a barrier.
+ * When the parent dies, however it does, the kernel kills them all.
+ */
+#ifndef CLI_MEASURE_CHILDREN_H
+#define CLI_MEASURE_CHILDREN_H
+
+typedef struct child_task {
+    unsigned processes;
+    /** Runs in each child. Returning means success. */
+    void (*work)(void *context, unsigned process);
+    /** Runs in the parent, at the start and about ten times a second. */
+    void (*show_progress)(void *context);
+    void *context;
+} child_task;
+
+/**
+ * Run the job and return an exit status, having complained of the first failure.
+ *
+ * On SIGINT or SIGTERM it ends the children, then the program, by that signal.
+ * The caller must have no other threads.
+ */
+int children_run(const child_task *job);
+
+/** From any thread of a child: fail the job with this message. */
+__attribute__((format(printf, 1, 2))) _Noreturn void child_fail(const char *format, ...);
+
+#endif

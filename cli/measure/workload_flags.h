@@ -1,0 +1,10 @@
+/* The kind of work to measure, as flags that bench and tune share. */
+#ifndef CLI_MEASURE_WORKLOAD_FLAGS_H
+#define CLI_MEASURE_WORKLOAD_FLAGS_H
+
+#include "common/flags.h"
+
+/** The group's target is a workload. */
+extern const flag workload_flags[];
+
+#endif
