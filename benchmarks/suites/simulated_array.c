@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/arithmetic.h"
+#include "engine/api/engine.h"
 #include "engine/queue/schedule.h"
 #include "os/descriptor.h"
 #include "os/wait.h"

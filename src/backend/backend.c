@@ -3,9 +3,6 @@
 #include <errno.h>
 #include <unistd.h>
 
-const ferry_backend *const ferry_backends[] = {&ferry_uring_backend, &ferry_aio_backend,
-                                               &ferry_threads_backend, NULL};
-
 void ferry_io_run(ferry_io *io)
 {
     ssize_t moved = io->is_write ? pwrite(io->fd, io->buffer, io->length, (off_t)io->offset)

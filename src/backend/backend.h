@@ -41,9 +41,6 @@ typedef struct ferry_backend {
 
 extern const ferry_backend ferry_uring_backend, ferry_aio_backend, ferry_threads_backend;
 
-/* Fastest first, ending with NULL. */
-extern const ferry_backend *const ferry_backends[];
-
 /* Do one io now, by pread or pwrite. */
 void ferry_io_run(ferry_io *io);
 

@@ -74,3 +74,15 @@ int ferry_error_restore(const ferry_error *saved, int code)
     return FERRY_RECORD(saved->kind, saved->code, saved->path, saved->offset, false, "%s",
                         saved->reason);
 }
+
+int ferry_sticky_error_keep(ferry_sticky_error *error, int code)
+{
+    if (code < 0 && !error->code)
+        *error = (ferry_sticky_error){code, ferry_error_save()};
+    return code;
+}
+
+int ferry_sticky_error_report(const ferry_sticky_error *error)
+{
+    return error->code ? ferry_error_restore(error->details, error->code) : 0;
+}

@@ -40,4 +40,16 @@ ferry_error *ferry_error_save(void);
 /* Make a saved failure this thread's latest. Without one, only its code is known. */
 int ferry_error_restore(const ferry_error *saved, int code);
 
+/* The first of any failures, kept to be reported again. It starts zeroed; free() its details. */
+typedef struct ferry_sticky_error {
+    int code;
+    ferry_error *details;
+} ferry_sticky_error;
+
+/* Keep this thread's latest failure, if code is one and it is the first. Returns code. */
+int ferry_sticky_error_keep(ferry_sticky_error *error, int code);
+
+/* 0, or the failure, which becomes this thread's latest. */
+int ferry_sticky_error_report(const ferry_sticky_error *error);
+
 #endif

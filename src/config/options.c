@@ -5,7 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "backend/backend.h"
+#include "backend/backends.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/sized.h"

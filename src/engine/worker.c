@@ -1,17 +1,54 @@
 #include "engine/worker.h"
 
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "backend/pool.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "engine/block/job.h"
 #include "engine/queue/schedule.h"
+#include "os/process.h"
 
 /*
  * Nothing wakes it when a lock comes free, a GPU catches up or the kernel has room again.
  * While the drive has work there is less hurry, and its completions bring a look anyway.
  */
 enum { RETRY_NS = 200000, BUSY_RETRY_NS = 2000000, MAX_REFUSALS = 50000 };
+
+typedef struct ferry_worker {
+    ferry_engine *engine;
+    pthread_t thread;
+    ferry_waker waker;
+    ferry_latch started;
+    ferry_sticky_error start_error;
+
+    /* Guarded by the engine's lock. */
+    ferry_queue *queue; /* NULL after it broke. Locked only to change it, for fork's sake. */
+    ferry_queue *pool;  /* Threads for calls that block, from the first. Locked likewise. */
+
+    /* The thread's own. */
+    ferry_job_resources resources;
+    ferry_job *jobs;
+    unsigned job_count; /* In use. */
+    ferry_link spare_jobs;
+    ferry_link time_waiters;
+    ferry_job *staging_waiter;
+    ferry_io **ready; /* For the backend to take. */
+    unsigned ready_count;
+    unsigned refusals;
+    unsigned in_flight;
+    unsigned in_pool;
+    ferry_io **from_pool;      /* Room for all that it can give back at once. */
+    uint64_t staged_in_flight; /* Bytes. */
+    ferry_io **completed; /* Back from the backend, and not looked at from completed_next on. */
+    unsigned completed_next, completed_count;
+    ferry_stats new_stats; /* Not yet added to the engine's. */
+    uint64_t peak_staging;
+    bool has_worked;
+    bool should_spin; /* Of a brief request: its end, or the next one. */
+} ferry_worker;
 
 static ferry_job *job_of(ferry_io *io)
 {
@@ -63,7 +100,7 @@ static bool send_to_pool(ferry_worker *worker, ferry_job *job)
 {
     if (!worker->pool) {
         ferry_queue *pool = NULL;
-        if (ferry_pool_open("ferry-blocking", block, worker->wake_fd, &pool) < 0)
+        if (ferry_pool_open("ferry-blocking", block, worker->waker.fd, &pool) < 0)
             return false;
         pthread_mutex_lock(&worker->engine->lock);
         worker->pool = pool;
@@ -146,11 +183,11 @@ static take_result take_jobs(ferry_worker *worker)
         ferry_job *job = FERRY_OWNER(spare, ferry_job, link);
 
         pthread_mutex_lock(&engine->lock);
-        ferry_list_remove(&worker->in_idle);
+        ferry_list_remove(&worker->waker.in_idle);
         const bool found = ferry_schedule_take(engine, job);
         const bool is_stopping = engine->stopping;
         if (!found && (overlaps || !worker->ready_count))
-            ferry_list_push_front(&engine->idle_workers, &worker->in_idle);
+            ferry_list_push_front(&engine->idle_workers, &worker->waker.in_idle);
         ferry_schedule_unlock(engine);
         if (!found) {
             ferry_list_push_front(&worker->spare_jobs, spare);
@@ -193,7 +230,7 @@ static int offer(ferry_worker *worker, ferry_io *const *ios, unsigned count)
     const ferry_engine *engine = worker->engine;
     if (!worker->queue) {
         ferry_queue *queue = NULL;
-        int rc = engine->backend->open(engine->options.queue_depth, worker->wake_fd, &queue);
+        int rc = engine->backend->open(engine->options.queue_depth, worker->waker.fd, &queue);
         if (rc < 0)
             return rc;
         set_queue(worker, queue);
@@ -277,7 +314,7 @@ static void abandon_queue(ferry_worker *worker, int code)
 static bool receive(ferry_worker *worker, int64_t timeout_ns)
 {
     if (!worker->in_flight)
-        return ferry_wake_fd_wait(worker->wake_fd, timeout_ns);
+        return ferry_wake_fd_wait(worker->waker.fd, timeout_ns);
     worker->completed_next = worker->completed_count = 0;
     int count = worker->engine->backend->reap(worker->queue, worker->completed, timeout_ns);
     if (count < 0) {
@@ -326,7 +363,8 @@ static void resume_from_pool(ferry_worker *worker)
     }
 }
 
-void ferry_worker_serve(ferry_worker *worker)
+/* Run jobs until the engine stops. */
+static void serve(ferry_worker *worker)
 {
     ferry_list_init(&worker->spare_jobs);
     ferry_list_init(&worker->time_waiters);
@@ -349,4 +387,137 @@ void ferry_worker_serve(ferry_worker *worker)
         await_events(worker, state == PAUSED ? 0 : must_poll ? retry_ns : FERRY_FOREVER);
         submit_ready(worker); /* Before any copy, so that the drive does not wait for that. */
     }
+}
+
+/* ---- Starting and stopping ---- */
+
+static void *run_worker(void *argument)
+{
+    ferry_worker *worker = argument;
+    const ferry_backend *backend = worker->engine->backend;
+    /* io_uring ties a queue to the thread that opens it. */
+    int rc = backend->open(worker->engine->options.queue_depth, worker->waker.fd, &worker->queue);
+    ferry_sticky_error_keep(&worker->start_error, rc);
+    if (ferry_latch_open(&worker->started))
+        ferry_latch_wake(&worker->started);
+    if (rc == 0)
+        serve(worker);
+    if (worker->queue)
+        backend->close(worker->queue);
+    if (worker->pool)
+        ferry_threads_backend.close(worker->pool);
+    ferry_copier_destroy(&worker->resources.copier);
+    return NULL;
+}
+
+static void release(ferry_worker *worker)
+{
+    ferry_staging_destroy(&worker->resources.staging);
+    if (worker->waker.fd >= 0)
+        close(worker->waker.fd);
+    free(worker->jobs);
+    free(worker->ready);
+    free(worker->completed);
+    free(worker->from_pool);
+    free(worker->start_error.details);
+}
+
+static int allocate_resources(ferry_engine *engine, ferry_worker *worker)
+{
+    const unsigned depth = engine->options.queue_depth;
+    worker->engine = engine;
+    ferry_list_init(&worker->waker.in_idle);
+    worker->waker.fd = ferry_wake_fd_open();
+    if (worker->waker.fd < 0)
+        return ferry_errno_error(worker->waker.fd, NULL, "cannot create an eventfd");
+    worker->jobs = calloc(depth, sizeof *worker->jobs);
+    worker->ready = calloc(depth, sizeof(ferry_io *));
+    worker->completed = calloc(depth, sizeof(ferry_io *));
+    worker->from_pool = calloc(depth, sizeof(ferry_io *));
+    if (!worker->jobs || !worker->ready || !worker->completed || !worker->from_pool)
+        return ferry_no_memory();
+    ferry_job_resources *resources = &worker->resources;
+    resources->copier.staging_size = ferry_engine_staging_share(engine);
+    int rc = ferry_staging_init(&resources->staging, resources->copier.staging_size);
+    resources->copier.staging = resources->staging.memory;
+    return rc;
+}
+
+static int start_one(ferry_engine *engine, ferry_worker *worker)
+{
+    int rc = allocate_resources(engine, worker);
+    if (rc < 0)
+        goto release_worker;
+    rc = ferry_thread_start(&worker->thread, "ferry-worker", run_worker, worker);
+    if (rc < 0) {
+        rc = ferry_errno_error(rc, NULL, "cannot start a thread");
+        goto release_worker;
+    }
+    ferry_latch_wait(&worker->started, FERRY_FOREVER);
+    rc = ferry_sticky_error_report(&worker->start_error);
+    if (rc == 0) {
+        worker->waker.next = engine->wakers;
+        engine->wakers = &worker->waker;
+        return 0;
+    }
+    pthread_join(worker->thread, NULL);
+
+release_worker:
+    release(worker);
+    return rc;
+}
+
+int ferry_workers_start(ferry_engine *engine)
+{
+    engine->workers = calloc(engine->options.threads, sizeof *engine->workers);
+    if (!engine->workers)
+        return ferry_no_memory();
+    while (engine->worker_count < engine->options.threads) {
+        int rc = start_one(engine, &engine->workers[engine->worker_count]);
+        if (rc < 0) {
+            ferry_workers_stop(engine);
+            return rc;
+        }
+        engine->worker_count++;
+    }
+    engine->running = true;
+    return 0;
+}
+
+static void release_all(ferry_engine *engine)
+{
+    for (unsigned i = 0; i < engine->worker_count; i++)
+        release(&engine->workers[i]);
+    free(engine->workers);
+    engine->workers = NULL;
+    engine->wakers = NULL;
+    engine->worker_count = 0;
+    engine->stopping = false;
+    engine->running = false;
+    ferry_list_init(&engine->idle_workers);
+}
+
+void ferry_workers_stop(ferry_engine *engine)
+{
+    pthread_mutex_lock(&engine->lock);
+    engine->stopping = true;
+    pthread_mutex_unlock(&engine->lock);
+    for (unsigned i = 0; i < engine->worker_count; i++)
+        ferry_wake_fd_signal(engine->workers[i].waker.fd);
+    for (unsigned i = 0; i < engine->worker_count; i++)
+        pthread_join(engine->workers[i].thread, NULL);
+    release_all(engine);
+}
+
+void ferry_workers_forget(ferry_engine *engine)
+{
+    for (unsigned i = 0; i < engine->worker_count; i++) {
+        ferry_worker *worker = &engine->workers[i];
+        if (worker->queue)
+            engine->backend->forget(worker->queue);
+        if (worker->pool)
+            ferry_threads_backend.forget(worker->pool);
+        ferry_staging_forget(&worker->resources.staging);
+    }
+    release_all(engine);
 }

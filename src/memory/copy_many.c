@@ -4,6 +4,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "memory/copy.h"
+#include "os/parallel.h"
 #include "os/process.h"
 
 #define STEP FERRY_MIB
@@ -17,8 +18,10 @@ typedef struct {
     _Atomic uint64_t claimed;
 } shared_copy;
 
-static void *copy_steps(void *argument)
+/* One task a thread, since finding the range for a step goes on from the step before. */
+static void copy_steps(void *argument, size_t index)
 {
+    (void)index;
     shared_copy *copy = argument;
     const ferry_copy_range *range = copy->ranges;
     uint64_t range_start = 0;
@@ -33,7 +36,6 @@ static void *copy_steps(void *argument)
             at += size;
         }
     }
-    return NULL;
 }
 
 int ferry_copy_many(const ferry_copy_range *ranges, size_t count)
@@ -49,17 +51,11 @@ int ferry_copy_many(const ferry_copy_range *ranges, size_t count)
         copy.total += ranges[i].size;
     }
 
-    uint64_t wanted = ferry_min(MOST_THREADS, copy.total / WORTH_A_THREAD);
-    if (wanted > 1)
-        wanted = ferry_min(wanted, ferry_processor_count());
-    pthread_t helpers[MOST_THREADS];
-    size_t started = 0;
-    /* The steps of a thread that can't start fall to the others. */
-    while (started + 1 < wanted &&
-           ferry_thread_start(&helpers[started], "ferry-copy", copy_steps, &copy) == 0)
-        started++;
-    copy_steps(&copy);
-    while (started > 0)
-        pthread_join(helpers[--started], NULL);
+    const uint64_t wanted = ferry_min(MOST_THREADS, copy.total / WORTH_A_THREAD);
+    const unsigned threads = wanted > 1 ? ferry_min(wanted, ferry_processor_count()) : 1;
+    ferry_parallel parallel;
+    ferry_parallel_init(&parallel, "ferry-copy", threads);
+    ferry_parallel_for(&parallel, copy_steps, &copy, threads);
+    ferry_parallel_destroy(&parallel);
     return 0;
 }

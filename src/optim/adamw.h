@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include "optim/kernels/kernel.h"
+#include "optim/kernels/dispatch.h"
 #include "optim/pipeline.h"
 
 struct ferry_adamw {

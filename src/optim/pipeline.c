@@ -8,8 +8,8 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "os/wait.h"
+#include "plan/plan.h"
 
-#define SMALLEST_BUFFER (256 * FERRY_KIB)
 #define LARGEST_BUFFER (4 * FERRY_MIB)
 #define FEWEST_BUFFERS 16
 #define POLL_INTERVAL_NS 50000000
@@ -73,7 +73,7 @@ static void release_buffers(ferry_pipeline *pipeline)
 void ferry_pipeline_init(ferry_pipeline *pipeline, ferry_store *store, uint64_t memory_limit)
 {
     uint64_t size = LARGEST_BUFFER;
-    while (size > SMALLEST_BUFFER && size * 2 * FEWEST_BUFFERS > memory_limit)
+    while (size > FERRY_SMALLEST_ZERO_COPY && size * 2 * FEWEST_BUFFERS > memory_limit)
         size /= 2;
     const size_t count =
         ferry_min(ferry_max(memory_limit / size, FEWEST_BUFFERS), FERRY_MOST_BUFFERS);

@@ -193,7 +193,7 @@ int ferry_adamw_step(ferry_adamw *adamw, const ferry_adamw_update *updates, size
     self.updates = calloc(ferry_max(count, 1), sizeof *self.updates);
     rc = self.updates ? plan(adamw, &self, updates, count, &pieces) : ferry_no_memory();
     if (rc == 0) {
-        ferry_parallel_init(&self.parallel, adamw->threads);
+        ferry_parallel_init(&self.parallel, "ferry-adamw", adamw->threads);
         rc = ferry_adamw_run(adamw, &(ferry_pass){&pieces, update_chunk, &self, true, &self.hooks});
         ferry_parallel_destroy(&self.parallel);
     }

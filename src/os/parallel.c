@@ -3,9 +3,10 @@
 #include "base/arithmetic.h"
 #include "os/process.h"
 
-void ferry_parallel_init(ferry_parallel *parallel, unsigned threads)
+void ferry_parallel_init(ferry_parallel *parallel, const char *name, unsigned threads)
 {
-    *parallel = (ferry_parallel){.lock = PTHREAD_MUTEX_INITIALIZER,
+    *parallel = (ferry_parallel){.name = name,
+                                 .lock = PTHREAD_MUTEX_INITIALIZER,
                                  .has_tasks = PTHREAD_COND_INITIALIZER,
                                  .is_done = PTHREAD_COND_INITIALIZER,
                                  .wanted_helpers = ferry_min(threads - 1, FERRY_MOST_HELPERS)};
@@ -42,7 +43,7 @@ void ferry_parallel_for(ferry_parallel *parallel, ferry_task *task, void *contex
 {
     while (parallel->helper_count < parallel->wanted_helpers &&
            parallel->helper_count + 1 < count) {
-        if (ferry_thread_start(&parallel->helpers[parallel->helper_count], "ferry-adamw", help,
+        if (ferry_thread_start(&parallel->helpers[parallel->helper_count], parallel->name, help,
                                parallel) == 0)
             parallel->helper_count++;
         else /* Fewer threads do the same work. */

@@ -1,4 +1,4 @@
-/* Threads that share the caller's arithmetic. They last for one step, so fork finds none idle. */
+/* Threads that share the caller's loops. Keep them for one call only, so fork finds none idle. */
 #ifndef FERRY_OS_PARALLEL_H
 #define FERRY_OS_PARALLEL_H
 
@@ -12,6 +12,7 @@
 typedef void ferry_task(void *context, size_t index);
 
 typedef struct ferry_parallel {
+    const char *name; /* Of the helpers. */
     pthread_mutex_t lock;
     pthread_cond_t has_tasks, is_done;
     ferry_task *task;
@@ -23,7 +24,7 @@ typedef struct ferry_parallel {
 } ferry_parallel;
 
 /* threads counts the caller. Helpers start when there is work for them. */
-void ferry_parallel_init(ferry_parallel *parallel, unsigned threads);
+void ferry_parallel_init(ferry_parallel *parallel, const char *name, unsigned threads);
 
 /* Run task for each index below count, and return when all are done. */
 void ferry_parallel_for(ferry_parallel *parallel, ferry_task *task, void *context, size_t count);

@@ -30,6 +30,14 @@ int64_t ferry_now_ns(void)
     return (int64_t)now.tv_sec * SECOND_NS + now.tv_nsec;
 }
 
+int64_t ferry_time_left_ns(int64_t timeout_ns, int64_t start_ns)
+{
+    if (timeout_ns <= 0)
+        return timeout_ns;
+    const int64_t spent_ns = ferry_now_ns() - start_ns;
+    return spent_ns < timeout_ns ? timeout_ns - spent_ns : 0;
+}
+
 int ferry_wake_fd_open(void)
 {
     int wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);

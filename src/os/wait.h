@@ -13,6 +13,9 @@ const struct timespec *ferry_deadline(int64_t timeout_ns, struct timespec *stora
 
 int64_t ferry_now_ns(void);
 
+/* What is left of a time-out that began at start_ns. */
+int64_t ferry_time_left_ns(int64_t timeout_ns, int64_t start_ns);
+
 /* An eventfd that wakes a worker: it can be waited for together with I/O. Returns it, or -errno. */
 int ferry_wake_fd_open(void);
 void ferry_wake_fd_signal(int wake_fd);

@@ -2,8 +2,7 @@
 
 #include "base/arithmetic.h"
 
-/* Below these sizes, copying a span costs less than giving it a request of its own. */
-#define SMALL_FOR_DEVICE (256 * FERRY_KIB)
+/* As FERRY_SMALLEST_ZERO_COPY, for a file that goes through the page cache. */
 #define SMALL_FOR_CACHE (16 * FERRY_KIB)
 /* Reading through a gap up to this wide costs less than a second request. */
 #define READABLE_GAP (16 * FERRY_KIB)
@@ -51,7 +50,7 @@ static bool has_zero_copy_body(const ferry_plan *plan, const ferry_span *span)
     if (span->region->kind == FERRY_MEMORY_HOST &&
         (uintptr_t)ferry_span_address(span, begin) % geometry->memory_alignment)
         return false;
-    if (end - begin >= (geometry->alignment > 1 ? SMALL_FOR_DEVICE : SMALL_FOR_CACHE))
+    if (end - begin >= (geometry->alignment > 1 ? FERRY_SMALLEST_ZERO_COPY : SMALL_FOR_CACHE))
         return true;
     return begin == span->begin && end == span->end && !joins_next(plan, span) &&
            !(span > plan->first && joins_next(plan, span - 1));

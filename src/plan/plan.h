@@ -2,7 +2,11 @@
 #ifndef FERRY_PLAN_PLAN_H
 #define FERRY_PLAN_PLAN_H
 
+#include "base/arithmetic.h"
 #include "plan/span.h"
+
+/* Below this, copying a span costs less than a request of its own, unless it is whole units. */
+#define FERRY_SMALLEST_ZERO_COPY (256 * FERRY_KIB)
 
 /* What a file's device takes. Both sizes are multiples of the alignment. */
 typedef struct ferry_geometry {

@@ -11,9 +11,9 @@ int ferry_area_open(ferry_area *area, ferry_engine *engine, const char *director
 {
     ferry_extents_init(&area->map);
     area->is_packed = is_packed;
-    int rc = ferry_scratch_open(engine, directory, &area->file);
+    int rc = ferry_file_open_unnamed(engine, directory, &area->file);
     if (rc == 0)
-        area->map.unit = ferry_scratch_unit(area->file);
+        area->map.unit = ferry_file_get_facts(area->file).unit;
     return rc;
 }
 

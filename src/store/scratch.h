@@ -1,14 +1,8 @@
-/* A private file with no name, whose owner decides which parts of it have disk space. */
+/* The disk space of a store's unnamed files: the store decides which parts of them have any. */
 #ifndef FERRY_STORE_SCRATCH_H
 #define FERRY_STORE_SCRATCH_H
 
-#include "engine/core/file.h"
-
-/* Its errors name the directory. End it with ferry_file_abort() or ferry_file_free(). */
-int ferry_scratch_open(ferry_engine *engine, const char *directory, ferry_file **file);
-
-/* The unit in which it is written without reading, and in which it has disk space. */
-uint64_t ferry_scratch_unit(const ferry_file *file);
+#include "engine/api/file.h"
 
 /* Give disk space to a range that lies in a hole, or starts at the end. All or nothing. */
 int ferry_scratch_allocate(ferry_file *file, uint64_t offset, uint64_t size);

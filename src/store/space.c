@@ -5,10 +5,8 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "plan/plan.h"
 
-/* The engine moves nothing smaller without a copy, unless it is whole units. */
-#define SMALLEST_ZERO_COPY (256 * FERRY_KIB)
-#define SMALLEST_STRIPE (256 * FERRY_KIB)
 #define LEAST_SPARE (64 * FERRY_KIB)
 #define MOST_SPARE (256 * FERRY_MIB)
 /* A value that padding would enlarge by more than one part in this many is packed. */
@@ -130,7 +128,7 @@ static int take_stripes(ferry_space *space, bool is_packed, uint64_t room, ferry
 {
     uint64_t taken = 0;
     int rc = 0;
-    for (uint64_t left = ferry_max(1, ferry_min(space->count, room / SMALLEST_STRIPE));
+    for (uint64_t left = ferry_max(1, ferry_min(space->count, room / FERRY_SMALLEST_ZERO_COPY));
          rc == 0 && left; left--) {
         const uint64_t stripe = left == 1 ? room : ferry_align_down(room / left, space->unit);
         rc = take(space, choose_volume(space, &taken), is_packed, stripe, chain);
@@ -152,7 +150,7 @@ int ferry_space_place(ferry_space *space, const ferry_segment *source, const fer
                       ferry_place *place)
 {
     const uint64_t size = source->size, padded = ferry_align_up(size, space->unit);
-    const bool is_large = size >= SMALLEST_ZERO_COPY;
+    const bool is_large = size >= FERRY_SMALLEST_ZERO_COPY;
     const bool is_packed = !is_large && padded - size > size / PADDING_PARTS;
     *place = (ferry_place){.size = size};
     if (is_large && !source->layout)

@@ -10,7 +10,10 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/sized.h"
+#include "engine/api/engine.h"
+#include "engine/api/request.h"
 #include "engine/core/callbacks.h"
+#include "os/wait.h"
 #include "store/reservation.h"
 #include "store/scratch.h"
 #include "store/table.h"
@@ -62,12 +65,6 @@ static void forget_put(ferry_entry *entry)
     entry->put = NULL;
 }
 
-static bool needs_report(const ferry_request *request)
-{
-    return ferry_request_writes(request) && request->status && request->status != -ECANCELED &&
-           !request->was_awaited;
-}
-
 static void retire_finished(ferry_store *store)
 {
     FERRY_LIST_EACH (link, &store->operations) {
@@ -75,11 +72,11 @@ static void retire_finished(ferry_store *store)
         if (!ferry_request_done(operation->request))
             return;
         store->space.settled = operation->number;
-        if (operation->entry && operation->request->status)
+        if (operation->entry && ferry_request_has_failed(operation->request))
             operation->entry->operation = NULL;
         else if (operation->entry)
             forget_put(operation->entry);
-        if (needs_report(operation->request)) {
+        if (ferry_request_needs_report(operation->request)) {
             ferry_list_remove(link);
             ferry_list_push_back(&store->unreported, link);
         } else {
@@ -108,13 +105,10 @@ static int start_operation(ferry_store *store, ferry_entry *entry, ferry_intent 
         forget_put(entry);
         operation->entry = entry;
         entry->operation = operation;
-        entry->put = operation->request;
-        entry->put->references++;
+        entry->put = ferry_request_retain(operation->request);
     }
-    if (request) {
-        *request = operation->request;
-        (*request)->references++;
-    }
+    if (request)
+        *request = ferry_request_retain(operation->request);
     return 0;
 }
 
@@ -175,6 +169,11 @@ static int enter_known(ferry_store *store, const void *key, size_t key_size, fer
 
 /* ---- Values ---- */
 
+static const char *first_directory(const ferry_store *store)
+{
+    return ferry_file_get_facts(store->space.volumes->paged.file).path;
+}
+
 static int overwrite(ferry_store *store, ferry_entry *entry, const ferry_segment *source,
                      ferry_request **request)
 {
@@ -182,7 +181,7 @@ static int overwrite(ferry_store *store, ferry_entry *entry, const ferry_segment
     const uint64_t old_use = entry->last_use;
     const uint64_t live_bytes = store->space.live_bytes - old.size + source->size;
     if (store->capacity && live_bytes > store->capacity)
-        return ferry_system_error(-ENOSPC, store->space.volumes->paged.file->path,
+        return ferry_system_error(-ENOSPC, first_directory(store),
                                   "cannot store %zu bytes: the store would hold %" PRIu64
                                   ", and its capacity is %" PRIu64,
                                   source->size, live_bytes, store->capacity);
@@ -329,7 +328,7 @@ static int reserve(ferry_store *store, uint64_t own, uint64_t more)
         rc = ferry_space_reserve(&store->space, bytes);
     else if (bytes > store->capacity)
         rc =
-            ferry_system_error(-ENOSPC, store->space.volumes->paged.file->path,
+            ferry_system_error(-ENOSPC, first_directory(store),
                                "cannot reserve %" PRIu64 " bytes: the store's capacity is %" PRIu64,
                                bytes, store->capacity);
     if (rc == 0) {
@@ -370,24 +369,10 @@ int ferry_store_get_stats(ferry_store *store, ferry_store_stats *out)
     return leave(store, ferry_sized_export(out, &stats, sizeof stats, "ferry_store_stats"));
 }
 
-static int64_t time_left_ns(const struct timespec *deadline)
-{
-    if (!deadline)
-        return FERRY_FOREVER;
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    const int64_t seconds = deadline->tv_sec - now.tv_sec;
-    if (seconds >= INT64_MAX / 1000000000 - 1)
-        return FERRY_FOREVER;
-    const int64_t left_ns = seconds * 1000000000 + (deadline->tv_nsec - now.tv_nsec);
-    return left_ns > 0 ? left_ns : 0;
-}
-
 /* With the store locked, which it lets go of while waiting. Returns whether it was in time. */
 static bool drain(ferry_store *store, int64_t timeout_ns)
 {
-    struct timespec storage;
-    const struct timespec *deadline = ferry_deadline(timeout_ns, &storage);
+    const int64_t start_ns = ferry_now_ns();
     const uint64_t last = store->last_number;
     for (bool in_time = true;;) {
         retire_finished(store);
@@ -397,10 +382,9 @@ static bool drain(ferry_store *store, int64_t timeout_ns)
             return true;
         if (!in_time)
             return false;
-        ferry_request *oldest = operation_at(store->operations.next)->request;
-        oldest->references++;
+        ferry_request *oldest = ferry_request_retain(operation_at(store->operations.next)->request);
         pthread_mutex_unlock(&store->lock);
-        in_time = ferry_latch_wait(&oldest->done, time_left_ns(deadline));
+        in_time = ferry_request_wait_quietly(oldest, ferry_time_left_ns(timeout_ns, start_ns));
         ferry_request_free(oldest);
         pthread_mutex_lock(&store->lock);
     }
@@ -443,9 +427,9 @@ int ferry_store_close(ferry_store *store)
         store->is_closed = true;
         drain(store, FERRY_FOREVER);
         FERRY_LIST_EACH (link, &store->unreported) {
-            const ferry_request *request = operation_at(link)->request;
-            if (rc == 0 && needs_report(request))
-                rc = ferry_error_restore(request->error, request->status);
+            ferry_request *request = operation_at(link)->request;
+            if (rc == 0 && ferry_request_needs_report(request))
+                rc = ferry_request_wait(request, 0);
         }
     } else if (pthread_mutex_trylock(&store->lock) != 0) {
         return 0; /* The fork caught another thread changing it, so it is left as it is. */

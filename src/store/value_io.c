@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "base/sized.h"
 #include "engine/api/group.h"
+#include "engine/api/request.h"
+#include "engine/api/submit.h"
 #include "store/slice.h"
 
 int ferry_value_io_check(const ferry_segment *memory, bool is_destination)
@@ -60,7 +62,7 @@ int ferry_value_io_start(ferry_engine *engine, ferry_intent intent, const ferry_
         return ferry_no_memory();
 
     /* What lies in a lost value's place may be another's bytes, so it is not even read. */
-    const uint64_t total = put && put->status ? 0 : place->size;
+    const uint64_t total = put && ferry_request_has_failed(put) ? 0 : place->size;
     uint64_t done = 0, lead = place->lead;
     int rc = 0;
     for (const ferry_extent *extent = place->extents; extent && done < total;

@@ -2,7 +2,7 @@
 #ifndef FERRY_STORE_VALUE_IO_H
 #define FERRY_STORE_VALUE_IO_H
 
-#include "engine/core/request.h"
+#include "plan/plan.h"
 #include "store/space.h"
 
 /* Check the caller's description as a whole, before it is cut up. */

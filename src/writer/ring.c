@@ -4,7 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "engine/core/file.h"
+#include "engine/api/file.h"
 #include "memory/copy.h"
 
 static size_t memory_size(const ferry_ring *ring)
@@ -96,7 +96,7 @@ int ferry_ring_bypass(ferry_ring *ring, ferry_segment segment, ferry_request **r
 /* Those requests are the caller's, but a replacement remembers its first failed write. */
 int ferry_ring_check_bypassed(const ferry_ring *ring)
 {
-    return ring->was_bypassed ? ferry_file_check_ruin(ring->file) : 0;
+    return ring->was_bypassed ? ferry_file_check_sticky_error(ring->file) : 0;
 }
 
 int ferry_ring_drain(ferry_ring *ring, int64_t timeout_ns)

@@ -22,8 +22,7 @@ struct ferry_writer {
     ferry_save_info info; /* Outlasts the ring's file. */
     bool is_published;
     bool is_aborted;
-    int failure;
-    ferry_error *failure_details;
+    ferry_sticky_error failure;
     char path[];
 };
 
@@ -98,19 +97,9 @@ static int lock(ferry_writer *writer)
     return 0;
 }
 
-/* Pass on a step's result, and keep any failure for later calls. */
-static int remember(ferry_writer *writer, int rc)
+static int keep_unless_timed_out(ferry_writer *writer, int rc)
 {
-    if (rc < 0) {
-        writer->failure = rc;
-        writer->failure_details = ferry_error_save();
-    }
-    return rc;
-}
-
-static int remember_unless_timed_out(ferry_writer *writer, int rc)
-{
-    return rc == -ETIMEDOUT ? rc : remember(writer, rc);
+    return rc == -ETIMEDOUT ? rc : ferry_sticky_error_keep(&writer->failure, rc);
 }
 
 static int check_can_append(ferry_writer *writer)
@@ -118,11 +107,11 @@ static int check_can_append(ferry_writer *writer)
     if (writer->is_aborted)
         return ferry_system_error(-ECANCELED, writer->path,
                                   "the writer was stopped before its end");
-    if (writer->failure)
-        return ferry_error_restore(writer->failure_details, writer->failure);
+    if (writer->failure.code)
+        return ferry_sticky_error_report(&writer->failure);
     if (writer->is_published)
         return ferry_argument_error(-EBADF, writer->path, "the writer is closed");
-    return remember(writer, ferry_ring_check_bypassed(&writer->ring));
+    return ferry_sticky_error_keep(&writer->failure, ferry_ring_check_bypassed(&writer->ring));
 }
 
 static int append(ferry_writer *writer, const char *source, size_t size, int64_t timeout_ns,
@@ -134,10 +123,9 @@ static int append(ferry_writer *writer, const char *source, size_t size, int64_t
         int rc = ferry_ring_fill(&writer->ring, source + *taken, size - *taken, left_ns, &more);
         *taken += more;
         if (rc < 0)
-            return remember_unless_timed_out(writer, rc);
-        if (timeout_ns > 0)
-            left_ns = timeout_ns - (ferry_now_ns() - start_ns);
-        if (timeout_ns >= 0 && left_ns <= 0 && *taken < size)
+            return keep_unless_timed_out(writer, rc);
+        left_ns = ferry_time_left_ns(timeout_ns, start_ns);
+        if (left_ns == 0 && *taken < size)
             return ferry_system_error(-ETIMEDOUT, writer->path, "the time is up, with bytes to go");
     }
     return 0;
@@ -171,7 +159,7 @@ int ferry_writer_write(ferry_writer *writer, const void *source, size_t size)
 static int send_buffered(ferry_writer *writer)
 {
     int rc = check_can_append(writer);
-    return rc < 0 ? rc : remember(writer, ferry_ring_send(&writer->ring));
+    return rc < 0 ? rc : ferry_sticky_error_keep(&writer->failure, ferry_ring_send(&writer->ring));
 }
 
 int ferry_writer_submit(ferry_writer *writer, const ferry_segment *segment, ferry_request **request)
@@ -210,7 +198,7 @@ int ferry_writer_drain(ferry_writer *writer, int64_t timeout_ns)
         return rc;
     rc = send_buffered(writer);
     if (rc == 0)
-        rc = remember_unless_timed_out(writer, ferry_ring_drain(&writer->ring, timeout_ns));
+        rc = keep_unless_timed_out(writer, ferry_ring_drain(&writer->ring, timeout_ns));
     ferry_unlock_running_callbacks(&writer->lock);
     return rc;
 }
@@ -223,7 +211,7 @@ int ferry_writer_close(ferry_writer *writer)
     if (!writer->is_published) {
         rc = send_buffered(writer);
         if (rc == 0) {
-            rc = remember(writer, ferry_file_close(writer->ring.file));
+            rc = ferry_sticky_error_keep(&writer->failure, ferry_file_close(writer->ring.file));
             (void)ferry_file_get_save_info(writer->ring.file, &writer->info);
         }
         writer->is_published = rc == 0;
@@ -239,7 +227,7 @@ void ferry_writer_abort(ferry_writer *writer)
 {
     if (!writer || lock(writer) < 0)
         return;
-    writer->is_aborted = !writer->is_published && !writer->failure;
+    writer->is_aborted = !writer->is_published && !writer->failure.code;
     ferry_ring_close(&writer->ring);
     ferry_unlock_running_callbacks(&writer->lock);
 }
@@ -251,6 +239,6 @@ void ferry_writer_free(ferry_writer *writer)
     ferry_ring_close(&writer->ring);
     if (writer->opener == getpid())
         pthread_mutex_destroy(&writer->lock);
-    free(writer->failure_details);
+    free(writer->failure.details);
     free(writer);
 }

@@ -1,5 +1,5 @@
 /* The pipeline against the scalar kernel in memory, and on a faulty device. */
-#include "optim/kernels/kernel.h"
+#include "optim/kernels/dispatch.h"
 #include "support/adamw_model.h"
 #include "support/failing_calls.h"
 #include "support/faulty_device.h"

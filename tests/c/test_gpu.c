@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "engine/core/file.h"
+#include "gpu/cuda.h"
 #include "support/faulty_device.h"
 #include "support/gpu.h"
 
@@ -222,6 +223,51 @@ static void a_busy_stream_holds_up_only_its_own_requests(void **state)
     }
 }
 
+static ferry_engine *watched_engine;
+static CUresult (*real_destroy_event)(CUevent);
+static _Atomic int destroyed_locked, destroyed_unlocked;
+
+static CUresult destroy_event(CUevent event)
+{
+    /* Another thread holds it only for a moment. This one would hold it throughout. */
+    const struct timespec deadline = {.tv_sec = time(NULL) + 20};
+    if (pthread_mutex_timedlock(&watched_engine->lock, &deadline) == 0) {
+        pthread_mutex_unlock(&watched_engine->lock);
+        destroyed_unlocked++;
+    } else {
+        destroyed_locked++;
+    }
+    return real_destroy_event(event);
+}
+
+static void cancelling_calls_the_driver_outside_the_engines_lock(void **state)
+{
+    (void)state;
+    watched_engine = make_engine(OPTIONS(.gds = FERRY_OFF, .threads = 1));
+    ferry_file *file = open_file(watched_engine, "file", CREATE);
+    char *data = random_gpu_bytes(0, SIZE, 1);
+    assert_ok(write_from_gpu(file, data, SIZE, 0));
+    real_destroy_event = ferry_cuda.cuEventDestroy_v2;
+    ferry_cuda.cuEventDestroy_v2 = destroy_event;
+    fake_gpu_stall(0, NULL);
+    /* The second waits for the first, so it ends on this thread. */
+    ferry_request *requests[2];
+    for (size_t i = 0; i < 2; i++)
+        assert_ok(ferry_write_many(file, &(ferry_segment){data, SIZE, 0, ON_GPU(NULL)}, 1, NULL,
+                                   &requests[i]));
+    for (size_t i = 2; i--;) {
+        assert_true(ferry_request_cancel(requests[i]));
+        assert_fails(finish(requests[i]), ECANCELED, "");
+    }
+    fake_gpu_resume();
+    close_file(file);
+    ferry_engine_free(watched_engine);
+    ferry_cuda.cuEventDestroy_v2 = real_destroy_event;
+    fake_gpu_free(data);
+    assert_int_equal(destroyed_locked, 0);
+    assert_int_equal(destroyed_unlocked, 2);
+}
+
 static void later_work_on_the_stream_is_not_waited_for(void **state)
 {
     (void)state;
@@ -420,6 +466,7 @@ int main(void)
         GPU_TEST(blocked_cufile_calls_fill_the_queue_and_hold_up_nothing_else),
         GPU_TEST(a_larger_alignment_than_was_known_is_survived),
         GPU_TEST(a_busy_stream_holds_up_only_its_own_requests),
+        GPU_TEST(cancelling_calls_the_driver_outside_the_engines_lock),
         GPU_TEST(later_work_on_the_stream_is_not_waited_for),
         GPU_TEST(a_cancelled_request_leaves_no_copy_behind),
         GPU_TEST(checksums_are_kept_on_either_path),

@@ -94,6 +94,16 @@ static void a_small_cached_read_needs_no_worker(void **state)
     assert_int_equal(stats_of(engine).cached_bytes, 5000);
 }
 
+static void a_small_cold_read_asks_the_page_cache_once(void **state)
+{
+    (void)state;
+    fail_call("syscall", 1, ENOSYS); /* With this device, only cachestat is called that way. */
+    assert_ok(read_now(file, other, FERRY_UNIT, 0));
+    assert_false(stop_failing());
+    assert_memory_equal(other, data, FERRY_UNIT);
+    assert_int_equal(stats_of(engine).cached_bytes, 0);
+}
+
 static void the_queue_stays_full_across_requests(void **state)
 {
     (void)state;
@@ -402,6 +412,7 @@ int main(void)
         TEST(a_time_out_leaves_the_request_running),
         TEST(a_cancelled_request_ends_once_the_device_lets_go),
         TEST(a_small_cached_read_needs_no_worker),
+        TEST(a_small_cold_read_asks_the_page_cache_once),
         TEST(the_queue_stays_full_across_requests),
         TEST(order_holds_far_past_the_admission_window),
         TEST(small_neighbours_share_device_requests),

@@ -3,8 +3,8 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include "engine/api/fork.h"
 #include "engine/block/claim.h"
+#include "engine/core/fork_mark.h"
 #include "support/faulty_device.h"
 #include "support/support.h"
 

@@ -14,7 +14,7 @@
 
 #include "base/arithmetic.h"
 #include "chance.h"
-#include "engine/core/engine.h"
+#include "engine/api/engine.h"
 #include "os/wait.h"
 #include "support/wrap.h"
 #include "turns.h"

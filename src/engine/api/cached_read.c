@@ -19,8 +19,6 @@ static bool is_simple(const ferry_request *request)
 
 static bool read_cached(ferry_file *file, const ferry_span *span)
 {
-    if (!ferry_page_cache_holds(file->fd, file->is_owner, span->begin, span->end))
-        return false;
     const int fd = ferry_file_cached_fd(file);
     const struct iovec into = {ferry_span_address(span, span->begin), span->end - span->begin};
     return fd >= 0 &&
@@ -34,9 +32,14 @@ void ferry_cached_read_try(ferry_request *request, ferry_link *finished)
     ferry_job job;
     ferry_schedule_take_whole(request, &job);
     pthread_mutex_unlock(&request->engine->lock);
+    ferry_file *file = request->file;
+    const bool is_held =
+        ferry_page_cache_holds(file->fd, file->is_owner, request->begin, request->end);
     /* Whatever went wrong, a worker will meet it again, and report it. */
-    job.is_cached = read_cached(request->file, request->spans) && ferry_payload_deliver(&job) == 0;
+    job.is_cached =
+        is_held && read_cached(file, request->spans) && ferry_payload_deliver(&job) == 0;
     pthread_mutex_lock(&request->engine->lock);
+    request->missed_cache = !is_held;
     if (job.is_cached)
         ferry_schedule_return(&job, finished);
     else

@@ -1,29 +1,19 @@
-#include "engine/core/engine.h"
+#include "engine/api/engine.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "base/arithmetic.h"
+#include "backend/backends.h"
 #include "base/error.h"
 #include "base/sized.h"
 #include "config/options.h"
 #include "config/settings.h"
 #include "engine/api/fork.h"
-#include "engine/crew.h"
 #include "engine/queue/schedule.h"
+#include "engine/worker.h"
 #include "gpu/gds.h"
-#include "os/wait.h"
 
 static ferry_engine *_Atomic default_engine;
-
-static void destroy(ferry_engine *engine)
-{
-    pthread_cond_destroy(&engine->file_changed);
-    pthread_mutex_destroy(&engine->lock);
-    pthread_mutex_destroy(&engine->start_lock);
-    free(engine);
-}
 
 /* Starts the first of the engine's candidates that works. */
 static int start_workers(ferry_engine *engine)
@@ -60,15 +50,9 @@ int ferry_engine_create_on(const ferry_backend *const *backends,
     if (!out)
         return ferry_argument_error(-EINVAL, NULL, "engine is NULL");
     *out = NULL;
-    ferry_engine *engine = calloc(1, sizeof *engine);
+    ferry_engine *engine = ferry_engine_allocate();
     if (!engine)
         return ferry_no_memory();
-    engine->users = 1;
-    engine->references = 1;
-    pthread_mutex_init(&engine->start_lock, NULL);
-    pthread_mutex_init(&engine->lock, NULL);
-    ferry_condition_init(&engine->file_changed);
-    ferry_list_init(&engine->files);
     ferry_schedule_reset(engine);
 
     int rc = ferry_options_resolve(options, &engine->options);
@@ -82,10 +66,10 @@ int ferry_engine_create_on(const ferry_backend *const *backends,
         rc = start_workers(engine);
     }
     if (rc < 0) {
-        destroy(engine);
+        ferry_engine_unreference(engine);
         return rc;
     }
-    ferry_fork_register(engine);
+    ferry_engine_register(engine);
     *out = engine;
     return 0;
 }
@@ -126,14 +110,6 @@ int ferry_engine_ensure_running(ferry_engine *engine)
     return rc;
 }
 
-void ferry_engine_unreference(ferry_engine *engine)
-{
-    if (--engine->references)
-        return;
-    ferry_fork_unregister(engine);
-    destroy(engine);
-}
-
 void ferry_engine_free(ferry_engine *engine)
 {
     if (!engine || --engine->users)
@@ -142,11 +118,6 @@ void ferry_engine_free(ferry_engine *engine)
     ferry_workers_stop(engine);
     pthread_mutex_unlock(&engine->start_lock);
     ferry_engine_unreference(engine);
-}
-
-uint64_t ferry_engine_staging_share(const ferry_engine *engine)
-{
-    return ferry_align_down(engine->options.staging_bytes / engine->options.threads, FERRY_UNIT);
 }
 
 int ferry_engine_get_options(ferry_engine *engine, ferry_engine_options *options)

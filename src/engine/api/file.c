@@ -1,7 +1,9 @@
-/* Opening files, and releasing them. file_finish.c waits, syncs and closes. */
-#include "engine/core/file.h"
+/* Opening files. file_finish.c waits, syncs and closes. */
+#include "engine/api/file.h"
 
 #include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -9,15 +11,12 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/sized.h"
+#include "engine/api/engine.h"
 #include "engine/api/supersede.h"
-#include "engine/core/request.h"
 #include "engine/queue/order.h"
 #include "engine/queue/schedule.h"
 #include "os/descriptor.h"
 #include "os/mount.h"
-#include "os/page_cache.h"
-
-enum { NOT_OPENED_YET = -1, UNAVAILABLE = -2 };
 
 static int check_flags(const char *path, unsigned flags)
 {
@@ -111,18 +110,8 @@ static int set_up(ferry_file *file, unsigned flags)
     return 0;
 }
 
-int ferry_file_open(ferry_engine *engine, const char *path, unsigned flags, ferry_file **out)
-{
-    if (out)
-        *out = NULL;
-    if (!path || !out)
-        return ferry_argument_error(-EINVAL, path, "%s is NULL", path ? "file" : "path");
-    int rc = check_flags(path, flags);
-    return rc < 0 ? rc : ferry_file_open_unchecked(engine, path, flags, out);
-}
-
-int ferry_file_open_unchecked(ferry_engine *engine, const char *path, unsigned flags,
-                              ferry_file **out)
+/* The flags may be private ones. */
+static int open_unchecked(ferry_engine *engine, const char *path, unsigned flags, ferry_file **out)
 {
     int rc = ferry_engine_resolve(&engine);
     if (rc < 0)
@@ -134,7 +123,7 @@ int ferry_file_open_unchecked(ferry_engine *engine, const char *path, unsigned f
         return ferry_no_memory();
     memcpy(file->path, path, path_bytes);
     file->engine = engine;
-    file->cached_fd = NOT_OPENED_YET;
+    file->cached_fd = FERRY_FD_NOT_OPENED_YET;
     file->is_private = flags & FERRY_OPEN_REPLACE;
     file->is_writable = flags & (FERRY_OPEN_WRITE | FERRY_OPEN_REPLACE);
     file->is_durable = !(flags & FERRY_OPEN_NOT_DURABLE);
@@ -158,6 +147,46 @@ int ferry_file_open_unchecked(ferry_engine *engine, const char *path, unsigned f
     return 0;
 }
 
+int ferry_file_open(ferry_engine *engine, const char *path, unsigned flags, ferry_file **out)
+{
+    if (out)
+        *out = NULL;
+    if (!path || !out)
+        return ferry_argument_error(-EINVAL, path, "%s is NULL", path ? "file" : "path");
+    int rc = check_flags(path, flags);
+    return rc < 0 ? rc : open_unchecked(engine, path, flags, out);
+}
+
+int ferry_file_open_unnamed(ferry_engine *engine, const char *directory, ferry_file **out)
+{
+    /* A replacement that is never published. Nothing is ever made under this name. */
+    char path[PATH_MAX];
+    int rc = *directory ? 0 : -ENOENT;
+    if (snprintf(path, sizeof path, "%s/.tensorferry-swap", directory) >= (int)sizeof path)
+        rc = -ENAMETOOLONG;
+    *out = NULL;
+    if (rc == 0)
+        rc = open_unchecked(engine, path,
+                            FERRY_OPEN_REPLACE | FERRY_OPEN_NOT_DURABLE | FERRY_OPEN_SCRATCH, out);
+    if (rc == -EINVAL)
+        return ferry_system_error(rc, directory, "%s", ferry_last_error()->reason);
+    if (rc == 0 && (rc = ferry_replacement_remove_name(&(*out)->replacement)) < 0) {
+        ferry_file_free(*out);
+        *out = NULL;
+    }
+    if (rc < 0)
+        return ferry_errno_error(rc, directory, "cannot make a swap file in this directory");
+
+    ferry_file *file = *out;
+    pthread_mutex_lock(&file->engine->lock); /* Keeps a fork from seeing this half done. */
+    ferry_replacement unneeded = file->replacement;
+    file->replacement.holder = file->replacement.target.directory = -1;
+    file->path[strlen(directory)] = '\0';
+    pthread_mutex_unlock(&file->engine->lock);
+    ferry_replacement_forget(&unneeded); /* A close may wait for a server. */
+    return 0;
+}
+
 int ferry_file_get_save_info(const ferry_file *file, ferry_save_info *info)
 {
     if (!file || !file->is_private)
@@ -171,99 +200,26 @@ int ferry_file_get_save_info(const ferry_file *file, ferry_save_info *info)
     return ferry_sized_export(info, &found, sizeof found, "ferry_save_info");
 }
 
-int ferry_file_require_open(const ferry_file *file)
+ferry_file_facts ferry_file_get_facts(const ferry_file *file)
 {
-    if (file->state == FERRY_FILE_INHERITED)
-        return ferry_argument_error(
-            -EBADF, file->path, "the file was opened for writing before fork; open it again here");
-    return file->state == FERRY_FILE_OPEN
-               ? 0
-               : ferry_argument_error(-EBADF, file->path, "the file is closed");
+    return (ferry_file_facts){file->path, file->fd,
+                              ferry_max(FERRY_UNIT, file->geometry.alignment)};
 }
 
-void ferry_file_ruin(ferry_file *file, int code)
+int ferry_file_allocate(ferry_file *file, uint64_t offset, uint64_t size)
 {
-    if (file->ruin)
-        return;
-    file->ruin = code;
-    file->ruin_error = ferry_error_save();
-}
-
-int ferry_file_check_ruin(const ferry_file *file)
-{
-    pthread_mutex_lock(&file->engine->lock);
-    int rc = file->ruin ? ferry_error_restore(file->ruin_error, file->ruin) : 0;
-    pthread_mutex_unlock(&file->engine->lock);
+    if (offset < file->allocated)
+        return ferry_fd_allocate(file->fd, offset, size);
+    const int rc = ferry_fd_grow(file->fd, file->path, offset, offset, offset + size);
+    if (rc == 0)
+        file->known_size = file->allocated = offset + size;
     return rc;
 }
 
-void ferry_file_forget_failures(ferry_file *file)
+int ferry_file_check_sticky_error(const ferry_file *file)
 {
-    FERRY_LIST_EACH (link, &file->unreported)
-        ferry_request_free(FERRY_OWNER(link, ferry_request, in_file));
-    ferry_list_init(&file->unreported);
-}
-
-int ferry_file_cached_fd(ferry_file *file)
-{
-    int fd = file->cached_fd;
-    if (fd != NOT_OPENED_YET)
-        return fd;
-    int opened = ferry_page_cache_open(file->fd, file->geometry.writes_exactly);
-    if (!atomic_compare_exchange_strong(&file->cached_fd, &fd, opened < 0 ? UNAVAILABLE : opened) &&
-        opened >= 0)
-        close(opened);
-    return file->cached_fd;
-}
-
-void ferry_file_release_descriptors(ferry_file *file)
-{
-    ferry_gds_close(&file->gds);
-    if (file->fd >= 0)
-        close(file->fd);
-    if (file->cached_fd >= 0)
-        close(file->cached_fd);
-    file->fd = UNAVAILABLE;
-    file->cached_fd = UNAVAILABLE;
-    if (file->is_private)
-        ferry_replacement_end(&file->replacement);
-}
-
-void ferry_file_inherit(ferry_file *file)
-{
-    FERRY_LIST_EACH (link, &file->requests)
-        ferry_request_orphan(FERRY_OWNER(link, ferry_request, in_file));
-    ferry_file_forget_failures(file);
-    ferry_list_init(&file->claims);
-    ferry_order_reset(file);
-    file->size_queries = 0;
-    file->is_syncing = false;
-
-    if (file->state == FERRY_FILE_CLOSING) {
-        /* Another thread was closing its descriptors, so their numbers can't be trusted. */
-        file->state = FERRY_FILE_CLOSED;
-    } else if (file->state == FERRY_FILE_OPEN && file->is_writable) {
-        /* Its locks would be shared with the parent's, and exclude nothing. */
-        if (file->is_private)
-            ferry_replacement_forget(&file->replacement);
-        ferry_file_release_descriptors(file);
-        file->state = FERRY_FILE_INHERITED;
-    }
-}
-
-void ferry_file_free(ferry_file *file)
-{
-    if (!file)
-        return;
-    if (file->is_private)
-        ferry_file_abort(file);
-    else
-        (void)ferry_file_close(file);
-    ferry_engine *engine = file->engine;
-    pthread_mutex_lock(&engine->lock);
-    ferry_list_remove(&file->membership);
-    pthread_mutex_unlock(&engine->lock);
-    free(file->ruin_error);
-    free(file);
-    ferry_engine_free(engine);
+    pthread_mutex_lock(&file->engine->lock);
+    const int rc = ferry_sticky_error_report(&file->sticky_error);
+    pthread_mutex_unlock(&file->engine->lock);
+    return rc;
 }

@@ -1,11 +1,13 @@
 /* Waiting for a file's requests, reporting what nobody waited for, syncing and closing. */
 #include "base/arithmetic.h"
+
 #include "base/error.h"
 #include "engine/core/file.h"
 #include "engine/core/request.h"
 #include "engine/queue/order.h"
 #include "engine/queue/schedule.h"
 #include "os/descriptor.h"
+#include <stdlib.h>
 
 static int reject_null(void)
 {
@@ -42,7 +44,7 @@ static void await_descriptor(ferry_file *file)
 /* Returns the first failure that has to be reported; the others count as reported with it. */
 static int take_failure(ferry_file *file)
 {
-    int rc = file->ruin ? ferry_error_restore(file->ruin_error, file->ruin) : 0;
+    int rc = ferry_sticky_error_report(&file->sticky_error);
     FERRY_LIST_EACH (link, &file->unreported) {
         ferry_request *request = FERRY_OWNER(link, ferry_request, in_file);
         if (rc == 0 && !request->was_awaited)
@@ -128,8 +130,7 @@ int ferry_file_sync(ferry_file *file)
     const int name_rc = data_rc == 0 && with_name ? ferry_sync_name(file->fd, file->path) : 0;
 
     pthread_mutex_lock(&engine->lock);
-    if (data_rc < 0)
-        ferry_file_ruin(file, data_rc);
+    ferry_sticky_error_keep(&file->sticky_error, data_rc);
     file->name_needs_sync = with_name && name_rc < 0;
     file->is_syncing = false;
     pthread_cond_broadcast(&engine->file_changed);
@@ -205,4 +206,21 @@ void ferry_file_abort(ferry_file *file)
         end_closing(file);
     }
     pthread_mutex_unlock(&file->engine->lock);
+}
+
+void ferry_file_free(ferry_file *file)
+{
+    if (!file)
+        return;
+    if (file->is_private)
+        ferry_file_abort(file);
+    else
+        (void)ferry_file_close(file);
+    ferry_engine *engine = file->engine;
+    pthread_mutex_lock(&engine->lock);
+    ferry_list_remove(&file->membership);
+    pthread_mutex_unlock(&engine->lock);
+    free(file->sticky_error.details);
+    free(file);
+    ferry_engine_free(engine);
 }

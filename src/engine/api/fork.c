@@ -1,58 +1,79 @@
 #include "engine/api/fork.h"
 
-#include "base/error.h"
-#include "engine/core/file.h"
-#include "engine/crew.h"
+#include <stdlib.h>
+
+#include "engine/core/fork_mark.h"
+#include "engine/queue/order.h"
 #include "engine/queue/schedule.h"
+#include "engine/worker.h"
 #include "os/process.h"
-#include "os/wait.h"
 
-_Atomic bool ferry_fork_moves_pages;
-
-static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
-static ferry_link engines = {&engines, &engines};
-static _Atomic unsigned fork_edges; /* Odd while a fork is under way. */
+static ferry_link *locked_engines;
 static int handler_error;
 
-static void lock_everything(void)
+static void before_fork(void)
 {
-    pthread_mutex_lock(&registry_lock);
-    FERRY_LIST_EACH (link, &engines) {
-        ferry_engine *engine = FERRY_OWNER(link, ferry_engine, registration);
-        pthread_mutex_lock(&engine->start_lock);
-        pthread_mutex_lock(&engine->lock);
-    }
-    fork_edges++;
+    locked_engines = ferry_engines_lock();
+    ferry_fork_note_edge();
 }
 
-static void unlock_everything(void)
+static void after_fork(void)
 {
-    fork_edges++;
-    FERRY_LIST_EACH (link, &engines) {
-        ferry_engine *engine = FERRY_OWNER(link, ferry_engine, registration);
-        pthread_mutex_unlock(&engine->lock);
-        pthread_mutex_unlock(&engine->start_lock);
+    ferry_fork_note_edge();
+    ferry_engines_unlock();
+}
+
+/* Nothing is running it here. */
+static void end_request(ferry_request *request)
+{
+    free(request->error);
+    request->status = ferry_system_error(-ECANCELED, request->file->path,
+                                         "the request belongs to the process that forked this one");
+    request->error = ferry_error_save();
+    request->phase = FERRY_FINISHED;
+    ferry_latch_open(&request->done);
+    ferry_request_free(request);
+}
+
+static void repair_file(ferry_file *file)
+{
+    FERRY_LIST_EACH (link, &file->requests)
+        end_request(FERRY_OWNER(link, ferry_request, in_file));
+    ferry_file_forget_failures(file);
+    ferry_list_init(&file->claims);
+    ferry_order_reset(file);
+    file->size_queries = 0;
+    file->is_syncing = false;
+
+    if (file->state == FERRY_FILE_CLOSING) {
+        /* Another thread was closing its descriptors, so their numbers can't be trusted. */
+        file->state = FERRY_FILE_CLOSED;
+    } else if (file->state == FERRY_FILE_OPEN && file->is_writable) {
+        /* Its locks would be shared with the parent's, and exclude nothing. */
+        if (file->is_private)
+            ferry_replacement_forget(&file->replacement);
+        ferry_file_release_descriptors(file);
+        file->state = FERRY_FILE_INHERITED;
     }
-    pthread_mutex_unlock(&registry_lock);
 }
 
 static void repair_child(void)
 {
-    FERRY_LIST_EACH (link, &engines) {
+    FERRY_LIST_EACH (link, locked_engines) {
         ferry_engine *engine = FERRY_OWNER(link, ferry_engine, registration);
         ferry_workers_forget(engine);
         ferry_schedule_reset(engine);
         ferry_condition_init(&engine->file_changed);
         FERRY_LIST_EACH (member, &engine->files)
-            ferry_file_inherit(FERRY_OWNER(member, ferry_file, membership));
+            repair_file(FERRY_OWNER(member, ferry_file, membership));
     }
-    unlock_everything();
+    after_fork();
 }
 
 static void install_handlers(void)
 {
     ferry_fork_moves_pages = !ferry_kernel_at_least(6, 5);
-    handler_error = pthread_atfork(lock_everything, unlock_everything, repair_child);
+    handler_error = pthread_atfork(before_fork, after_fork, repair_child);
 }
 
 int ferry_fork_prepare_handlers(void)
@@ -60,28 +81,4 @@ int ferry_fork_prepare_handlers(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, install_handlers);
     return handler_error ? ferry_errno_error(-handler_error, NULL, "cannot watch for fork") : 0;
-}
-
-void ferry_fork_register(ferry_engine *engine)
-{
-    pthread_mutex_lock(&registry_lock);
-    ferry_list_push_back(&engines, &engine->registration);
-    pthread_mutex_unlock(&registry_lock);
-}
-
-void ferry_fork_unregister(ferry_engine *engine)
-{
-    pthread_mutex_lock(&registry_lock);
-    ferry_list_remove(&engine->registration);
-    pthread_mutex_unlock(&registry_lock);
-}
-
-unsigned ferry_fork_mark(void)
-{
-    return fork_edges;
-}
-
-bool ferry_fork_may_have_moved_pages(unsigned mark)
-{
-    return ferry_fork_moves_pages && (mark % 2 || mark != fork_edges);
 }

@@ -6,20 +6,12 @@
 #include "base/error.h"
 #include "engine/queue/schedule.h"
 
-struct ferry_group {
-    pid_t process;
-    ferry_request *source;
-    size_t count;
-    ferry_request *parts[];
-};
-
 ferry_request *ferry_group_create(ferry_engine *engine, ferry_intent intent, size_t capacity,
                                   ferry_request *source)
 {
-    ferry_request *request = calloc(1, sizeof *request);
     ferry_group *group = calloc(1, sizeof *group + capacity * sizeof(ferry_request *));
-    if (!request || !group) {
-        free(request);
+    ferry_request *request = group ? ferry_request_allocate(engine, intent, 0) : NULL;
+    if (!request) {
         free(group);
         return NULL;
     }
@@ -27,11 +19,7 @@ ferry_request *ferry_group_create(ferry_engine *engine, ferry_intent intent, siz
     group->source = source;
     if (source)
         source->references++;
-    request->engine = engine;
-    engine->references++;
-    request->intent = intent;
     request->phase = FERRY_MOVING;
-    request->references = 1;
     request->group = group;
     return request;
 }
@@ -88,9 +76,7 @@ static void finish_if_ready(ferry_request *request, ferry_link *finished)
         fail(request, lost_value_error(failed));
 
     request->references++;
-    request->phase = FERRY_FINISHED;
-    request->has_sleepers = ferry_latch_open(&request->done);
-    ferry_list_push_back(finished, &request->in_run_queue);
+    ferry_request_mark_finished(request, finished);
 }
 
 static void cancel_parts(const ferry_request *request, ferry_link *finished)
@@ -134,7 +120,7 @@ void ferry_group_start(ferry_request *request, int status)
     }
     request->references += (unsigned)group->count;
     for (size_t i = 0; i < group->count; i++)
-        (void)ferry_request_on_done(group->parts[i], on_part_done, request);
+        (void)ferry_callback_set(group->parts[i], on_part_done, request);
     if (!group->count)
         settle(request);
 }
@@ -176,12 +162,4 @@ void ferry_group_notice_fork(ferry_request *request)
         request->group->source->callback = NULL;
     pthread_mutex_unlock(&request->engine->lock);
     settle(request);
-}
-
-void ferry_group_release_parts(ferry_request *request)
-{
-    for (size_t i = 0; i < request->group->count; i++)
-        ferry_request_free(request->group->parts[i]);
-    ferry_request_free(request->group->source);
-    free(request->group);
 }

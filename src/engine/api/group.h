@@ -2,7 +2,8 @@
 #ifndef FERRY_ENGINE_API_GROUP_H
 #define FERRY_ENGINE_API_GROUP_H
 
-#include "engine/core/request.h"
+#include "plan/plan.h"
+#include "tensorferry.h"
 
 /*
  * Make a group with room for capacity parts, or NULL if memory is short. Add the parts, then
@@ -27,7 +28,5 @@ bool ferry_group_cancel(ferry_request *group);
 
 /* In a forked child, end the group: its parts have ended there without telling it. */
 void ferry_group_notice_fork(ferry_request *group);
-
-void ferry_group_release_parts(ferry_request *group);
 
 #endif

@@ -1,6 +1,6 @@
 /* Open, transfer, wait and close in one call. */
 #include "base/error.h"
-#include "engine/core/request.h"
+#include "engine/api/submit.h"
 
 static int transfer(ferry_engine *engine, const char *path, unsigned flags, ferry_intent intent,
                     const ferry_segment *segment, const ferry_transfer_options *options)

@@ -1,12 +1,8 @@
-/* What a caller can do with a request once it is submitted. */
-#include "engine/core/request.h"
-
-#include <stdlib.h>
+#include "engine/api/request.h"
 
 #include "base/error.h"
 #include "engine/api/group.h"
 #include "engine/core/callbacks.h"
-#include "engine/core/file.h"
 #include "engine/queue/schedule.h"
 
 static void refresh(const ferry_request *request)
@@ -69,53 +65,27 @@ int ferry_request_on_done(ferry_request *request, void (*callback)(void *context
     if (!request || !callback)
         return ferry_argument_error(-EINVAL, NULL, "%s is NULL", request ? "callback" : "request");
     refresh(request);
-    pthread_mutex_lock(&request->engine->lock);
-    const bool is_finished = request->phase == FERRY_FINISHED;
-    const bool is_taken = !is_finished && request->callback;
-    if (!is_finished && !is_taken) {
-        request->callback = callback;
-        request->callback_context = context;
-    }
-    pthread_mutex_unlock(&request->engine->lock);
-    if (is_finished)
-        callback(context);
-    return is_taken ? ferry_argument_error(-EBUSY, NULL, "the request already has a callback") : 0;
+    return ferry_callback_set(request, callback, context);
 }
 
-void ferry_requests_notify(ferry_link *finished)
+ferry_request *ferry_request_retain(ferry_request *request)
 {
-    FERRY_LIST_EACH (link, finished) {
-        ferry_request *request = FERRY_OWNER(link, ferry_request, in_run_queue);
-        if (request->has_sleepers)
-            ferry_latch_wake(&request->done);
-        ferry_callbacks_run(request);
-    }
-    ferry_list_init(finished);
+    request->references++;
+    return request;
 }
 
-void ferry_request_orphan(ferry_request *request)
+bool ferry_request_wait_quietly(ferry_request *request, int64_t timeout_ns)
 {
-    free(request->error);
-    request->status = ferry_system_error(-ECANCELED, request->file->path,
-                                         "the request belongs to the process that forked this one");
-    request->error = ferry_error_save();
-    request->phase = FERRY_FINISHED;
-    ferry_latch_open(&request->done);
-    ferry_request_free(request);
+    refresh(request);
+    return ferry_latch_wait(&request->done, timeout_ns);
 }
 
-void ferry_request_free(ferry_request *request)
+bool ferry_request_has_failed(const ferry_request *request)
 {
-    if (!request || --request->references)
-        return;
-    ferry_engine *engine = request->engine;
-    if (request->group)
-        ferry_group_release_parts(request);
-    for (size_t i = 0; i < request->region_count; i++)
-        free(request->regions[i].strided);
-    if (request->spans != &request->only_span)
-        free(request->spans);
-    free(request->error);
-    free(request);
-    ferry_engine_unreference(engine);
+    return request->status;
+}
+
+bool ferry_request_needs_report(const ferry_request *request)
+{
+    return ferry_request_lost_data(request) && !request->was_awaited;
 }

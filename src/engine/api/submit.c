@@ -1,4 +1,5 @@
-/* Turning a caller's segments into a request, and handing it to the engine. */
+#include "engine/api/submit.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -7,6 +8,7 @@
 #include "base/sized.h"
 #include "config/options.h"
 #include "engine/api/cached_read.h"
+#include "engine/api/engine.h"
 #include "engine/block/gpu_steps.h"
 #include "engine/core/file.h"
 #include "engine/core/request.h"
@@ -157,15 +159,10 @@ int ferry_submit(ferry_file *file, ferry_intent intent, const ferry_segment *seg
     if (rc < 0)
         return rc;
 
-    ferry_request *request = calloc(1, sizeof *request + count * sizeof(ferry_region));
+    ferry_request *request = ferry_request_allocate(file->engine, intent, count);
     if (!request)
         return ferry_no_memory();
-    request->engine = file->engine;
-    request->engine->references++;
     request->file = file;
-    request->intent = intent;
-    request->references = 1;
-    ferry_list_init(&request->in_run_queue);
 
     rc = build(request, segments, count, options);
     if (rc == 0)

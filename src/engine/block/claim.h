@@ -5,7 +5,7 @@
 #ifndef FERRY_ENGINE_BLOCK_CLAIM_H
 #define FERRY_ENGINE_BLOCK_CLAIM_H
 
-#include "engine/block/job.h"
+#include "engine/core/job.h"
 
 /* Past any real offset. Every release must agree on it, as on locking a unit's first byte. */
 #define FERRY_SIZE_CLAIM ((uint64_t)INT64_MAX - 1)

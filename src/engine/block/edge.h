@@ -5,7 +5,7 @@
 #ifndef FERRY_ENGINE_BLOCK_EDGE_H
 #define FERRY_ENGINE_BLOCK_EDGE_H
 
-#include "engine/block/job.h"
+#include "engine/core/job.h"
 
 /* Returns 1 if the job may go on, 0 if it must try later, or an error. */
 int ferry_edge_claim(ferry_job *job);

@@ -6,7 +6,7 @@
 #ifndef FERRY_ENGINE_BLOCK_EXACT_H
 #define FERRY_ENGINE_BLOCK_EXACT_H
 
-#include "engine/block/job.h"
+#include "engine/core/job.h"
 
 /*
  * Where such a write is known to be refused, or has just been, point its io at the page cache.

@@ -2,7 +2,7 @@
 #ifndef FERRY_ENGINE_BLOCK_GPU_STEPS_H
 #define FERRY_ENGINE_BLOCK_GPU_STEPS_H
 
-#include "engine/block/job.h"
+#include "engine/core/job.h"
 
 /* On the submitting thread: check a region, and mark the work that it must follow. */
 int ferry_gpu_add_region(ferry_request *request, ferry_region *region, void *stream);

@@ -5,12 +5,12 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "engine/api/fork.h"
 #include "engine/block/edge.h"
 #include "engine/block/exact.h"
 #include "engine/block/gpu_steps.h"
 #include "engine/block/payload.h"
 #include "engine/block/sizing.h"
+#include "engine/core/fork_mark.h"
 #include "os/page_cache.h"
 #include "os/process.h"
 
@@ -241,9 +241,11 @@ static ferry_job_need start_write(ferry_job *job)
 static int choose_fd(ferry_job *job)
 {
     ferry_file *file = job->request->file;
+    const bool is_known_miss =
+        job->request->missed_cache && job->block.end - job->block.begin == job->request->bytes;
     job->is_cached = !file->is_direct;
     if (job->is_cached || job->phase != FERRY_MOVING || job->request->intent != FERRY_READING ||
-        !file->prefers_cache ||
+        !file->prefers_cache || is_known_miss ||
         !ferry_page_cache_holds(file->fd, file->is_owner, job->block.begin, job->block.end))
         return file->fd;
     int fd = ferry_file_cached_fd(file);

@@ -2,7 +2,7 @@
 #ifndef FERRY_ENGINE_BLOCK_PAYLOAD_H
 #define FERRY_ENGINE_BLOCK_PAYLOAD_H
 
-#include "engine/block/job.h"
+#include "engine/core/job.h"
 
 /* Before a write. Copies from a GPU are only started; finish once they have landed. */
 int ferry_payload_load(ferry_job *job);

@@ -2,7 +2,7 @@
 #ifndef FERRY_ENGINE_BLOCK_SIZING_H
 #define FERRY_ENGINE_BLOCK_SIZING_H
 
-#include "engine/block/job.h"
+#include "engine/core/job.h"
 
 /* Returns 1 when done, 0 if the job must try later, or an error. */
 int ferry_sizing_run(ferry_job *job);

@@ -2,10 +2,16 @@
 #ifndef FERRY_ENGINE_CORE_CALLBACKS_H
 #define FERRY_ENGINE_CORE_CALLBACKS_H
 
-#include "engine/core/request.h"
+#include <pthread.h>
 
-/* Make a finished request's callback, if it has one, and then drop a reference to it. */
-void ferry_callbacks_run(ferry_request *request);
+#include "base/list.h"
+#include "tensorferry.h"
+
+/* As ferry_request_on_done(), with arguments that are known to be sound. */
+int ferry_callback_set(ferry_request *request, void (*callback)(void *context), void *context);
+
+/* Without the lock: wake these requests' waiters, make their callbacks, and drop a reference. */
+void ferry_requests_notify(ferry_link *finished);
 
 /*
  * Take and release a lock of the engine's client. The callbacks of requests that this thread

@@ -7,6 +7,7 @@
 #include <sys/types.h>
 
 #include "backend/backend.h"
+#include "base/arithmetic.h"
 #include "base/list.h"
 #include "tensorferry.h"
 
@@ -20,7 +21,12 @@ typedef struct ferry_run_queue {
     dev_t device;
 } ferry_run_queue;
 
-typedef struct ferry_worker ferry_worker;
+/* All that the queue needs of a worker. */
+typedef struct ferry_waker {
+    struct ferry_waker *next;
+    ferry_link in_idle; /* If the worker last found no job, and has room for one. */
+    int fd;
+} ferry_waker;
 
 struct ferry_engine {
     /* Fixed once created. */
@@ -41,9 +47,10 @@ struct ferry_engine {
     /* Guards the rest, and the parts of files and requests that say so. */
     pthread_mutex_t lock;
     pthread_cond_t file_changed;
-    ferry_worker *workers;
+    struct ferry_worker *workers;
     unsigned worker_count;
     bool stopping;
+    ferry_waker *wakers;
     ferry_link idle_workers;
     ferry_link files;
     ferry_link busy_queues;
@@ -58,19 +65,21 @@ struct ferry_engine {
     _Atomic bool staged_unasked; /* It staged what GPUDirect might have moved, if asked for. */
 };
 
-/* As ferry_engine_create(), choosing among backends, a lasting list that ends with NULL. */
-int ferry_engine_create_on(const ferry_backend *const *backends,
-                           const ferry_engine_options *options, ferry_engine **engine);
-
-/* Replaces NULL with the default engine, starting that if need be. */
-int ferry_engine_resolve(ferry_engine **engine);
-
-/* Starts the workers again in a forked child. */
-int ferry_engine_ensure_running(ferry_engine *engine);
-
+/* With one user, and no options or workers yet. NULL if memory is short. */
+ferry_engine *ferry_engine_allocate(void);
 void ferry_engine_unreference(ferry_engine *engine);
 
+/* Add it to the process's engines, until its last reference goes. */
+void ferry_engine_register(ferry_engine *engine);
+
+/* Take the list of the process's engines, and every lock of each. For fork. */
+ferry_link *ferry_engines_lock(void);
+void ferry_engines_unlock(void);
+
 /* Each worker's part of the staging memory. */
-uint64_t ferry_engine_staging_share(const ferry_engine *engine);
+static inline uint64_t ferry_engine_staging_share(const ferry_engine *engine)
+{
+    return ferry_align_down(engine->options.staging_bytes / engine->options.threads, FERRY_UNIT);
+}
 
 #endif

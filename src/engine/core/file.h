@@ -2,11 +2,14 @@
 #ifndef FERRY_ENGINE_CORE_FILE_H
 #define FERRY_ENGINE_CORE_FILE_H
 
+#include "base/error.h"
 #include "engine/core/engine.h"
 #include "gpu/gds.h"
 #include "os/direct.h"
 #include "os/replace.h"
 #include "plan/plan.h"
+
+enum { FERRY_FD_NOT_OPENED_YET = -1, FERRY_FD_UNAVAILABLE = -2 };
 
 typedef enum ferry_file_state {
     FERRY_FILE_OPEN,
@@ -44,45 +47,31 @@ struct ferry_file {
     /* Guarded by the engine's lock. */
     ferry_link membership;
     ferry_file_state state;
-    ferry_link requests;      /* Unfinished, in the order submitted. */
-    ferry_link *admitted_end; /* The first of them that has not been admitted. */
-    unsigned admitted_count;  /* How many have been. */
-    unsigned admitted_writes; /* How many of those write. */
-    uint64_t last_sequence;   /* Of the latest request. */
-    uint64_t awaited;         /* The earliest request that anyone is draining to. */
-    uint64_t written_end;     /* Of all writes submitted. */
-    ferry_link claims;        /* Locks held by this handle's jobs. */
-    ferry_link unreported;    /* Failed writes, each holding a reference. */
-    int ruin;                 /* A failure that nothing can make good, and its details. */
-    ferry_error *ruin_error;
-    unsigned size_queries; /* Calls that are using the descriptor outside the lock. */
+    ferry_link requests;             /* Unfinished, in the order submitted. */
+    ferry_link *admitted_end;        /* The first of them that has not been admitted. */
+    unsigned admitted_count;         /* How many have been. */
+    unsigned admitted_writes;        /* How many of those write. */
+    uint64_t last_sequence;          /* Of the latest request. */
+    uint64_t awaited;                /* The earliest request that anyone is draining to. */
+    uint64_t written_end;            /* Of all writes submitted. */
+    ferry_link claims;               /* Locks held by this handle's jobs. */
+    ferry_link unreported;           /* Failed writes, each holding a reference. */
+    ferry_sticky_error sticky_error; /* Nothing can make it good: every sync and close says so. */
+    unsigned size_queries;           /* Calls that are using the descriptor outside the lock. */
     bool is_syncing;
     bool name_needs_sync;
 
     char path[];
 };
 
-/* As ferry_file_open(), with flags that are not checked, and may be private ones. */
-int ferry_file_open_unchecked(ferry_engine *engine, const char *path, unsigned flags,
-                              ferry_file **file);
-
 /* With the engine locked: 0 if the file takes requests, and otherwise why not. */
 int ferry_file_require_open(const ferry_file *file);
-
-/* With the engine locked: every later sync and close reports this thread's latest failure. */
-void ferry_file_ruin(ferry_file *file, int code);
-
-/* Without the lock: 0, or the failure that has ruined the file. */
-int ferry_file_check_ruin(const ferry_file *file);
 
 /* With the engine locked: drop the failed writes that were still to be reported. */
 void ferry_file_forget_failures(ferry_file *file);
 
 /* A descriptor that goes through the page cache, or a negative number. */
 int ferry_file_cached_fd(ferry_file *file);
-
-/* Repair a file in a forked child. */
-void ferry_file_inherit(ferry_file *file);
 
 /* Close every descriptor without checking, and drop an unpublished replacement. */
 void ferry_file_release_descriptors(ferry_file *file);

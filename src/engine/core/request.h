@@ -2,6 +2,8 @@
 #ifndef FERRY_ENGINE_CORE_REQUEST_H
 #define FERRY_ENGINE_CORE_REQUEST_H
 
+#include <errno.h>
+
 #include "engine/core/engine.h"
 #include "gpu/fence.h"
 #include "os/wait.h"
@@ -15,7 +17,12 @@ typedef enum ferry_phase {
     FERRY_FINISHED
 } ferry_phase;
 
-typedef struct ferry_group ferry_group;
+typedef struct ferry_group {
+    pid_t process;
+    ferry_request *source;
+    size_t count;
+    ferry_request *parts[];
+} ferry_group;
 
 struct ferry_request {
     /* Fixed once submitted. */
@@ -46,7 +53,8 @@ struct ferry_request {
     ferry_link in_file;
     ferry_link in_run_queue;    /* While it has jobs to hand out; then, until it is notified. */
     ferry_run_queue *run_queue; /* The last that it entered. */
-    bool may_use_gds; /* Its first job, which runs alone, may clear this without the lock. */
+    bool may_use_gds;  /* Its first job, which runs alone, may clear this without the lock. */
+    bool missed_cache; /* The submitter found that the page cache lacks some of it. */
     ferry_phase phase;
     ferry_plan plan;
     unsigned jobs;
@@ -67,17 +75,16 @@ static inline bool ferry_request_writes(const ferry_request *request)
     return request->intent != FERRY_READING;
 }
 
-/*
- * As ferry_read_many() and ferry_write_many(). FERRY_WRITING_PADDED is for a caller that owns
- * the rest of every unit that it touches.
- */
-int ferry_submit(ferry_file *file, ferry_intent intent, const ferry_segment *segments, size_t count,
-                 const ferry_transfer_options *options, ferry_request **request);
+/* With one reference, and room for this many regions. NULL if memory is short. */
+ferry_request *ferry_request_allocate(ferry_engine *engine, ferry_intent intent, size_t regions);
 
-/* Without the lock: make the callbacks of finished requests, and drop the engine's references. */
-void ferry_requests_notify(ferry_link *finished);
+/* With the engine locked: let waiters see its end, and list it for ferry_requests_notify(). */
+void ferry_request_mark_finished(ferry_request *request, ferry_link *finished);
 
-/* End a request in a forked child, where nothing is running it. */
-void ferry_request_orphan(ferry_request *request);
+/* Whether it is a write that failed, other than by being cancelled. */
+static inline bool ferry_request_lost_data(const ferry_request *request)
+{
+    return ferry_request_writes(request) && request->status && request->status != -ECANCELED;
+}
 
 #endif

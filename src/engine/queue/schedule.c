@@ -3,7 +3,6 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "engine/queue/order.h"
-#include "engine/worker.h"
 
 #define SMALLEST_SPLIT FERRY_MIB
 /* A large request goes to the back after this much, so that a save does not starve a swap. */
@@ -100,26 +99,19 @@ static void start(ferry_request *request)
     enter_phase(request, fits && !request->uses_gpu ? FERRY_MOVING : FERRY_SIZING, false);
 }
 
-static void open_latch(ferry_request *request, ferry_link *finished)
-{
-    request->phase = FERRY_FINISHED;
-    request->engine->unfinished--;
-    request->has_sleepers = ferry_latch_open(&request->done);
-    ferry_list_push_back(finished, &request->in_run_queue);
-}
-
 static void finish(ferry_request *request, ferry_link *finished)
 {
     ferry_file *file = request->file;
     if (request->status == 0 && request->end > file->known_size)
         file->known_size = request->end;
-    ferry_fences_drop(&request->fences);
+
     ferry_order_remove(request, start);
-    if (request->status && request->status != -ECANCELED && ferry_request_writes(request)) {
+    if (ferry_request_lost_data(request)) {
         request->references++;
         ferry_list_push_back(&file->unreported, &request->in_file);
     }
-    open_latch(request, finished);
+    request->engine->unfinished--;
+    ferry_request_mark_finished(request, finished);
 }
 
 /* Its details are this thread's latest error. */
@@ -129,17 +121,18 @@ static void fail(ferry_request *request, int code)
     request->status = code;
     dequeue(request);
     if (request->file->is_private && ferry_request_writes(request))
-        ferry_file_ruin(request->file, code);
+        ferry_sticky_error_keep(&request->file->sticky_error, code);
 }
 
 void ferry_schedule_add(ferry_request *request, ferry_link *finished)
 {
-    request->engine->unfinished++;
     request->run_queue = request->file->run_queue;
-    if (request->span_count)
+    if (request->span_count) {
+        request->engine->unfinished++;
         ferry_order_add(request, start);
-    else
-        open_latch(request, finished);
+    } else {
+        ferry_request_mark_finished(request, finished);
+    }
 }
 
 void ferry_schedule_cancel(ferry_request *request, ferry_link *finished)
@@ -167,8 +160,9 @@ bool ferry_schedule_take(ferry_engine *engine, ferry_job *job)
     if (request->phase != FERRY_SIZING)
         job->block = ferry_plan_next(&request->plan);
     const ferry_file *file = request->file;
-    if (file->is_in_order && file->ruin) { /* So that it ends at the failure, with no gap. */
-        fail(request, ferry_error_restore(file->ruin_error, file->ruin));
+    if (file->is_in_order &&
+        file->sticky_error.code) { /* So that it ends at the failure, with no gap. */
+        fail(request, ferry_sticky_error_report(&file->sticky_error));
     } else if (request->phase == FERRY_SIZING || file->is_in_order ||
                ferry_plan_is_finished(&request->plan)) {
         dequeue(request);
@@ -253,9 +247,9 @@ void ferry_schedule_unlock(ferry_engine *engine)
 {
     int wake_fd = -1;
     if (!ferry_list_empty(&engine->busy_queues) && !ferry_list_empty(&engine->idle_workers)) {
-        ferry_worker *worker = FERRY_OWNER(engine->idle_workers.next, ferry_worker, in_idle);
-        ferry_list_remove(&worker->in_idle);
-        wake_fd = worker->wake_fd;
+        ferry_waker *waker = FERRY_OWNER(engine->idle_workers.next, ferry_waker, in_idle);
+        ferry_list_remove(&waker->in_idle);
+        wake_fd = waker->fd;
     }
     pthread_mutex_unlock(&engine->lock);
     if (wake_fd >= 0)
@@ -264,6 +258,6 @@ void ferry_schedule_unlock(ferry_engine *engine)
 
 void ferry_schedule_alert_workers(ferry_engine *engine)
 {
-    for (unsigned i = 0; engine->running && i < engine->worker_count; i++)
-        ferry_wake_fd_signal(engine->workers[i].wake_fd);
+    for (ferry_waker *each = engine->running ? engine->wakers : NULL; each; each = each->next)
+        ferry_wake_fd_signal(each->fd);
 }

@@ -7,7 +7,8 @@
 #ifndef FERRY_ENGINE_QUEUE_SCHEDULE_H
 #define FERRY_ENGINE_QUEUE_SCHEDULE_H
 
-#include "engine/block/job.h"
+#include "engine/core/callbacks.h"
+#include "engine/core/job.h"
 
 void ferry_schedule_reset(ferry_engine *engine);
 ferry_run_queue *ferry_schedule_run_queue(ferry_engine *engine, dev_t device);

@@ -40,14 +40,6 @@ typedef struct ferry_kernel {
 extern const ferry_kernel ferry_kernel_scalar, ferry_kernel_avx2, ferry_kernel_avx512,
     ferry_kernel_neon;
 
-/* Those built for this architecture, fastest first, ending with NULL. */
-extern const ferry_kernel *const ferry_kernels[];
-
-const ferry_kernel *ferry_kernel_best(void);
-
-/* Update the whole run. */
-void ferry_kernel_apply(const ferry_kernel *kernel, const ferry_kernel_run *run);
-
 ferry_coefficients ferry_coefficients_of(const ferry_adamw_update *update);
 
 static inline size_t ferry_float_size(ferry_float_type type)

@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "optim/kernels/kernel.h"
+#include "optim/kernels/dispatch.h"
 
 /* Room for every 16-bit pattern, and a tail that is not a whole vector. */
 enum { MOST = 65536 + 13, VALUES = FERRY_ADAMW_PARTS, GRADIENT, ARRAYS };

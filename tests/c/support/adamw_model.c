@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "optim/kernels/kernel.h"
+#include "optim/kernels/dispatch.h"
 #include "support/random.h"
 
 char *random_numbers(size_t count, uint64_t seed)

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "backend/backend.h"
-#include "engine/core/engine.h"
+#include "engine/api/engine.h"
 #include "os/wait.h"
 #include "support/support.h"
 
