@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 from .._errors import ChecksumError
+from .._io.window import read_ahead
 from .._native import File, Request, crc32, empty
-from .._progress import wait
 from .dcp_folder import check_range
 from .memory import PAGE
 from .zip_layout import LOCAL_MAGIC
@@ -30,19 +31,10 @@ class Item(NamedTuple):
 
 def extents(file: File, path: Path, items: Sequence[Item]) -> Generator[Extent, None, None]:
     """An extent for each item, in turn, with the next ones already on their way."""
-    started: list[tuple[Request, list[Extent]]] = []
-    try:
-        for group in _groups(file, path, items):
-            started.append(_start(file, group))
-            if len(started) > 1:
-                wait(started[0][0])
-                yield from started.pop(0)[1]
-        for request, ready in started:
-            wait(request)
+    reads = (_start(file, group) for group in _groups(file, path, items))
+    with closing(read_ahead(reads, 1)) as arrived:
+        for ready in arrived:
             yield from ready
-    finally:
-        for request, _ in started:
-            request.cancel()
 
 
 def read_bytes_item(extent: Extent, crc: object) -> memoryview:
@@ -79,7 +71,7 @@ def _parts(offset: int, length: int) -> list[tuple[int, int]]:
     return [(offset, _END_BYTES), (offset + length - _END_BYTES, _END_BYTES)]
 
 
-def _start(file: File, group: list[tuple[str, int, int]]) -> tuple[Request, list[Extent]]:
+def _start(file: File, group: list[tuple[str, int, int]]) -> tuple[list[Request], list[Extent]]:
     parts = [_parts(offset, length) for _, offset, length in group]
     rest = memoryview(empty(sum(size for each in parts for _, size in each)))
     pairs, ready = [], []
@@ -90,4 +82,4 @@ def _start(file: File, group: list[tuple[str, int, int]]) -> tuple[Request, list
             held.append((start, data))
             pairs.append((data, start))
         ready.append(Extent(file, label, offset, length, held))
-    return file.read_many(pairs), ready
+    return [file.read_many(pairs)], ready

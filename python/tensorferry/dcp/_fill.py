@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,8 +10,8 @@ from torch import Tensor
 
 from .._formats.batch import new_checksums
 from .._formats.zip_reader import Archive
-from .._native import File, Request, crc32, crc32_combine, empty
-from .._progress import wait
+from .._io.window import Window
+from .._native import File, crc32, crc32_combine, empty
 from .._torch_memory import engine_reaches
 from ._item_pickle import Stored
 
@@ -39,7 +38,7 @@ class Filler:
     def __init__(self, file: File) -> None:
         self._file = file
         self._batch = _Batch()
-        self._in_flight: deque[tuple[Request, _Batch]] = deque()
+        self._window = Window(_BATCHES_IN_FLIGHT)
         self._targets: set[int] = set()  # The addresses being filled.
 
     def fill(self, target: Tensor, archive: Archive, stored: Stored, corner: Sequence[int]) -> None:
@@ -90,21 +89,17 @@ class Filler:
         """Call `action` once all the work before it is done."""
         if self._batch.pairs:
             self._batch.afterwards.append(action)
-        elif self._in_flight:
-            self._in_flight[-1][1].afterwards.append(action)
         else:
-            action()
+            self._window.then(action)
 
     def drain(self) -> None:
         self._submit()
-        while self._in_flight:
-            self._collect()
+        self._window.drain()
         self._targets.clear()
 
     def close(self) -> None:
         """Abandon what is left. Nothing touches a target after this."""
-        for request, _ in self._in_flight:
-            request.cancel()
+        self._window.cancel()
 
     def _read_through_slab(
         self,
@@ -140,14 +135,7 @@ class Filler:
         batch, self._batch = self._batch, _Batch()
         if batch.pairs:
             request = self._file._read_checksummed(batch.pairs, batch.checksums)
-            self._in_flight.append((request, batch))
-        if len(self._in_flight) > _BATCHES_IN_FLIGHT:
-            self._collect()
-
-    def _collect(self) -> None:
-        wait(self._in_flight[0][0])
-        for action in self._in_flight.popleft()[1].afterwards:
-            action()
+            self._window.add([request], then=batch.afterwards)
 
 
 def _copy(target: Tensor, data: memoryview, dtype: torch.dtype, strides: Sequence[int]) -> None:

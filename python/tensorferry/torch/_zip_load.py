@@ -20,8 +20,8 @@ from .._formats.batch import new_checksums, read_checksummed
 from .._formats.kinds import Kind, identify_file, wrong_kind
 from .._formats.zip_reader import Archive, Extent, Record
 from .._formats.zip_verify import check_records
-from .._native import File, Request
-from .._progress import wait
+from .._io.window import Window
+from .._native import File
 from .._torch_memory import engine_reaches
 from ._tensors import empty_bytes
 
@@ -102,8 +102,7 @@ class _Batch:
 
     def __init__(self, records: list[Record]) -> None:
         self.records = records
-        self.request: Request | None = None
-        self.has_arrived = False
+        self.has_started = self.has_arrived = False
         self.headers: list[bytearray] = []
         self.tensors: list[Tensor] = []
         self.checksums: array[int] = new_checksums(2 * len(records))
@@ -113,11 +112,15 @@ class _Batch:
         self.tensors = empty_bytes(ranges, device)
         self.headers = [bytearray(record.header_size) for record in self.records]
 
-    def start(self, file: File) -> None:
+    def start(self, file: File, window: Window) -> None:
         pairs: list[tuple[Any, int]] = []
         for record, tensor, header in zip(self.records, self.tensors, self.headers, strict=True):
             pairs += (tensor, record.likely_offset), (header, record.header_offset)
-        self.request = file._read_checksummed(pairs, self.checksums)
+        window.add([file._read_checksummed(pairs, self.checksums)], then=[self._arrive])
+        self.has_started = True
+
+    def _arrive(self) -> None:
+        self.has_arrived = True
 
 
 class _Reader:
@@ -128,6 +131,7 @@ class _Reader:
         self._pickled = bytes(archive.read("data.pkl"))
         self._device_of = _device_chooser(self._pickled, map_location, archive.extent.label)
         self._batches = [_Batch(records) for records in self._group()]
+        self._window = Window()
         self._ahead = _BATCHES_AHEAD * (4 if _stays_in_place(map_location) else 1)
         self._places = {
             record.name: (number, index)
@@ -164,27 +168,25 @@ class _Reader:
 
     def _read_ahead(self, number: int) -> None:
         """Not before the first storage is wanted: torch's own small reads would queue behind it."""
-        due = [b for b in self._batches[number : number + self._ahead + 1] if not b.request]
+        due = [b for b in self._batches[number : number + self._ahead + 1] if not b.has_started]
         # All the memory first: mapping any waits for the workers that are faulting pages in.
         for batch in due:
             batch.allocate(self._device_of(batch.records[0]))
         for batch in due:
-            batch.start(self._archive.extent.file)
+            batch.start(self._archive.extent.file, self._window)
 
     def stop(self) -> None:
         """torch's loader keeps its reader in a cycle, so let go of the memory now."""
-        while self._batches:
-            if request := self._batches.pop().request:
-                request.cancel()
+        self._window.cancel()
+        self._batches.clear()
 
     def _take(self, record: Record) -> tuple[Tensor, int]:
         number, index = self._places.pop(record.name)
         batch = self._batches[number]
         if not batch.has_arrived:
             self._read_ahead(number)
-            assert batch.request
-            wait(batch.request)
-            batch.has_arrived = True
+        while not batch.has_arrived:
+            self._window.retire()
         tensor, batch.tensors[index] = batch.tensors[index], _TAKEN
         if self._archive.data_offset(record, batch.headers[index]) != record.likely_offset:
             return tensor, self._read_now(record, tensor)
