@@ -2,10 +2,10 @@
 
 from . import _torch_memory as _torch_memory
 from ._errors import ChecksumError, FormatError
+from ._io.whole_file import read, write
+from ._io.writer import Writer
 from ._native import Engine, File, Request, Store, __version__, empty, registered
 from ._verify import verify
-from ._whole_file import read, write
-from ._writer import Writer
 
 __all__ = [
     "ChecksumError",

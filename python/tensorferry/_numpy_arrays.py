@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._formats.memory import SMALLEST_PLACED, place
-from ._formats.safetensors_header import Entry, shown
-from ._formats.safetensors_reader import SafetensorsReader
+from ._formats.safetensors.header import Entry, shown
+from ._formats.safetensors.reader import SafetensorsReader
+from ._io.memory import SMALLEST_PLACED, place
 
 _BUILT_IN = {
     "BOOL": "bool",

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._formats.framework import load_all
-from ._formats.safetensors_open import check_backend
-from ._formats.safetensors_writer import SafetensorsWriter
+from ._formats.safetensors.framework import load_all
+from ._formats.safetensors.open_file import check_backend
+from ._formats.safetensors.writer import SafetensorsWriter
+from ._io.progress import reporting
 from ._numpy_arrays import NumPy, code_of
-from ._progress import reporting
 
 if TYPE_CHECKING:
+    from ._io.progress import Progress
     from ._native import _Path
-    from ._progress import Progress
 
 __all__ = ["load_file", "save_file"]
 

@@ -14,7 +14,7 @@ import seeds
 
 with atheris.instrument_imports(include=["tensorferry"]):
     import tensorferry as ferry
-    import tensorferry._formats.verify
+    import tensorferry._verify.paths
     import tensorferry.numpy
 
 

@@ -23,7 +23,7 @@ MODULES = ["", ".dcp", ".deepspeed", ".numpy", ".optim", ".torch"]
 REACHED = {
     "_native": ["Buffer"],
     "_formats.report": ["Report"],
-    "_formats.safetensors_open": ["Slice"],
+    "_formats.safetensors.open_file": ["Slice"],
     "optim._offload": ["Offloaded"],
     "deepspeed._async_io": ["aio_handle", "aio_read", "aio_write", "deepspeed_memcpy"],
     "deepspeed._gds": ["gds_handle"],

@@ -40,7 +40,7 @@ from zip_support import (
 
 import tensorferry as ferry
 from tensorferry._compat.dcp import HIDES_METADATA_ERRORS
-from tensorferry._formats import dcp_folder
+from tensorferry._formats.dcp import folder as dcp_folder
 from tensorferry._native import default_engine
 from tensorferry.dcp import Reader, Writer, _fill
 

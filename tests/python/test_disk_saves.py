@@ -15,9 +15,9 @@ from support import MIB, in_new_process, memory_status
 import tensorferry as ferry
 import tensorferry.torch as ft
 from tensorferry._disk.store import Swap
-from tensorferry._formats import zip_writer
+from tensorferry._formats.zip import writer as zip_writer
 from tensorferry.dcp import Reader, Writer
-from tensorferry.torch import _zip_save
+from tensorferry.torch._zip import saving as _zip_save
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

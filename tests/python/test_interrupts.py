@@ -11,7 +11,7 @@ from saves import KINDS
 from support import count_descriptors, eventually
 
 import tensorferry as ferry
-from tensorferry import _progress
+from tensorferry._io import progress as _progress
 
 # The optimizers have tests of their own.
 each_kind = pytest.mark.parametrize("name", [n for n in KINDS if n not in ("adamw", "offload")])

@@ -16,7 +16,7 @@ from saves import KINDS, ours, tensors
 from support import MIB, eventually, in_new_process, run_python
 
 import tensorferry as ferry
-from tensorferry.torch import _async_save_queue as queue
+from tensorferry.torch._background import queue
 
 
 class Gate:

@@ -14,7 +14,9 @@ from support import fork, in_new_process
 
 from tensorferry._native import Guard, defer_signals, resume_signals
 
-at_every_line = functools.partial(interrupts.at_every_line, skipping=["/_formats/"])
+at_every_line = functools.partial(
+    interrupts.at_every_line, skipping=["/_formats/", "/_io/batch", "/_io/scan"]
+)
 MAKERS = {
     "adamw": lambda params, folder: optim.AdamW(params, swap_dir=folder, memory_limit="4M"),
     "offload": lambda params, folder: optim.offload(torch.optim.AdamW(params), folder, "4M"),

@@ -13,7 +13,7 @@ import pytest
 from support import require, run_python
 
 import tensorferry as ferry
-from tensorferry._formats.safetensors_header import CHECKSUM_KEY
+from tensorferry._formats.safetensors.header import CHECKSUM_KEY
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -67,7 +67,7 @@ def test_python(page, tmp_path):
         assert child.returncode == 0, child.stderr
     else:
         exec(compile(code, page, "exec"), {})
-        require("tensorferry.torch._async_save_queue").wait_for(tmp_path)
+        require("tensorferry.torch._background.queue").wait_for(tmp_path)
 
 
 @pages_with("c")

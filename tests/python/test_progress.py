@@ -9,7 +9,7 @@ from support import MIB, require
 
 import tensorferry as ferry
 import tensorferry.numpy
-from tensorferry import _progress
+from tensorferry._io import progress as _progress
 
 torch, dcp = require("torch"), require("torch.distributed.checkpoint")
 ours, our_dcp, optim = (require(f"tensorferry.{name}") for name in ("torch", "dcp", "optim"))

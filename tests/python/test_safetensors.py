@@ -16,10 +16,10 @@ from support import KIB, MIB, count_descriptors, fork
 
 import tensorferry as ferry
 import tensorferry.numpy
-from tensorferry._formats.safetensors_header import BITS, CHECKSUM_KEY
-from tensorferry._formats.safetensors_writer import SafetensorsWriter
+from tensorferry._formats.safetensors.header import BITS, CHECKSUM_KEY
+from tensorferry._formats.safetensors.writer import SafetensorsWriter
 from tensorferry.torch import load_file, safe_open, save_file
-from tensorferry.torch._safetensors_dtypes import DTYPES
+from tensorferry.torch._safetensors.dtypes import DTYPES
 
 KEPT_FILE = Path(__file__).parent / "data" / "version_1.safetensors"
 NUMPY_DTYPES = ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8"]
@@ -269,7 +269,7 @@ def test_small_tensors_share_device_requests(path):
 
 
 def test_a_device_that_the_engine_cannot_reach_is_served_through_torch(path, monkeypatch):
-    monkeypatch.setattr("tensorferry.torch._safetensors_loading._MOST_RELAYED_BYTES", 50)
+    monkeypatch.setattr("tensorferry.torch._safetensors.loading._MOST_RELAYED_BYTES", 50)
     save_file({str(n): torch.ones(n, 2) for n in range(9)}, path)
     loaded = load_file(path, device="meta")
     assert [(t.is_meta, t.shape) for t in loaded.values()] == [(True, (n, 2)) for n in range(9)]

@@ -10,7 +10,7 @@ from safetensors_support import assert_same, engine_count, flip_bit, random_tens
 from support import MIB, count_descriptors
 
 import tensorferry as ferry
-from tensorferry._formats import slicing
+from tensorferry._formats.safetensors import slicing
 from tensorferry.torch import safe_open, save_file
 
 

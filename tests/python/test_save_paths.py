@@ -19,7 +19,7 @@ from saves import KINDS, edition_of, ours, tensors, torch
 from support import fork
 
 import tensorferry as ferry
-from tensorferry._formats.safetensors_writer import SafetensorsWriter
+from tensorferry._formats.safetensors.writer import SafetensorsWriter
 
 NOBODY = 65534
 FILES = {name: kind for name, kind in KINDS.items() if name != "dcp"}

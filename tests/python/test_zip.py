@@ -25,9 +25,10 @@ from zip_support import (
 )
 
 import tensorferry as ferry
-from tensorferry._formats import zip_outline
+from tensorferry._formats.zip import outline as zip_outline
 from tensorferry._native import default_engine
-from tensorferry.torch import _zip, _zip_load, load, save, save_file
+from tensorferry.torch import _zip, load, save, save_file
+from tensorferry.torch._zip import loading as _zip_load
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(sparse|quantize|TypedStorage).*")
 WAYS = [(save, load), (save, torch.load), (torch.save, load)]

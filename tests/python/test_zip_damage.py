@@ -10,7 +10,8 @@ from support import GIB, MIB
 from zip_support import assert_equal, flip_bit_in, peak_growth, randn, sample_state
 
 import tensorferry as ferry
-from tensorferry._formats import zip_layout, zip_outline
+from tensorferry._formats.zip import layout as zip_layout
+from tensorferry._formats.zip import outline as zip_outline
 from tensorferry.torch import load, save
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .._io.whole_file import wait_or_cancel
 from .._native import File
-from .._whole_file import wait_or_cancel
 from .storage import Backing, Scratch, Span, transfer
 from .view import move_to_scratch
 

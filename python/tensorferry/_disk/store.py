@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from .._formats.memory import PAGE
+from .._io.memory import PAGE
 from .._native import Engine, Request, Store, parse_size
 from .storage import Backing, DiskStorage, Span, host_bytes
 

@@ -7,8 +7,8 @@ import os
 from typing import TYPE_CHECKING
 
 from .._errors import FormatError
+from .._io.batch import read_bytes
 from .._native import File
-from .batch import read_bytes
 
 if TYPE_CHECKING:
     from .._native import _Path

@@ -10,7 +10,7 @@ from itertools import cycle
 from typing import NamedTuple, Self, TypeVar
 
 from .._native import Request, empty
-from .._progress import wait
+from .progress import wait
 
 _Value = TypeVar("_Value")
 

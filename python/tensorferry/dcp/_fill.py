@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from .._formats.batch import new_checksums
-from .._formats.zip_reader import Archive
+from .._formats.zip.reader import Archive
+from .._io.batch import new_checksums
 from .._io.window import Window
 from .._native import File, crc32, crc32_combine, empty
 from .._torch_memory import engine_reaches

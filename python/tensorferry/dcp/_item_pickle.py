@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._compat import serialization
-from .._formats.zip_outline import Inert, Storage, outline
+from .._formats.zip.outline import Inert, Storage, outline
 
 
 class Stored(NamedTuple):

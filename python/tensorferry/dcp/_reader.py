@@ -25,20 +25,20 @@ from .._compat.dcp import (
 )
 from .._compat.serialization import CAN_UNPICKLE
 from .._errors import FormatError
-from .._formats import dcp_folder
-from .._formats.dcp_items import Item, extents, read_bytes_item
-from .._formats.zip_reader import Archive, Extent
-from .._formats.zip_verify import check_records
+from .._formats.dcp import folder as dcp_folder
+from .._formats.dcp.items import Item, extents, read_bytes_item
+from .._formats.zip.reader import Archive, Extent
+from .._formats.zip.verify import check_records
+from .._io.progress import expect, reporting
 from .._native import File
-from .._progress import expect, reporting
-from ..torch._zip_load import is_plain, load_archive
+from ..torch._zip.loading import is_plain, load_archive
 from ._fill import Filler
 from ._item_pickle import is_dense, stored_tensor
 from ._location import local_folder
 
 if TYPE_CHECKING:
+    from .._io.progress import Progress
     from .._native import _Path
-    from .._progress import Progress
 
 _LONGEST_PLAIN_PICKLE = 4096
 

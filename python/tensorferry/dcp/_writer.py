@@ -23,17 +23,17 @@ from torch.futures import Future
 from .._compat.dcp import SerializationFormat, assume_collectives, set_version, storage_info
 from .._compat.serialization import rebuild_tensor
 from .._disk.tensor import DiskTensor
-from .._formats import dcp_folder
-from .._formats.zip_writer import ZipWriter
+from .._formats.dcp import folder as dcp_folder
+from .._formats.zip.writer import ZipWriter
+from .._io.progress import expect, reporting
 from .._native import crc32, open_replacement
-from .._progress import expect, reporting
-from ..torch._zip_save import content_of, pickle_apart, records
+from ..torch._zip.saving import content_of, pickle_apart, records
 from ._item_pickle import is_dense, row_major_pickle
 from ._location import local_folder
 
 if TYPE_CHECKING:
+    from .._io.progress import Progress
     from .._native import _Path
-    from .._progress import Progress
 
 
 class _PerThread(threading.local):

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from .._compat.tensors import sparse_parts
 from .._errors import FormatError
-from .._formats.safetensors_reader import SafetensorsReader
-from .._formats.safetensors_writer import SafetensorsWriter
-from .._progress import expect
-from .._whole_file import wait_or_cancel
-from ..torch._safetensors_dtypes import describe, spec_of
+from .._formats.safetensors.reader import SafetensorsReader
+from .._formats.safetensors.writer import SafetensorsWriter
+from .._io.progress import expect
+from .._io.whole_file import wait_or_cancel
+from ..torch._safetensors.dtypes import describe, spec_of
 from ._swapping import is_sharded, local_shard
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from .._disk.tensor import DiskTensor
 from .._torch_memory import use_torch as _use_torch
 from ._async_save import async_save
 from ._safetensors import load_file, safe_open, save_file
-from ._safetensors_model import load_model, save_model
+from ._safetensors.model import load_model, save_model
 from ._zip import load, save
 
 _use_torch()

@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 from .._disk.tensor import DiskTensor, copy_on_disk
-from .._formats.memory import PAGE
-from .._formats.zip_writer import LARGE
+from .._formats.zip.writer import LARGE
+from .._io.memory import PAGE
+from .._io.progress import expect, reporting
 from .._native import copy_many, open_replacement
-from .._progress import expect, reporting
 from .._torch_memory import locate
-from . import _async_save_queue as queue
+from ._background import queue
 from ._safetensors import write_file as save_file
-from ._safetensors_dtypes import spec_of
-from ._zip_save import content_of, pickle_apart, tensor_of, write_checkpoint
+from ._safetensors.dtypes import spec_of
+from ._zip.saving import content_of, pickle_apart, tensor_of, write_checkpoint
 
 if TYPE_CHECKING:
+    from .._io.progress import Progress
     from .._native import _Path
-    from .._progress import Progress
 
 _ALIGNMENT = 64
 _MOST_LINKS = 40

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._formats.memory import SMALLEST_PLACED, place
+from .._io.memory import SMALLEST_PLACED, place
 
 CPU = torch.device("cpu")
 _WIDEST_ITEM = 16

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
 from ..._compat.optim import PassingHook, unscales_in_step
+from ..._io.progress import reporting
 from ..._native import Guard
-from ..._progress import reporting
 from .._access import DEFERRING_SIGNALS, Access
 from .._adamw_shards import shard_for, sharded_like
 from .._state_file import OnDisk, StateReader, StateWriter
@@ -34,8 +34,8 @@ from .pipeline import (
 )
 
 if TYPE_CHECKING:
+    from ..._io.progress import Progress
     from ..._native import _Path
-    from ..._progress import Progress
 
 _Sources = dict[Array, Tensor | OnDisk]
 _Addresses = dict[int, tuple[Any, str]]

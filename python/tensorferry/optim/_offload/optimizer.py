@@ -20,8 +20,8 @@ from ..._compat.optim import (
     keeping_dtypes,
     uncast,
 )
+from ..._io.progress import reporting
 from ..._native import Engine, Guard, Store
-from ..._progress import reporting
 from .._access import Access
 from .._offload_shelf import Route, Shelf, Swapped, can_swap, leaves, mapped
 from .._state_file import OnDisk, StateReader, StateWriter
@@ -41,8 +41,8 @@ from .state import (
 )
 
 if TYPE_CHECKING:
+    from ..._io.progress import Progress
     from ..._native import _Path
-    from ..._progress import Progress
 
 # Until a parameter has state, it is assumed to get this much: three float32 tensors.
 _GUESSED_BYTES_PER_ELEMENT = 12

@@ -1,0 +1,1 @@
+"""The safetensors format and shard indexes."""

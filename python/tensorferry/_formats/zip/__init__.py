@@ -1,0 +1,1 @@
+"""The zip archives of torch.save, and the pickles in them."""

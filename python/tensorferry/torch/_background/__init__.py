@@ -1,0 +1,1 @@
+"""Saves that run in the background, which other saves and loads of a path wait for."""

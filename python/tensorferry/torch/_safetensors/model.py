@@ -1,0 +1,158 @@
+"""Modules in safetensors files, with tied weights saved once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from ..._compat.modules import may_customize_loading
+from ..._formats.safetensors.open_file import check_backend
+from ..._formats.safetensors.shards import open_each
+from ..._io.progress import reporting, skip
+from ..._torch_memory import engine_reaches
+from .._background.queue import wait_for
+from . import save_file
+from .dtypes import describe
+from .loading import Device, Torch
+from .sharing import Extent, overlapping, overwritten
+
+if TYPE_CHECKING:
+    from ..._io.progress import Progress
+    from ..._native import _Path
+
+
+def save_model(
+    model: Module,
+    filename: _Path,
+    metadata: Mapping[str, str] | None = None,
+    force_contiguous: bool = True,
+    *,
+    atomic: bool | None = None,
+    progress: Progress = None,
+) -> None:
+    """Save a module's state, leaving out each tensor whose memory another one covers.
+
+    The metadata maps each name that was left out to the one that was kept.
+    `force_contiguous` changes nothing, since tensors of any strides are saved by value.
+    """
+    state = model.state_dict()
+    kept_for: dict[str, str] = {}
+    for group in overlapping(state):
+        kept: list[Extent] = []
+        for extent in sorted(group, key=lambda e: (e.begin - e.end, not e.is_dense, e.name)):
+            cover = next((each for each in kept if each.covers(extent)), None)
+            if cover:
+                kept_for[extent.name] = cover.name
+            else:
+                kept.append(extent)
+    tensors = {name: tensor for name, tensor in state.items() if name not in kept_for}
+    notes = {**kept_for, **(metadata or {})} if kept_for else metadata
+    save_file(tensors, filename, notes, atomic=atomic, progress=progress)
+
+
+def load_model(
+    model: Module,
+    filename: _Path,
+    strict: bool = True,
+    device: Device = "cpu",
+    *,
+    backend: str = "mmap",
+    progress: Progress = None,
+) -> tuple[set[str], list[str]]:
+    """Load a file, index or folder into a module, and give the missing and unexpected names.
+
+    Checksums are compared before the module is touched. With `strict`, a missing or an
+    unexpected name raises RuntimeError. A name is unexpected, too, if its values are lost
+    because the module ties it to one that has other values in the file.
+    """
+    check_backend(backend)
+    framework = Torch(device)
+    wait_for(filename)
+    with reporting(progress):
+        missing, unexpected = _load_into(model, filename, framework)
+        if strict and (missing or unexpected):
+            raise RuntimeError(_mismatch(model, missing, unexpected))
+    return missing, unexpected
+
+
+def _load_into(model: Module, filename: _Path, framework: Torch) -> tuple[set[str], list[str]]:
+    saved = _check(filename)
+    state = model.state_dict()
+    groups = list(overlapping(state))
+    covered = {
+        extent.name
+        for group in groups
+        for extent in group
+        if extent.name not in saved and any(e.name in saved and e.covers(extent) for e in group)
+    }
+    targets = _fillable_in_place(state, groups, saved) if _loads_plainly(model) else {}
+
+    loaded: dict[str, Tensor] = {}
+    with closing(open_each(filename)) as files:
+        for reader, entries in files:
+            fitting, others = [], []
+            for entry in entries:
+                target = targets.get(entry.name)
+                dtype, shape = describe(entry, reader.path)
+                if target is not None and (target.dtype, target.shape) == (dtype, tuple(shape)):
+                    fitting.append(entry)
+                    loaded[entry.name] = target
+                else:
+                    others.append(entry)
+            names = [entry.name for entry in others]
+            loaded.update(zip(names, framework.load(reader, others), strict=True))
+            reader.read(fitting, [targets[entry.name] for entry in fitting])
+
+    # Copying a tensor on to itself costs nothing.
+    absent, unexpected = model.load_state_dict(loaded, strict=False)
+    missing = set(absent) - covered
+    for group in groups:
+        unexpected.extend(overwritten(group, state, loaded))
+    return missing, unexpected
+
+
+def _check(filename: _Path) -> set[str]:
+    """Refuse a damaged checkpoint while the module is still whole. Gives the tensors' names."""
+    names: set[str] = set()
+    with closing(open_each(filename, passes=2)) as files:
+        for reader, entries in files:
+            for entry in entries:
+                describe(entry, reader.path)
+                names.add(entry.name)
+            if reader.checksums is not None:
+                reader.check()
+            else:
+                skip(reader.file.size)
+    return names
+
+
+def _loads_plainly(model: Module) -> bool:
+    """Whether no hook or override could want the old values, or send the new ones elsewhere."""
+    return type(model).load_state_dict is Module.load_state_dict and not any(
+        map(may_customize_loading, model.modules())
+    )
+
+
+def _fillable_in_place(
+    state: Mapping[str, Any], groups: list[list[Extent]], saved: set[str]
+) -> dict[str, Tensor]:
+    """The tensors whose memory exactly one of the saved ones is meant for."""
+    targets = {}
+    for group in groups:
+        wanted = [extent for extent in group if extent.name in saved]
+        if len(wanted) == 1 and wanted[0].is_dense and engine_reaches(state[wanted[0].name].device):
+            targets[wanted[0].name] = state[wanted[0].name]
+    return targets
+
+
+def _mismatch(model: Module, missing: set[str], unexpected: list[str]) -> str:
+    lines = [f"Error(s) in loading state_dict for {type(model).__name__}:"]
+    for kind, names in (("Missing", missing), ("Unexpected", unexpected)):
+        if names:
+            listed = ", ".join(f'"{name}"' for name in sorted(names))
+            lines.append(f"    {kind} key(s) in state_dict: {listed}")
+    return "\n".join(lines)

@@ -1,0 +1,255 @@
+"""Feeding torch's own unpickling with storages that are read ahead and checked."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import warnings
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat.serialization import CAN_UNPICKLE, unpickle
+from ..._errors import FormatError
+from ..._formats.kinds import Kind, identify_file, wrong_kind
+from ..._formats.zip import outline as zip_outline
+from ..._formats.zip.reader import Archive, Extent, Record
+from ..._formats.zip.verify import check_records
+from ..._io.batch import new_checksums, read_checksummed
+from ..._io.window import Window
+from ..._native import File
+from ..._torch_memory import engine_reaches
+from .._tensors import empty_bytes
+
+_CPU = torch.device("cpu")
+# Within one turn of the engine's, so that batches arrive in the order that the pickle needs them.
+_BATCH_BYTES = 24 << 20
+_BATCH_RECORDS = 1024
+_BATCHES_AHEAD = 4
+
+
+def open_archive(file: File, path: str) -> Archive | None:
+    """The file's archive, or None for a checkpoint that only torch itself can read."""
+    kind = identify_file(file)
+    if kind in (Kind.PICKLE, Kind.TAR):
+        return None
+    if kind is not Kind.ZIP:
+        raise wrong_kind(path, kind, "a torch checkpoint")
+    archive = Archive(Extent(file, path, 0, file.size))
+    if "constants.pkl" in archive.records:  # TorchScript
+        return None
+    archive.record("data.pkl")
+    if CAN_UNPICKLE and is_plain(archive):
+        return archive
+    check_records(archive)  # torch would not.
+    return None
+
+
+def is_plain(archive: Archive) -> bool:
+    """Whether its records hold storages exactly as memory does."""
+    if archive.is_compressed:
+        return False
+    if "byteorder" in archive.records:
+        return archive.read("byteorder") == memoryview(sys.byteorder.encode())
+    assumed = torch.serialization.get_default_load_endianness()
+    return sys.byteorder == "little" and assumed is not torch.serialization.LoadEndianness.BIG
+
+
+def use_weights_only(asked: bool | None, pickle_module: Any) -> bool:
+    """Decide as torch.load does."""
+    always, by_default_not = (
+        os.getenv(f"TORCH_FORCE_{name}_LOAD", "").lower() in ("1", "y", "yes", "true")
+        for name in ("WEIGHTS_ONLY", "NO_WEIGHTS_ONLY")
+    )
+    if always and by_default_not:
+        raise RuntimeError(
+            "TORCH_FORCE_WEIGHTS_ONLY_LOAD and TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD are both set"
+        )
+    if asked is None and by_default_not:
+        warnings.warn("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD turns weights_only off", stacklevel=3)
+        return False
+    chosen = always or (pickle_module is None if asked is None else bool(asked))
+    if chosen and pickle_module is not None:
+        raise RuntimeError("weights_only cannot be enforced with a pickle_module")
+    return chosen
+
+
+def load_archive(
+    archive: Archive, map_location: Any, pickle_module: Any, pickle_load_args: dict[str, Any]
+) -> Any:
+    """Load a plain archive. With no pickle_module, only weights are allowed."""
+    options = {"encoding": "utf-8", **pickle_load_args}
+    reader = _Reader(archive, map_location)
+    try:
+        return unpickle(reader, map_location, pickle_module, options)
+    except pickle.UnpicklingError as error:
+        if pickle_module is not None:
+            raise
+        raise pickle.UnpicklingError(
+            f"Weights only load failed for {archive.extent.label}. If you trust the file to run "
+            f"any code, pass weights_only=False.\n{error}"
+        ) from None
+    finally:
+        reader.stop()
+
+
+class _Batch:
+    """Records that are read in one request, each with its local header."""
+
+    def __init__(self, records: list[Record]) -> None:
+        self.records = records
+        self.has_started = self.has_arrived = False
+        self.headers: list[bytearray] = []
+        self.tensors: list[Tensor] = []
+        self.checksums: array[int] = new_checksums(2 * len(records))
+
+    def allocate(self, device: torch.device) -> None:
+        ranges = [(record.likely_offset, record.size) for record in self.records]
+        self.tensors = empty_bytes(ranges, device)
+        self.headers = [bytearray(record.header_size) for record in self.records]
+
+    def start(self, file: File, window: Window) -> None:
+        pairs: list[tuple[Any, int]] = []
+        for record, tensor, header in zip(self.records, self.tensors, self.headers, strict=True):
+            pairs += (tensor, record.likely_offset), (header, record.header_offset)
+        window.add([file._read_checksummed(pairs, self.checksums)], then=[self._arrive])
+        self.has_started = True
+
+    def _arrive(self) -> None:
+        self.has_arrived = True
+
+
+class _Reader:
+    """What torch's loader needs of a torch._C.PyTorchFileReader."""
+
+    def __init__(self, archive: Archive, map_location: Any) -> None:
+        self._archive = archive
+        self._pickled = bytes(archive.read("data.pkl"))
+        self._device_of = _device_chooser(self._pickled, map_location, archive.extent.label)
+        self._batches = [_Batch(records) for records in self._group()]
+        self._window = Window()
+        self._ahead = _BATCHES_AHEAD * (4 if _stays_in_place(map_location) else 1)
+        self._places = {
+            record.name: (number, index)
+            for number, batch in enumerate(self._batches)
+            for index, record in enumerate(batch.records)
+        }
+
+    def has_record(self, name: str) -> bool:
+        # With that one, torch may work out offsets, by asking for more than this class has.
+        return name != ".format_version" and name in self._archive.records
+
+    def get_record(self, name: str) -> bytes:
+        return self._pickled if name == "data.pkl" else bytes(self._archive.read(name))
+
+    def get_record_offset(self, name: str) -> int:
+        return self._archive.data_offset(self._archive.record(name))
+
+    def serialization_id(self) -> str:
+        return ""
+
+    def get_storage_from_record(self, name: str, size: int, _kind: object) -> Tensor:
+        archive, record = self._archive, self._archive.record(name)
+        if not 0 <= size <= record.size:
+            raise archive.extent.damaged(f"record {name!r} has {record.size} bytes, not {size}")
+        if name in self._places:
+            tensor, crc = self._take(record)
+        else:  # It was asked for before.
+            (tensor,) = empty_bytes([(0, record.size)], _CPU)
+            crc = self._read_now(record, tensor)
+        if not record.matches(crc):
+            key = name.removeprefix("data/")
+            raise archive.mismatch(record, zip_outline.tensor_names(self._pickled, key))
+        return tensor if size == record.size else tensor[:size].clone()
+
+    def _read_ahead(self, number: int) -> None:
+        """Not before the first storage is wanted: torch's own small reads would queue behind it."""
+        due = [b for b in self._batches[number : number + self._ahead + 1] if not b.has_started]
+        # All the memory first: mapping any waits for the workers that are faulting pages in.
+        for batch in due:
+            batch.allocate(self._device_of(batch.records[0]))
+        for batch in due:
+            batch.start(self._archive.extent.file, self._window)
+
+    def stop(self) -> None:
+        """torch's loader keeps its reader in a cycle, so let go of the memory now."""
+        self._window.cancel()
+        self._batches.clear()
+
+    def _take(self, record: Record) -> tuple[Tensor, int]:
+        number, index = self._places.pop(record.name)
+        batch = self._batches[number]
+        if not batch.has_arrived:
+            self._read_ahead(number)
+        while not batch.has_arrived:
+            self._window.retire()
+        tensor, batch.tensors[index] = batch.tensors[index], _TAKEN
+        if self._archive.data_offset(record, batch.headers[index]) != record.likely_offset:
+            return tensor, self._read_now(record, tensor)
+        return tensor, batch.checksums[2 * index]
+
+    def _read_now(self, record: Record, into: Tensor) -> int:
+        offset = self._archive.data_offset(record)
+        return read_checksummed(self._archive.extent.file, [(into, offset)])[0]
+
+    def _group(self) -> Iterator[list[Record]]:
+        """Keys are numbers that count up in the order that the pickle needs them."""
+        wanted = [each for each in self._archive.records.values() if each.name.startswith("data/")]
+        group: list[Record] = []
+        size = 0
+        for record in sorted(wanted, key=lambda record: (len(record.name), record.name)):
+            if group and (
+                size + record.size > _BATCH_BYTES
+                or len(group) == _BATCH_RECORDS
+                or self._device_of(record) != self._device_of(group[0])
+            ):
+                yield group
+                group, size = [], 0
+            group.append(record)
+            size += record.size
+        if group:
+            yield group
+
+
+_TAKEN = torch.empty(0, device=_CPU)
+
+
+def _stays_in_place(map_location: Any) -> bool:
+    """If not, torch may be moving each storage out of host memory, which can't hold them all."""
+    if map_location is None:
+        return hasattr(torch, "accelerator") and not torch.accelerator.is_available()
+    return str(map_location) == "cpu"
+
+
+def _device_chooser(
+    pickled: bytes, map_location: Any, label: str
+) -> Callable[[Record], torch.device]:
+    """Where to read each record, so that torch finds it in place. It moves any that are not."""
+    if callable(map_location) or not torch.cuda.is_available():
+        return lambda record: _CPU
+    if map_location is not None and not isinstance(map_location, dict):
+        device = _usable(str(map_location))
+        return lambda record: device
+
+    renames = map_location or {}
+    devices = {}
+    if renames or b"cuda" in pickled:
+        try:
+            found = list(zip_outline.storages(zip_outline.outline(pickled, label)))
+        except FormatError:  # Another pickle_module may still make sense of it.
+            found = []
+        devices = {f"data/{key}": _usable(str(renames.get(tag, tag))) for key, tag, _ in found}
+    return lambda record: devices.get(record.name, _CPU)
+
+
+def _usable(location: str) -> torch.device:
+    """The CUDA device that a location names, if there is one. Otherwise the CPU."""
+    kind, _, number = location.partition(":")
+    if kind != "cuda" or not engine_reaches(torch.device(kind)):
+        return _CPU
+    index = int(number) if number.isdecimal() else torch.cuda.current_device()
+    return torch.device("cuda", index) if index < torch.cuda.device_count() else _CPU

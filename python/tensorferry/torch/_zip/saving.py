@@ -1,0 +1,155 @@
+"""Taking an object apart into a pickle and its storages, and writing those as torch does."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import sys
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.storage import TypedStorage
+
+from ..._compat.serialization import rebuild_tensor, storage_identity, unwrap_storage
+from ..._disk.tensor import DiskTensor, load, view_of
+from ..._disk.view import memory_order, strides_like
+from ..._formats.zip.writer import LARGE, Content, ZipWriter
+from ..._native import File
+from ..._torch_memory import engine_reaches, locate
+
+_BYTE_ORDER = Content.of_bytes(sys.byteorder.encode())
+_VERSION = Content.of_bytes(b"3\n")
+
+# What a record holds: a storage's bytes, or the values of a tensor on disk in row-major order.
+Record = UntypedStorage | DiskTensor
+
+
+class _ValuesOf(NamedTuple):
+    """Takes the place of a storage in a DiskTensor's pickle."""
+
+    tensor: DiskTensor
+
+
+_STORAGE_TYPES = (TypedStorage, UntypedStorage, _ValuesOf)
+
+
+class _StorageTable:
+    """Numbers the storages that a pickle refers to."""
+
+    def __init__(self) -> None:
+        self.storages: list[Record] = []
+        self._known: dict[object, tuple[str, torch.dtype]] = {}
+
+    def persistent_id(self, obj: TypedStorage | UntypedStorage | _ValuesOf) -> tuple[object, ...]:
+        if isinstance(obj, _ValuesOf):
+            tensor = obj.tensor
+            key = self._number(view_of(tensor).place(), tensor, torch.uint8)[0]
+            return "storage", UntypedStorage, key, str(tensor.device), tensor.nbytes
+        if isinstance(obj, TypedStorage):
+            (storage, kind), dtype = unwrap_storage(obj), obj.dtype
+            length = storage.nbytes() // dtype.itemsize
+        else:
+            storage, dtype, kind, length = obj, torch.uint8, UntypedStorage, obj.nbytes()
+        key, first_dtype = self._number(storage_identity(storage), storage, dtype)
+        if dtype != first_dtype and length:
+            raise RuntimeError(
+                f"torch's format cannot hold views of one storage as both {first_dtype} and "
+                f"{dtype}: clone one of them"
+            )
+        return "storage", kind, key, torch.serialization.location_tag(storage), length
+
+    def _number(
+        self, identity: object, record: Record, dtype: torch.dtype
+    ) -> tuple[str, torch.dtype]:
+        known = self._known.setdefault(identity, (str(len(self._known)), dtype))
+        if len(self._known) > len(self.storages):
+            self.storages.append(record)
+        return known
+
+
+def _reduce_on_disk(tensor: DiskTensor) -> Any:
+    """Pickle it as a plain tensor with a storage of its own, without reading it."""
+    values: Any = tensor.detach()
+    strides = tuple(strides_like(values))
+    order = memory_order(torch.empty_strided(values.shape, strides, device="meta"))
+    storage = _ValuesOf(values.permute(order))
+    layout = 0, tuple(values.shape), strides
+    return rebuild_tensor, (storage, *layout, tensor.requires_grad, OrderedDict(), values.dtype)
+
+
+def pickle_apart(obj: object, module: Any, protocol: int) -> tuple[bytes, list[Record]]:
+    """Pickle all but the storages, which the pickle refers to by their place in the list."""
+    table = _StorageTable()
+    stream = io.BytesIO()
+
+    class Pickler(module.Pickler):  # type: ignore[misc]
+        def persistent_id(self, obj: object) -> object:
+            return self.table.persistent_id(obj) if isinstance(obj, _STORAGE_TYPES) else None
+
+        def reducer_override(self, obj: object) -> Any:
+            if isinstance(obj, DiskTensor) and rebuild_tensor:
+                return _reduce_on_disk(obj)
+            inherited = getattr(super(), "reducer_override", None)
+            return inherited(obj) if inherited else NotImplemented
+
+    # Not through a closure: a class is freed late, and would keep the storages until then.
+    pickler = Pickler(stream, protocol=protocol)
+    pickler.table = table
+    pickler.dump(obj)
+    return stream.getvalue(), table.storages
+
+
+def tensor_of(record: UntypedStorage | Tensor) -> Tensor:
+    if isinstance(record, Tensor):
+        return record
+    return torch.empty(0, dtype=torch.uint8, device=record.device).set_(record)
+
+
+def size_of(record: Record) -> int:
+    return record.nbytes if isinstance(record, Tensor) else record.nbytes()
+
+
+def content_of(source: UntypedStorage | Tensor) -> Content:
+    """A storage's bytes, or a dense tensor's values in row-major order."""
+    if isinstance(source, DiskTensor):
+        if source.nbytes >= LARGE:
+            return Content(source, source.nbytes, None)
+        (source,) = load([source], torch.device("cpu"))
+    tensor = tensor_of(source)
+    if not tensor.is_cpu and not engine_reaches(tensor.device):
+        tensor = tensor.cpu()
+    size = tensor.nbytes
+    if size >= LARGE or not tensor.is_cpu:
+        return Content(tensor, size, None)
+    if tensor is source:
+        tensor = _plain(tensor)
+    # Copied, so that the bytes written later are those that were checksummed.
+    return Content.of_bytes(ctypes.string_at(tensor.data_ptr(), size) if size else b"")
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    locate(tensor, False)  # Refuses a freed storage.
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def records(
+    pickled: bytes, storages: Iterable[Content], byte_order: bool = True
+) -> Iterator[tuple[str, Content]]:
+    # There is no .format_version: it would promise torch that offsets follow its own padding.
+    yield "archive/data.pkl", Content.of_bytes(pickled)
+    if byte_order:
+        yield "archive/byteorder", _BYTE_ORDER
+    for key, content in enumerate(storages):
+        yield f"archive/data/{key}", content
+    yield "archive/version", _VERSION
+
+
+def write_checkpoint(
+    file: File, pickled: bytes, storages: Iterable[Content], byte_order: bool = True
+) -> None:
+    writer = ZipWriter(file)
+    writer.add_archive(records(pickled, storages, byte_order))
+    writer.finish()
