@@ -390,7 +390,7 @@ static void strided_memory_moves_as_it_does_on_the_host(void **state)
     (void)state;
     ferry_engine *engine = make_engine(OPTIONS(.block_size = 8 * KIB, .gds = FERRY_ON));
     ferry_file *file = open_file(engine, "file", CREATE);
-    for (uint64_t seed = 0; seed < (IS_SAMPLING ? 20 : 200); seed++)
+    for (uint64_t seed = 0; seed < (IS_SLOW ? 20 : 200); seed++)
         compare_layout(file, seed);
     assert_true(fake_gpu_count("cuMemcpy2DAsync_v2") > 0);
     close_file(file);

@@ -131,7 +131,7 @@ static void every_later_call_can_fail_in_turn(void **state)
         for (ferry_switch gds = FERRY_ON; gds <= FERRY_OFF; gds++)
             /* The calls that polling repeats are sampled. */
             for (unsigned step = 0; trip_with_failure(gds, calls[i], step);
-                 step += 1 + (IS_SAMPLING ? 2 + 4 * step : step / 4))
+                 step += 1 + (IS_SLOW ? 2 + 4 * step : step / 4))
                 failures++;
         if (!failures)
             fail_msg("%s was never called", calls[i]);

@@ -131,7 +131,7 @@ static _Atomic unsigned mistakes, readers_left;
 
 static void *read_one_part(void *part)
 {
-    for (int round = 0; round < (IS_SAMPLING ? 6 : 20); round++)
+    for (int round = 0; round < (IS_SLOW ? 6 : 20); round++)
         mistakes += !reads_right((uintptr_t)part * PART, PART);
     readers_left--;
     return NULL;

@@ -197,8 +197,8 @@ static void run_on_gpus(placement where)
 {
     uint64_t first = 1000 * (uint64_t)where;
     for (const char *const *name = real_backends(); *name; name++)
-        run_seeds(*name, where, first += 100, IS_SAMPLING ? 1 : 3);
-    run_seeds(NULL, where, first + 100, IS_SAMPLING ? 1 : 4);
+        run_seeds(*name, where, first += 100, IS_SLOW ? 1 : 3);
+    run_seeds(NULL, where, first + 100, IS_SLOW ? 1 : 4);
     assert_int_equal(fake_gpu_count("devices_used"), 3);
     assert_true(fake_gpu_count("copied_bytes") > 0);
     assert_int_equal(fake_gpu_count("unaligned_bytes"), 0);

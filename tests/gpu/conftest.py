@@ -1,7 +1,6 @@
 """Tests with torch's CUDA tensors. They run on a real GPU, the simulated one, or the CPU."""
 
 import contextlib
-import shutil
 import sys
 import threading
 from pathlib import Path
@@ -41,17 +40,6 @@ def gpu(request):
         fake.reset()
     yield fake
     assert not fake or fake.take_misuse() == ""
-
-
-@pytest.fixture
-def tmp_path(tmp_path):
-    yield tmp_path
-    shutil.rmtree(tmp_path, ignore_errors=True)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "data"
 
 
 @pytest.fixture(scope="session")

@@ -30,18 +30,6 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(base, ignore_errors=True))
 
 
-@pytest.fixture
-def tmp_path(tmp_path):
-    """Removed after each test, because some fill it with gigabytes."""
-    yield tmp_path
-    shutil.rmtree(tmp_path, ignore_errors=True)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "data.bin"
-
-
 @pytest.fixture(scope="session", params=BACKENDS)
 def backend(request):
     try:

@@ -11,9 +11,6 @@
                      .stream = (on_stream),                                                        \
                      __VA_ARGS__})
 
-/* The sanitizers are slow, so they take a sample of the cases. */
-#define IS_SAMPLING (!CAN_FORK)
-
 /* As SCRATCH_TEST, and the test must neither misuse the driver nor keep anything of it. */
 #define GPU_TEST(test) cmocka_unit_test_setup_teardown(test, enter_gpu_test, leave_gpu_test)
 
