@@ -5,7 +5,8 @@ add_executable(tensorferry_cli ${sources})
 set_target_properties(tensorferry_cli PROPERTIES
   OUTPUT_NAME tensorferry
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-target_include_directories(tensorferry_cli PRIVATE .)
+# It links statically, so it shares the library's helpers for text, time and options.
+target_include_directories(tensorferry_cli PRIVATE . ../src)
 target_link_libraries(tensorferry_cli PRIVATE tensorferry_static Threads::Threads m)
 
 if(SKBUILD)

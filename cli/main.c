@@ -6,7 +6,6 @@
 
 #include <tensorferry.h>
 
-#include "checkpoints/verify.h"
 #include "common/commands.h"
 #include "common/complain.h"
 #include "common/near_miss.h"

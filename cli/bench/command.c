@@ -4,7 +4,6 @@
 #include "common/complain.h"
 #include "common/flags.h"
 #include "measure/ds_flags.h"
-#include "measure/engine_flags.h"
 #include "measure/measure.h"
 #include "measure/workload_flags.h"
 
@@ -21,26 +20,20 @@ static const flag amount_flags[] = {
     {0},
 };
 
-static const flag output_flags[] = {
-    {"json", NULL, "print JSON rather than a table", .set = flag_set_bool},
-    {0},
-};
-
 int bench_main(int argc, char **argv)
 {
-    workload work = {.size_bytes = 256 << 20,
-                     .processes = 1,
-                     .loops = 3,
-                     .warm_up_loops = 1,
-                     .engine = {.struct_size = sizeof work.engine}};
+    ds_options given = {.work = {.size_bytes = 256 << 20,
+                                 .processes = 1,
+                                 .loops = 3,
+                                 .warm_up_loops = 1,
+                                 .engine = {.struct_size = sizeof given.work.engine}}};
+    workload *work = &given.work;
     bool as_json = false;
-    ds_options given;
-    ds_options_init(&given, &work);
     const flag_group groups[] = {
-        {"Amount", amount_flags, &work},
-        {"Workload", workload_flags, &work},
-        {"Engine (each defaults to auto)", engine_flags, &work.engine},
-        {"Output", output_flags, &as_json},
+        {"Amount", amount_flags, work},
+        {"Workload", workload_flags, work},
+        {"Engine (each defaults to auto)", engine_flags, &work->engine},
+        {"Output", json_flags, &as_json},
         {DS_FLAGS_TITLE, ds_flags, &given},
         {0},
     };
@@ -54,16 +47,16 @@ int bench_main(int argc, char **argv)
     if (status != STATUS_OK)
         return status;
     if (given.times_warm_up) {
-        work.loops += work.warm_up_loops;
-        work.warm_up_loops = 0;
+        work->loops += work->warm_up_loops;
+        work->warm_up_loops = 0;
     }
 
     measurement result;
-    status = measure(&work, &result);
+    status = measure(work, &result);
     if (status == STATUS_OK && as_json)
-        bench_report_json(&work, &result);
+        bench_report_json(work, &result);
     else if (status == STATUS_OK)
-        bench_report_table(&work, &result);
+        bench_report_table(work, &result);
     measurement_free(&result);
     return status;
 }

@@ -1,5 +1,4 @@
-#include "checkpoints/verify.h"
-
+/* tensorferry verify, which the Python package carries out, since it holds the file formats. */
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
@@ -7,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/commands.h"
 #include "common/complain.h"
 
 #define PYTHON_VARIABLE "TENSORFERRY_PYTHON"

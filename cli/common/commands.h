@@ -5,5 +5,7 @@
 int bench_main(int argc, char **argv);
 int doctor_main(int argc, char **argv);
 int tune_main(int argc, char **argv);
+/** Returns only if Python cannot be started. */
+int verify_main(int argc, char **argv);
 
 #endif

@@ -67,12 +67,18 @@ const char *flag_set_text(const flag *self, void *field, const char *text)
     return *text ? NULL : "it is empty";
 }
 
+const flag json_flags[] = {
+    {"json", NULL, "print JSON rather than a table", .set = flag_set_bool},
+    {0},
+};
+
 static void print_help(const command_syntax *syntax)
 {
     printf("Usage: tensorferry %s %s [FLAG...]\n\n%s", syntax->name, syntax->operands,
            syntax->description);
     for (const flag_group *group = syntax->groups; group->title; group++) {
-        printf("\n%s:\n", group->title);
+        if (*group->title)
+            printf("\n%s:\n", group->title);
         for (const flag *row = group->flags; row->name; row++) {
             int width = printf("  --%s %s", row->name, row->placeholder ? row->placeholder : "");
             if (width >= HELP_COLUMN) {

@@ -26,8 +26,11 @@ flag_setter flag_set_count; /**< The field is an unsigned. */
 flag_setter flag_set_text;  /**< The field is a const char *. */
 flag_setter flag_set_size;  /**< The field is a uint64_t. */
 
+/** --json alone. The group's target is a bool. */
+extern const flag json_flags[];
+
 typedef struct flag_group {
-    const char *title;
+    const char *title; /**< "" continues the group before. */
     const flag *flags; /**< Ends with a row that has no name. */
     void *target;
 } flag_group;

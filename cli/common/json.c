@@ -3,14 +3,14 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "common/text.h"
+#include "base/plain_text.h"
 
 static void write_quoted(FILE *out, const char *text)
 {
     fputc('"', out);
     while (*text) {
         unsigned char byte = (unsigned char)*text;
-        size_t length = text_character_length(text);
+        size_t length = ferry_character_length(text);
         if (length == 0)
             fputs("\\ufffd", out);
         else if (byte == '"' || byte == '\\')

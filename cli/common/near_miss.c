@@ -4,12 +4,9 @@
 #include <string.h>
 #include <strings.h>
 
-enum { LONGEST_WORD = 40, SHORTEST_PREFIX = 3 };
+#include "base/arithmetic.h"
 
-static size_t smaller(size_t a, size_t b)
-{
-    return a < b ? a : b;
-}
+enum { LONGEST_WORD = 40, SHORTEST_PREFIX = 3 };
 
 /* Insertions, deletions, substitutions and swaps of neighbours each count as one edit. */
 static size_t edit_distance(const char *typed, size_t typed_length, const char *name)
@@ -24,10 +21,10 @@ static size_t edit_distance(const char *typed, size_t typed_length, const char *
     for (size_t i = 1; i <= typed_length; i++) {
         for (size_t j = 1; j <= name_length; j++) {
             size_t substitution = tolower((unsigned char)typed[i - 1]) != name[j - 1];
-            size_t fewest = smaller(edits[i - 1][j], edits[i][j - 1]) + 1;
-            fewest = smaller(fewest, edits[i - 1][j - 1] + substitution);
+            size_t fewest = ferry_min(edits[i - 1][j], edits[i][j - 1]) + 1;
+            fewest = ferry_min(fewest, edits[i - 1][j - 1] + substitution);
             if (i > 1 && j > 1 && typed[i - 1] == name[j - 2] && typed[i - 2] == name[j - 1])
-                fewest = smaller(fewest, edits[i - 2][j - 2] + 1);
+                fewest = ferry_min(fewest, edits[i - 2][j - 2] + 1);
             edits[i][j] = fewest;
         }
     }
@@ -40,7 +37,7 @@ void near_miss_offer(near_miss *search, const char *name)
         return;
     size_t distance = edit_distance(search->typed, search->length, name);
     if (search->length >= SHORTEST_PREFIX && strncasecmp(search->typed, name, search->length) == 0)
-        distance = smaller(distance, 1);
+        distance = ferry_min(distance, 1);
 
     if (distance <= search->length / 3 && (!search->best || distance < search->distance)) {
         search->best = name;

@@ -3,26 +3,31 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 enum { PAGES_PER_LOOK = 16384, OWNER_ONLY = 0600 };
 
-/* For file systems without O_TMPFILE. No signal that can wait gets between the two steps. */
+sigset_t block_signals(void)
+{
+    sigset_t every, before;
+    sigfillset(&every);
+    pthread_sigmask(SIG_BLOCK, &every, &before);
+    return before;
+}
+
+/* For file systems without O_TMPFILE. */
 static int create_and_unlink(const char *directory)
 {
     char path[PATH_MAX];
     if (snprintf(path, sizeof path, "%s/.tensorferry-XXXXXX", directory) >= (int)sizeof path)
         return -ENAMETOOLONG;
 
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, &before);
+    const sigset_t before = block_signals();
     int fd = mkostemp(path, O_CLOEXEC);
     int result = fd < 0 || unlink(path) < 0 ? -errno : fd;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -60,6 +65,18 @@ void scratch_close(scratch_file *file)
 {
     close(file->fd);
     file->fd = -1;
+}
+
+size_t scratch_read(const scratch_file *file, void *data, size_t size, uint64_t offset,
+                    const char **why)
+{
+    size_t done = 0;
+    ssize_t count = 1;
+    while (done < size &&
+           (count = pread(file->fd, (char *)data + done, size - done, (off_t)(offset + done))) > 0)
+        done += (size_t)count;
+    *why = count < 0 ? strerror(errno) : "the file ends there";
+    return done;
 }
 
 static bool any_page_cached(int fd, uint64_t offset, size_t size)

@@ -14,9 +14,6 @@ typedef struct short_text {
 short_text text_of_size(uint64_t bytes);
 short_text text_of_seconds(double seconds);
 
-/** The length of the UTF-8 character at text, or 0 if the bytes there are not one. */
-size_t text_character_length(const char *text);
-
 /** Print text with control characters and invalid UTF-8 as \xNN. */
 void text_print_visibly(FILE *out, const char *text);
 

@@ -10,11 +10,6 @@ static const char description[] =
     "drive, direct I/O, saves, each backend, memory, the settings and the GPU. It ends with a\n"
     "real round trip, and exits with 0 if that worked. DIR is left as it was.\n";
 
-static const flag output_flags[] = {
-    {"json", NULL, "print JSON rather than a table", .set = flag_set_bool},
-    {0},
-};
-
 static void examine(findings *all)
 {
     scratch_file file;
@@ -50,7 +45,7 @@ static void examine(findings *all)
 int doctor_main(int argc, char **argv)
 {
     bool as_json = false;
-    const flag_group groups[] = {{"Output", output_flags, &as_json}, {0}};
+    const flag_group groups[] = {{"Output", json_flags, &as_json}, {0}};
     const command_syntax syntax = {"doctor", "DIR", description, groups};
 
     command_line line;

@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -71,20 +70,15 @@ static bool transfer(trip *self, void *data, const ferry_layout *layout, bool wr
     return worked;
 }
 
-/* Plain pread, so that the engine is not its own witness. */
 static bool file_is_intact(trip *self, unsigned char *data)
 {
     memset(data, 0, ROUND_TRIP_BYTES);
     scratch_evict(self->file, ROUND_TRIP_BYTES);
-    for (ssize_t done = 0, count; done < ROUND_TRIP_BYTES; done += count) {
-        count = pread(self->file->fd, data + done, (size_t)(ROUND_TRIP_BYTES - done), done);
-        if (count <= 0) {
-            finding_say(self->found, "cannot read byte %zd back: %s", done,
-                        count < 0 ? strerror(errno) : "the file ends there");
-            return false;
-        }
-    }
-    return is_intact(self, data, ROUND_TRIP_BYTES, "a write");
+    const char *why = NULL;
+    const size_t done = scratch_read(self->file, data, ROUND_TRIP_BYTES, 0, &why);
+    if (done < ROUND_TRIP_BYTES)
+        finding_say(self->found, "cannot read byte %zu back: %s", done, why);
+    return done == ROUND_TRIP_BYTES && is_intact(self, data, ROUND_TRIP_BYTES, "a write");
 }
 
 static bool host_leg(trip *self, unsigned char *data)
@@ -102,9 +96,7 @@ static bool save_leg(trip *self, const char *directory, unsigned char *data)
     enum { SAVED_BYTES = 4097 };
     char path[PATH_MAX + 32];
     snprintf(path, sizeof path, "%s/.tensorferry-XXXXXX", directory);
-    sigset_t every, before;
-    sigfillset(&every);
-    pthread_sigmask(SIG_BLOCK, &every, &before);
+    const sigset_t before = block_signals();
 
     int fd = mkostemp(path, O_CLOEXEC);
     bool worked = fd >= 0;

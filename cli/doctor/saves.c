@@ -1,14 +1,10 @@
 /* doctor: what the directory can promise a save. */
-#include <signal.h>
-
 #include "doctor/checks.h"
 
 bool probe_directory(const char *directory, ferry_directory_info *info)
 {
     *info = (ferry_directory_info){.struct_size = sizeof *info};
-    sigset_t every, before; /* No signal that can wait leaves a trial file behind. */
-    sigfillset(&every);
-    pthread_sigmask(SIG_BLOCK, &every, &before);
+    const sigset_t before = block_signals();
     const int rc = ferry_directory_get_info(directory, FERRY_DIRECTORY_TRY, info);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return rc == 0;

@@ -14,6 +14,7 @@
 #include "common/kernel_files.h"
 #include "common/near_miss.h"
 #include "common/text.h"
+#include "config/options.h"
 #include "doctor/checks.h"
 
 static const char out_of_resources[] =
@@ -58,13 +59,6 @@ static const char *explain_aio(finding *found, int error)
     return out_of_resources;
 }
 
-static const char *explain_threads(finding *found, int error)
-{
-    (void)found;
-    (void)error;
-    return out_of_resources;
-}
-
 void check_backends(findings *all)
 {
     static const struct {
@@ -73,7 +67,7 @@ void check_backends(findings *all)
     } backends[] = {
         {"uring", "backend_uring", "io_uring", explain_uring},
         {"aio", "backend_aio", "Linux AIO", explain_aio},
-        {"threads", "backend_threads", "thread pool", explain_threads},
+        {"threads", "backend_threads", "thread pool", NULL},
     };
     bool has_faster = false;
     for (size_t i = 0; i < sizeof backends / sizeof *backends; i++) {
@@ -86,7 +80,7 @@ void check_backends(findings *all)
         finding_say(found, "%s", rc == 0 ? "available" : ferry_last_error()->reason);
         if (rc < 0)
             finding_judge(found, has_faster ? SEVERITY_NOTE : SEVERITY_WARNING,
-                          backends[i].explain(found, -rc));
+                          backends[i].explain ? backends[i].explain(found, -rc) : out_of_resources);
         has_faster |= rc == 0;
         ferry_engine_free(engine);
     }
@@ -142,12 +136,10 @@ void check_locked_memory(findings *all)
 /* The library passes over a variable that it does not know, so a slip shows only here. */
 static void name_variable(finding *found, const char *entry, const char *name)
 {
-    static const char *const known[] = {
-        "backend", "block_size",    "queue_depth",    "threads", "staging_bytes",
-        "direct",  "single_submit", "overlap_events", "gds",     "settings"};
     near_miss search = {.typed = name, .length = strcspn(name, "=")};
-    for (size_t i = 0; i < sizeof known / sizeof *known; i++)
-        near_miss_offer(&search, known[i]);
+    for (size_t i = 0; ferry_option_name(i); i++)
+        near_miss_offer(&search, ferry_option_name(i));
+    near_miss_offer(&search, "settings");
     if (!search.best || !name[search.length] || !name[search.length + 1])
         return;
 

@@ -1,17 +1,20 @@
 #include "measure/capacity.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <linux/magic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include "base/arithmetic.h"
 #include "common/complain.h"
+#include "common/kernel_files.h"
 #include "common/scratch.h"
 #include "common/text.h"
-#include "measure/free_memory.h"
 
 typedef struct file_system {
     dev_t device;
@@ -57,14 +60,65 @@ static int check_space(const workload *work, const file_system *systems, size_t 
                     text_of_size(free_bytes).text);
 }
 
+/* Every ancestor's limit applies too. This consumes group. */
+static uint64_t tightest_limit(const char *mount, char *group, const char *limit_file)
+{
+    uint64_t limit = UINT64_MAX;
+    for (;;) {
+        char path[PATH_MAX];
+        if (snprintf(path, sizeof path, "%s%s/%s", mount, group, limit_file) < (int)sizeof path)
+            limit = ferry_min(limit, kernel_number(AT_FDCWD, path, ""));
+        char *slash = strrchr(group, '/');
+        if (!slash)
+            return limit;
+        *slash = '\0';
+    }
+}
+
+static uint64_t control_group_limit(void)
+{
+    static const struct {
+        const char *marker, *mount, *limit_file;
+    } versions[] = {
+        {":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes"},
+        {"0::", "/sys/fs/cgroup", "memory.max"},
+    };
+    FILE *groups = fopen("/proc/self/cgroup", "re");
+    if (!groups)
+        return UINT64_MAX;
+
+    uint64_t limit = UINT64_MAX;
+    char line[PATH_MAX];
+    while (fgets(line, sizeof line, groups)) {
+        line[strcspn(line, "\n")] = '\0';
+        for (size_t i = 0; i < sizeof versions / sizeof *versions; i++) {
+            char *marker = strstr(line, versions[i].marker);
+            if (!marker)
+                continue;
+            char *group = marker + strlen(versions[i].marker);
+            limit =
+                ferry_min(limit, tightest_limit(versions[i].mount, group, versions[i].limit_file));
+        }
+    }
+    fclose(groups);
+    return limit;
+}
+
+/* What can be taken without swapping or being killed. UINT64_MAX if unknown. */
+static uint64_t free_memory_bytes(void)
+{
+    uint64_t available_kib = kernel_number(AT_FDCWD, "/proc/meminfo", "MemAvailable:");
+    return ferry_min(available_kib == UINT64_MAX ? UINT64_MAX : available_kib * 1024,
+                     control_group_limit());
+}
+
 static int check_memory(const workload *work, const file_system *systems, uint64_t staging_bytes)
 {
     uint64_t needed = 0;
     for (size_t directory = 0; directory < work->directory_count; directory++) {
         uint64_t data = workload_share(work, directory);
-        uint64_t staging = data < staging_bytes ? data : staging_bytes;
         uint64_t file = systems[directory].in_memory ? data : 0;
-        needed += work->processes * (data + staging + file);
+        needed += work->processes * (data + ferry_min(data, staging_bytes) + file);
     }
 
     uint64_t available = free_memory_bytes();

@@ -123,13 +123,21 @@ static _Noreturn void die_of(int signal_number)
     _exit(STATUS_SIGNAL_BASE + signal_number); /* A container's first process survives that. */
 }
 
+void *children_share(size_t size)
+{
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (memory != MAP_FAILED)
+        return memory;
+    complain(STATUS_FAILED, "cannot share %zu bytes with the workers: %s", size, strerror(errno));
+    return NULL;
+}
+
 int children_run(const child_task *job)
 {
     size_t children_bytes = job->processes * sizeof(child);
-    child *children =
-        mmap(NULL, children_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (children == MAP_FAILED)
-        return complain(STATUS_FAILED, "cannot share memory with workers: %s", strerror(errno));
+    child *children = children_share(children_bytes);
+    if (!children)
+        return STATUS_FAILED;
 
     sigset_t awaited;
     sigset_t usual_mask;

@@ -7,6 +7,8 @@
 #ifndef CLI_MEASURE_CHILDREN_H
 #define CLI_MEASURE_CHILDREN_H
 
+#include <stddef.h>
+
 typedef struct child_task {
     unsigned processes;
     /** Runs in each child. Returning means success. */
@@ -23,6 +25,9 @@ typedef struct child_task {
  * The caller must have no other threads.
  */
 int children_run(const child_task *job);
+
+/** Zeroed memory that later children share. Release with munmap(). NULL, having complained. */
+void *children_share(size_t size);
 
 /** From any thread of a child: fail the job with this message. */
 __attribute__((format(printf, 1, 2))) _Noreturn void child_fail(const char *format, ...);

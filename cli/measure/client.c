@@ -7,6 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/arithmetic.h"
 #include "common/scratch.h"
 #include "measure/children.h"
 
@@ -102,7 +103,6 @@ static void require_match(const client *self, operation which, pattern expected,
                    self->directory, offset + matched, operation_name(which));
 }
 
-/* Plain pread from the device, so that the engine is not its own witness. */
 static void validate_file(const client *self, pattern expected)
 {
     unsigned char *chunk = malloc(READ_BACK_BYTES);
@@ -111,18 +111,12 @@ static void validate_file(const client *self, pattern expected)
     scratch_evict(&self->scratch, self->size);
 
     for (size_t offset = 0; offset < self->size; offset += READ_BACK_BYTES) {
-        size_t wanted = self->size - offset;
-        if (wanted > READ_BACK_BYTES)
-            wanted = READ_BACK_BYTES;
-        for (size_t filled = 0; filled < wanted;) {
-            ssize_t count =
-                pread(self->scratch.fd, chunk + filled, wanted - filled, (off_t)(offset + filled));
-            if (count <= 0)
-                child_fail("validation failed in '%s': cannot read byte %zu back: %s",
-                           self->directory, offset + filled,
-                           count < 0 ? strerror(errno) : "the file ends there");
-            filled += (size_t)count;
-        }
+        const size_t wanted = ferry_min(self->size - offset, READ_BACK_BYTES);
+        const char *why = NULL;
+        const size_t filled = scratch_read(&self->scratch, chunk, wanted, offset, &why);
+        if (filled < wanted)
+            child_fail("validation failed in '%s': cannot read byte %zu back: %s", self->directory,
+                       offset + filled, why);
         require_match(self, OPERATION_WRITE, expected, offset, chunk, wanted);
     }
     free(chunk);
@@ -145,12 +139,6 @@ static void upload(const client *self)
 {
     if (self->on_gpu)
         require_gpu(ferry_gpu_copy(self->on_gpu, self->data, self->size));
-}
-
-static void download(const client *self)
-{
-    if (self->on_gpu)
-        require_gpu(ferry_gpu_copy(self->data, self->on_gpu, self->size));
 }
 
 void client_refill(client *self)
@@ -180,7 +168,8 @@ void client_read(client *self, unsigned loop)
     }
     time_transfer(self, loop, OPERATION_READ);
     if (validates) {
-        download(self);
+        if (self->on_gpu)
+            require_gpu(ferry_gpu_copy(self->data, self->on_gpu, self->size));
         require_match(self, OPERATION_READ, self->bytes, 0, self->data, self->size);
     }
 }

@@ -8,7 +8,7 @@
 
 static workload *work_of(void *given)
 {
-    return ((ds_options *)given)->work;
+    return &((ds_options *)given)->work;
 }
 
 static bool parse_number(const char *text, unsigned most, unsigned *number)
@@ -54,11 +54,6 @@ static const char *set_mapping(const flag *self, void *target, const char *text)
     return add_directory(given, text, gpu);
 }
 
-static const char *set_processes(const flag *self, void *given, const char *text)
-{
-    return flag_set_count(self, &work_of(given)->processes, text);
-}
-
 static const char *set_threads(const flag *self, void *given, const char *text)
 {
     (void)self;
@@ -73,16 +68,6 @@ static const char *set_sequential(const flag *self, void *given, const char *tex
     const char *problem = flag_set_bool(self, &on, text);
     work_of(given)->engine.overlap_events = on ? FERRY_OFF : FERRY_ON;
     return problem;
-}
-
-static const char *set_gds(const flag *self, void *given, const char *text)
-{
-    return flag_set_bool(self, &work_of(given)->gds, text);
-}
-
-static const char *set_new_files(const flag *self, void *given, const char *text)
-{
-    return flag_set_bool(self, &work_of(given)->new_files, text);
 }
 
 static const char *set_warm_up(const flag *self, void *given, const char *text)
@@ -117,11 +102,13 @@ const flag ds_flags[] = {
      .set = set_mapping},
     {"io-size", "SIZE", "as --size, but for each DIR", flag_set_size,
      offsetof(ds_options, bytes_per_directory), WORKLOAD_MOST_BYTES},
-    {"multi-process", "N", "--processes", set_processes, 0, WORKLOAD_MOST_PROCESSES},
+    {"multi-process", "N", "--processes", flag_set_count, offsetof(ds_options, work.processes),
+     WORKLOAD_MOST_PROCESSES},
     {"io-parallel", "N", "--threads", .set = set_threads},
     {"sequential-requests", NULL, "--no-overlap-events", .set = set_sequential},
-    {"use-gds", NULL, "--gds", .set = set_gds},
-    {"different-file-each-iteration", NULL, "--new-files", .set = set_new_files},
+    {"use-gds", NULL, "--gds", flag_set_bool, offsetof(ds_options, work.gds), 0},
+    {"different-file-each-iteration", NULL, "--new-files", flag_set_bool,
+     offsetof(ds_options, work.new_files), 0},
     {"no-read", NULL, "tune for writes alone; bench always reports both", flag_set_bool,
      offsetof(ds_options, skips[OPERATION_READ]), 0},
     {"no-write", NULL, "tune for reads alone", flag_set_bool,
@@ -141,14 +128,9 @@ const flag ds_flags[] = {
     {0},
 };
 
-void ds_options_init(ds_options *given, workload *work)
-{
-    *given = (ds_options){.work = work};
-}
-
 int ds_options_apply(ds_options *given, const char *command, const command_line *line)
 {
-    workload *work = given->work;
+    workload *work = &given->work;
     for (size_t i = 0; i < line->operand_count; i++) {
         const char *problem = add_directory(given, line->operands[i], 0);
         if (problem)

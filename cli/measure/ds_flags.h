@@ -10,7 +10,7 @@
 enum { MOST_DIRECTORIES = 1024 };
 
 typedef struct ds_options {
-    workload *work;
+    workload work; /**< The other flags set this too. */
     bool skips[OPERATION_COUNT];
     bool times_warm_up;
     uint64_t bytes_per_directory;
@@ -22,8 +22,6 @@ typedef struct ds_options {
 
 /** The group's target is a ds_options. */
 extern const flag ds_flags[];
-
-void ds_options_init(ds_options *given, workload *work);
 
 /**
  * Complete the workload from these flags and the operands, which are directories too. It

@@ -128,10 +128,9 @@ int measure(const workload *work, measurement *result)
     if (status != STATUS_OK)
         return status;
 
-    sample_table *table = NULL;
-    status = sample_table_create(work, &table);
-    if (status != STATUS_OK)
-        return status;
+    sample_table *table = sample_table_create(work);
+    if (!table)
+        return STATUS_FAILED;
     status = children_run(&(child_task){.processes = work->processes,
                                         .work = run_process,
                                         .show_progress = show_progress,

@@ -29,8 +29,8 @@ typedef struct sample_table {
     sample samples[];
 } sample_table;
 
-/** Returns an exit status, having complained. */
-int sample_table_create(const workload *work, sample_table **out);
+/** NULL, having complained. */
+sample_table *sample_table_create(const workload *work);
 void sample_table_free(sample_table *table);
 
 /** Every client's sample of one transfer, ordered by process and then by directory. */

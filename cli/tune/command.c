@@ -8,13 +8,12 @@
 
 #include "common/commands.h"
 #include "common/complain.h"
+#include "measure/children.h"
 #include "measure/ds_flags.h"
-#include "measure/engine_flags.h"
 #include "measure/workload_flags.h"
 #include "tune/own_file.h"
 #include "tune/report.h"
 #include "tune/run.h"
-#include "tune/save.h"
 #include "tune/sweep_config.h"
 
 enum { DEFAULT_SECONDS = 15, MOST_SECONDS = 3600 };
@@ -58,10 +57,14 @@ static const flag limit_flags[] = {
      offsetof(tune_record, time_limit_seconds), 0},
     {"max-written", "SIZE", "the most bytes to write in all (2G for each second)", flag_set_size,
      offsetof(tune_record, write_limit_bytes), WORKLOAD_MOST_BYTES},
+    {0},
+};
+
+static const flag amount_flags[] = {
     {"size", "SIZE", "bytes per process and transfer, over all DIRs (to suit the drive)",
-     flag_set_size, offsetof(tune_record, work.size_bytes), WORKLOAD_MOST_BYTES},
-    {"loops", "N", "writes and reads in each trial (1)", flag_set_count,
-     offsetof(tune_record, work.loops), WORKLOAD_MOST_LOOPS},
+     flag_set_size, offsetof(workload, size_bytes), WORKLOAD_MOST_BYTES},
+    {"loops", "N", "writes and reads in each trial (1)", flag_set_count, offsetof(workload, loops),
+     WORKLOAD_MOST_LOOPS},
     {0},
 };
 
@@ -163,13 +166,14 @@ static int deliver(const tune_options *asked, const outputs *to, const tune_reco
 static int run_command(tune_record *record, int argc, char **argv)
 {
     tune_options asked = {0};
-    ds_options given;
-    ds_options_init(&given, &record->work);
+    ds_options given = {
+        .work = {.processes = 1, .loops = 1, .engine = {.struct_size = sizeof given.work.engine}}};
     const flag_group groups[] = {
         {"Amount", limit_flags, record},
+        {"", amount_flags, &given.work},
         {"Output", output_flags, &asked},
-        {"Workload", workload_flags, &record->work},
-        {"Engine (a knob that is given stays fixed)", engine_flags, &record->work.engine},
+        {"Workload", workload_flags, &given.work},
+        {"Engine (a knob that is given stays fixed)", engine_flags, &given.work.engine},
         {DS_FLAGS_TITLE, ds_flags, &given},
         {"As in ds_nvme_tune", ds_tune_flags, &asked},
         {0},
@@ -181,6 +185,7 @@ static int run_command(tune_record *record, int argc, char **argv)
     if (status != STATUS_OK || line.helped)
         return status;
     status = ds_options_apply(&given, "tune", &line);
+    record->work = given.work;
     for (operation which = 0; which < OPERATION_COUNT; which++)
         record->measures[which] = !given.skips[which];
 
@@ -196,13 +201,10 @@ static int run_command(tune_record *record, int argc, char **argv)
 
 int tune_main(int argc, char **argv)
 {
-    tune_record *record =
-        mmap(NULL, sizeof *record, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (record == MAP_FAILED)
-        return complain(STATUS_FAILED, "cannot share memory with workers: %s", strerror(errno));
+    tune_record *record = children_share(sizeof *record);
+    if (!record)
+        return STATUS_FAILED;
     record->time_limit_seconds = DEFAULT_SECONDS;
-    record->work = (workload){
-        .processes = 1, .loops = 1, .engine = {.struct_size = sizeof record->work.engine}};
 
     int status = run_command(record, argc, argv);
     munmap(record, sizeof *record);

@@ -1,6 +1,5 @@
 #include "tune/experiment.h"
 
-#include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -111,14 +110,14 @@ int experiment_run(const workload *work, uint64_t staging_bytes, const experimen
     int status = capacity_check(work, staging_bytes);
     if (status != STATUS_OK)
         return status;
-    experiment *shared =
-        mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (shared == MAP_FAILED)
-        return complain(STATUS_FAILED, "cannot share memory with workers: %s", strerror(errno));
+    experiment *shared = children_share(sizeof *shared);
+    if (!shared)
+        return STATUS_FAILED;
 
     shared->plan = plan;
-    status = sample_table_create(work, &shared->table);
-    if (status == STATUS_OK) {
+    shared->table = sample_table_create(work);
+    status = STATUS_FAILED;
+    if (shared->table) {
         status = children_run(&(child_task){work->processes, run_process, show_progress, shared});
         sample_table_free(shared->table);
     }

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/plain_text.h"
 #include "common/statistics.h"
 #include "tune/chart.h"
 #include "tune/report.h"
@@ -47,7 +48,7 @@ static const char legend[] = "<span class=\"defaults\">&#9679;&nbsp;defaults</sp
 static void print_escaped(FILE *out, const char *text)
 {
     while (*text) {
-        size_t length = text_character_length(text);
+        size_t length = ferry_character_length(text);
         char character[8] = "";
         memcpy(character, text, length ? length : 1);
         if (strchr("&<>\"'", *text))

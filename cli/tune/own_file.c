@@ -13,6 +13,7 @@
 
 #include <tensorferry.h>
 
+#include "base/plain_text.h"
 #include "common/complain.h"
 #include "common/scratch.h"
 
@@ -32,15 +33,10 @@ static const char *objection_to(const own_file *file)
     const int error = errno;
     if (fd >= 0)
         close(fd);
-    if (size < 0)
-        return strerror(error);
-
-    size_t kept = 0;
-    for (ssize_t i = 0; i < size; i++) /* An editor may add CRs, a byte order mark or UTF-16. */
-        if (head[i] && head[i] != '\r' && (unsigned char)head[i] < 0x80)
-            head[kept++] = head[i];
-    head[kept] = '\0';
-    return fnmatch(file->opening, head + strspn(head, " \t\n"), 0) == 0
+    const int rc = size < 0 ? -error : ferry_make_plain(head, (size_t)size);
+    if (rc < 0)
+        return strerror(-rc);
+    return fnmatch(file->opening, head + strspn(head, " \n"), 0) == 0
                ? NULL
                : "it exists, and this command did not make it; move it away, or use another name";
 }

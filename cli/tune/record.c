@@ -15,19 +15,21 @@ const setting *record_chosen(const tune_record *record)
     return record->outcome == OUTCOME_CHALLENGER ? &record->challenger : &record->space.defaults;
 }
 
-/* which is an operation, or OPERATION_COUNT for the overall speed. */
-static double median_speed(const tune_record *record, const setting *of, operation which)
+double record_median(const tune_record *record, const setting *of, stage earliest, operation which)
 {
     static double values[MOST_TRIALS];
-    const stage earliest[] = {STAGE_FINAL, STAGE_SURVEY};
     size_t count = 0;
-    for (size_t pass = 0; pass < 2 && !count; pass++)
-        for (const trial *each = record->trials; each < record->trials + record->trial_count;
-             each++)
-            if (each->stage >= earliest[pass] && setting_equals(&each->tried, of))
-                values[count++] =
-                    which == OPERATION_COUNT ? each->speed.overall : each->speed.of[which];
+    for (const trial *each = record->trials; each < record->trials + record->trial_count; each++)
+        if (each->stage >= earliest && setting_equals(&each->tried, of))
+            values[count++] =
+                which == OPERATION_COUNT ? each->speed.overall : each->speed.of[which];
     return count ? spread_of(values, count).median : NAN;
+}
+
+static double median_speed(const tune_record *record, const setting *of, operation which)
+{
+    const double in_final = record_median(record, of, STAGE_FINAL, which);
+    return isnan(in_final) ? record_median(record, of, STAGE_SURVEY, which) : in_final;
 }
 
 speeds record_speeds(const tune_record *record, const setting *of)

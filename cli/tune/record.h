@@ -62,6 +62,9 @@ const char *stage_name(stage which);
 
 const setting *record_chosen(const tune_record *record);
 
+/** Of a setting's trials from a stage on, or NaN. OPERATION_COUNT asks for the overall speed. */
+double record_median(const tune_record *record, const setting *of, stage earliest, operation which);
+
 /** Medians of the final's trials of a setting or, if it had none there, of all its trials. */
 speeds record_speeds(const tune_record *record, const setting *of);
 

@@ -1,18 +1,18 @@
 #include "tune/run.h"
 
 #include <math.h>
-#include <time.h>
 
+#include "base/arithmetic.h"
 #include "common/complain.h"
 #include "common/progress.h"
 #include "measure/children.h"
 #include "measure/measure.h"
+#include "os/wait.h"
 #include "tune/experiment.h"
 #include "tune/search.h"
 
-#define MIB (UINT64_C(1) << 20)
-#define SMALLEST_SIZE MIB
-#define LARGEST_SIZE (1024 * MIB)
+#define SMALLEST_SIZE FERRY_MIB
+#define LARGEST_SIZE (1024 * FERRY_MIB)
 /* Long enough to fill any queue, and short enough for a hundred in the usual time. */
 #define TRIAL_SECONDS 0.15
 #define BYTES_WRITTEN_A_SECOND 2147483648.0
@@ -20,21 +20,14 @@ enum { USUAL_TRIALS = 100, FEWEST_TRIALS = 16, PROBE_GROWTH = 8 };
 
 typedef struct session {
     tune_record *record;
-    double start_seconds;
+    int64_t start_ns;
     double trial_seconds; /* The latest, with all that goes before it. */
     experiment *running;
 } session;
 
-static double now_seconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
-}
-
 static double elapsed(const session *self)
 {
-    return now_seconds() - self->start_seconds;
+    return (double)(ferry_now_ns() - self->start_ns) / 1e9;
 }
 
 static uint64_t file_bytes(const workload *work)
@@ -84,7 +77,7 @@ static int choose_size(tune_record *record)
         size = fmin(most, record->time_limit_seconds / trials / seconds_per_byte);
     }
     /* A round figure, which the largest blocks divide if it can hold some. */
-    const uint64_t unit = size >= (double)(64 * MIB) ? 16 * MIB : SMALLEST_SIZE;
+    const uint64_t unit = size >= (double)(64 * FERRY_MIB) ? 16 * FERRY_MIB : SMALLEST_SIZE;
     work->size_bytes = size < (double)unit ? unit : (uint64_t)size / unit * unit;
     return STATUS_OK;
 }
@@ -163,7 +156,7 @@ static void show_progress(void *context)
 
 int tune_run(tune_record *record)
 {
-    session self = {.record = record, .start_seconds = now_seconds()};
+    session self = {.record = record, .start_ns = ferry_now_ns()};
     if (!record->write_limit_bytes)
         record->write_limit_bytes =
             (uint64_t)fmax(BYTES_WRITTEN_A_SECOND * record->time_limit_seconds,

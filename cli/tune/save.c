@@ -1,6 +1,7 @@
-#include "tune/save.h"
-
+/* tune --save: the settings file for the default engine. */
 #include <inttypes.h>
+
+#include "tune/report.h"
 
 static void write_size(FILE *out, const char *name, uint64_t bytes)
 {

@@ -124,17 +124,6 @@ static ranking pick_entrants(const tune_record *record)
     return picked;
 }
 
-/* Median speed in the heats. 0 for a setting that never ran there. */
-static double heat_score(const tune_record *record, const setting *of)
-{
-    static double values[MOST_TRIALS];
-    size_t count = 0;
-    for (const trial *each = record->trials; each < record->trials + record->trial_count; each++)
-        if (each->stage == STAGE_HEATS && setting_equals(&each->tried, of))
-            values[count++] = each->speed.overall;
-    return count ? spread_of(values, count).median : 0;
-}
-
 /* Whole rounds, as many as come closest to the given progress. */
 static void race(search *self, const ranking *racing, double until)
 {
@@ -163,7 +152,10 @@ static void heats(search *self)
         ranking faster = {0};
         for (size_t i = 0; i < racing.count; i++) {
             const setting *tried = &racing.entrants[i].tried;
-            offer(&faster, (racing.count + 1) / 2, (entrant){*tried, heat_score(record, tried)});
+            /* 0 for a setting that never ran in the heats. */
+            const double score =
+                fmax(record_median(record, tried, STAGE_HEATS, OPERATION_COUNT), 0);
+            offer(&faster, (racing.count + 1) / 2, (entrant){*tried, score});
         }
         racing = faster;
     }

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <string.h>
 
+#include "base/plain_text.h"
 #include "common/complain.h"
 
 enum { MOST_BYTES = 64 * 1024 };
@@ -16,7 +17,7 @@ typedef struct parser {
 
 static void skip_blanks(parser *self)
 {
-    for (; *self->next && strchr(" \t\r\n", *self->next); self->next++)
+    for (; *self->next && strchr(" \n", *self->next); self->next++)
         self->line += *self->next == '\n';
 }
 
@@ -32,7 +33,7 @@ static bool take(parser *self, char punctuation)
 static bool take_word(parser *self)
 {
     bool quoted = take(self, '"');
-    size_t length = strcspn(self->next, quoted ? "\"\n" : " \t\r\n,:[]{}\"");
+    size_t length = strcspn(self->next, quoted ? "\"\n" : " \n,:[]{}\"");
     if (!length || length >= sizeof self->word)
         return false;
     snprintf(self->word, sizeof self->word, "%.*s", (int)length, self->next);
@@ -103,15 +104,13 @@ int sweep_config_read(const char *path, grid *space)
     int error = !file || ferror(file) ? errno : 0;
     if (file)
         fclose(file);
-    if (error || size > MOST_BYTES)
+    const bool fits = size <= MOST_BYTES;
+    while (size && !text[size - 1]) /* Zeros that pad the file are not part of the JSON. */
+        size--;
+    if (!error && fits)
+        error = -ferry_make_plain(text, size);
+    if (error || !fits)
         return complain(STATUS_USAGE, "cannot read '%s': %s", path,
                         error ? strerror(error) : "it is larger than 64 KiB");
-
-    /* All that counts is ASCII, so without zeros and a byte order mark, UTF-16 reads too. */
-    size_t kept = 0;
-    for (size_t i = 0; i < size; i++)
-        if (text[i] && (kept || !strchr("\xEF\xBB\xBF\xFE\xFF", text[i])))
-            text[kept++] = text[i];
-    text[kept] = '\0';
     return read_object(&(parser){.path = path, .next = text, .line = 1}, space);
 }

@@ -1,73 +1,89 @@
 #include "base/plain_text.h"
 
+/* A conda environment puts GNU libiconv's header first, which renames the C library's calls. */
+#define libiconv iconv
+#define libiconv_open iconv_open
+#define libiconv_close iconv_close
+
+#include <errno.h>
+#include <iconv.h>
 #include <stdbool.h>
+#include <string.h>
+#include <wchar.h>
 
-enum {
-    BYTE_ORDER_MARK = 0xFEFF,
-    ZERO_WIDTH_SPACE = 0x200B,
-    NO_BREAK_SPACE = 0xA0,
-    NARROW_NO_BREAK_SPACE = 0x202F,
-    DOS_END_OF_FILE = 0x1A
-};
+typedef struct encoding {
+    const char *name;
+    size_t unit_bytes;
+} encoding;
 
-typedef enum { BYTES, UTF16_LITTLE, UTF16_BIG } encoding;
-
-/* Without a byte order mark, UTF-16 shows in the zero half of its first character. */
-static encoding encoding_of(const unsigned char *bytes, size_t size)
+/*
+ * The first character is a byte order mark or ASCII, so its zeros give the encoding away.
+ * These five are built into glibc. "UTF-16" needs a gconv module, which small images lack.
+ */
+static encoding encoding_of(const char *text, size_t size)
 {
-    if (size < 2)
-        return BYTES;
-    if ((bytes[0] == 0xFF && bytes[1] == 0xFE) || (bytes[0] && !bytes[1]))
-        return UTF16_LITTLE;
-    if ((bytes[0] == 0xFE && bytes[1] == 0xFF) || (!bytes[0] && bytes[1]))
-        return UTF16_BIG;
-    return BYTES;
+    if (size >= 4 && !text[2] && !text[3])
+        return (encoding){"UCS-4LE", 4};
+    if (size >= 4 && !text[0] && !text[1])
+        return (encoding){"UCS-4BE", 4};
+    if (size >= 2 && (!text[1] || memcmp(text, "\xFF\xFE", 2) == 0))
+        return (encoding){"UCS-2LE", 2};
+    if (size >= 2 && (!text[0] || memcmp(text, "\xFE\xFF", 2) == 0))
+        return (encoding){"UCS-2BE", 2};
+    return (encoding){"UTF-8", 1};
 }
 
-static bool continues(unsigned char byte)
+/* Returns false, having taken nothing, if the bytes are no character. */
+static bool take_character(iconv_t decoder, char **text, size_t *left, wchar_t *code)
 {
-    return (byte & 0xC0) == 0x80;
+    char *into = (char *)code;
+    size_t unfilled = sizeof *code;
+    iconv(decoder, text, left, &into, &unfilled);
+    return unfilled == 0;
 }
 
-/* Returns the character's length. A byte that starts no UTF-8 character stands for itself. */
-static size_t decode(encoding kind, const unsigned char *bytes, size_t left, unsigned *code)
+int ferry_make_plain(char *text, size_t size)
 {
-    if (kind != BYTES && left >= 2) {
-        *code = kind == UTF16_LITTLE ? bytes[0] | bytes[1] << 8 : bytes[0] << 8 | bytes[1];
-        return 2;
-    }
-    if (left >= 2 && bytes[0] >= 0xC2 && bytes[0] < 0xE0 && continues(bytes[1])) {
-        *code = (bytes[0] & 0x1FU) << 6 | (bytes[1] & 0x3FU);
-        return 2;
-    }
-    if (left >= 3 && (bytes[0] & 0xF0) == 0xE0 && continues(bytes[1]) && continues(bytes[2])) {
-        *code = (bytes[0] & 0x0FU) << 12 | (bytes[1] & 0x3FU) << 6 | (bytes[2] & 0x3FU);
-        return 3;
-    }
-    *code = bytes[0];
-    return 1;
-}
+    const encoding from = encoding_of(text, size);
+    iconv_t decoder = iconv_open("WCHAR_T", from.name);
+    if ((long)decoder == -1)
+        return -errno;
 
-void ferry_make_plain(char *text, size_t size)
-{
-    const unsigned char *bytes = (const unsigned char *)text;
-    const encoding kind = encoding_of(bytes, size);
     char *out = text;
-    bool after_return = false;
-    for (size_t place = 0; place < size;) {
-        unsigned code;
-        place += decode(kind, bytes + place, size - place, &code);
-        bool is_invisible = code == BYTE_ORDER_MARK || code == ZERO_WIDTH_SPACE ||
-                            code == DOS_END_OF_FILE || (code == '\n' && after_return);
-        after_return = code == '\r';
-        if (is_invisible)
+    for (wchar_t code, before = 0; size; before = code) {
+        if (!take_character(decoder, &text, &size, &code)) {
+            /* Half of an emoji, or a code page's byte, which stands for itself. */
+            const size_t skipped = size < from.unit_bytes ? 1 : from.unit_bytes;
+            code = skipped == 1 ? (unsigned char)*text : L'?';
+            text += skipped;
+            size -= skipped;
+        }
+        /* A byte order mark, a zero-width space, DOS's end of file, and the LF of a CRLF. */
+        if (code == 0xFEFF || code == 0x200B || code == 0x1A || (code == '\n' && before == '\r'))
             continue;
         if (code == '\r' || code == '\n')
             *out++ = '\n';
-        else if (code == '\t' || code == NO_BREAK_SPACE || code == NARROW_NO_BREAK_SPACE)
+        else if (code == '\t' || code == 0xA0 || code == 0x202F) /* No-break spaces. */
             *out++ = ' ';
         else
             *out++ = (char)(code >= ' ' && code <= '~' ? code : '?');
     }
     *out = '\0';
+    iconv_close(decoder);
+    return 0;
+}
+
+size_t ferry_character_length(const char *text)
+{
+    enum { LONGEST = 4, LAST_CHARACTER = 0x10FFFF };
+    if ((unsigned char)*text < 0x80)
+        return 1;
+    iconv_t decoder = iconv_open("WCHAR_T", "UTF-8");
+    if ((long)decoder == -1)
+        return 0;
+    char *rest = (char *)text;
+    wchar_t code;
+    const bool is_valid = take_character(decoder, &rest, &(size_t){strnlen(text, LONGEST)}, &code);
+    iconv_close(decoder);
+    return is_valid && code <= LAST_CHARACTER ? (size_t)(rest - text) : 0;
 }

@@ -162,6 +162,11 @@ int ferry_options_from_environment(ferry_engine_options *options)
     return rc;
 }
 
+const char *ferry_option_name(size_t index)
+{
+    return index < (size_t)(knobs_end - knobs) ? knobs[index].name : NULL;
+}
+
 int ferry_check_switch(const char *name, ferry_switch value)
 {
     if (value == FERRY_DEFAULT || value == FERRY_ON || value == FERRY_OFF)

@@ -10,6 +10,9 @@ int ferry_options_resolve(const ferry_engine_options *given, ferry_engine_option
 /* Set the fields for which there is a TENSORFERRY_ variable. */
 int ferry_options_from_environment(ferry_engine_options *options);
 
+/* Each option's name in turn, and then NULL. */
+const char *ferry_option_name(size_t index);
+
 int ferry_check_switch(const char *name, ferry_switch value);
 
 #endif

@@ -57,7 +57,7 @@ int ferry_settings_path(char *path, size_t size)
     return 0;
 }
 
-/* text has room for MOST_BYTES + 1. Returns the size. */
+/* text has room for MOST_BYTES + 1. */
 static int read_text(const char *path, char *text)
 {
     struct stat status;
@@ -72,7 +72,8 @@ static int read_text(const char *path, char *text)
         return ferry_errno_error(count, path, "cannot read");
     if (size > MOST_BYTES)
         return ferry_argument_error(-EINVAL, path, "a settings file may not be larger than 64 KiB");
-    return size;
+    const int rc = ferry_make_plain(text, (size_t)size);
+    return rc < 0 ? ferry_errno_error(rc, path, "cannot decode") : 0;
 }
 
 static char *trimmed(char *text)
@@ -159,8 +160,6 @@ int ferry_settings_read(const char *path, ferry_engine_options *options)
         return ferry_no_memory();
 
     rc = read_text(path, text);
-    if (rc >= 0)
-        ferry_make_plain(text, (size_t)rc);
     for (char *rest = text; rc >= 0 && rest;) {
         file.line++;
         rc = read_line(&file, strsep(&rest, "\n"));

@@ -191,11 +191,32 @@ static void direct_io_in_memory_is_an_error_only_when_demanded(void **state)
     ferry_engine_free(strict);
 }
 
+/* The cross build has no gconv modules, so there this shows that none is needed. */
+static void settings_are_read_in_every_encoding(void **state)
+{
+    (void)state;
+    const uint16_t text[] = {0xFEFF, '#', 0xD83D, 0xDE00, '\r', 't', 'h', 'r',
+                             'e',    'a', 'd',    's',    0xA0, '=', '7'};
+    const size_t count = sizeof text / sizeof *text;
+    for (unsigned form = 0; form < 8; form++) {
+        const size_t unit = form & 1 ? 4 : 2, first = form & 2 ? 1 : 0;
+        unsigned char bytes[4 * sizeof text / sizeof *text];
+        for (size_t i = 0; i < count * unit; i++)
+            bytes[i] =
+                (unsigned char)(text[i / unit] >> 8 * (form & 4 ? unit - 1 - i % unit : i % unit));
+        put_cold_file("settings", bytes + first * unit, (count - first) * unit);
+        ferry_engine_options options = {.struct_size = sizeof options};
+        assert_ok(ferry_settings_read("settings", &options));
+        assert_int_equal(options.threads, 7);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sizes_parse_as_people_type_them),
         cmocka_unit_test(options_are_set_from_text),
+        SCRATCH_TEST(settings_are_read_in_every_encoding),
         SCRATCH_TEST(absurd_options_are_refused),
         SCRATCH_TEST(structs_of_other_releases_work),
         SCRATCH_TEST(each_option_has_its_effect_on_every_backend),

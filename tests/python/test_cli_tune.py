@@ -193,6 +193,13 @@ def test_a_ds_nvme_tune_command_line(tmp_path):
     assert report["verdict"] in result.stdout
 
 
+@pytest.mark.parametrize("encoding", ["ascii", "utf-16", "utf-16-be", "utf-32", "utf-32-be"])
+@pytest.mark.parametrize("padding", ["", "\0\0"], ids=["bare", "padded"])
+def test_a_sweep_config_reads_the_same_in_every_encoding(path, encoding, padding):
+    path.write_bytes(f'{{\r\n\t"queue_depth": [3, 5]}}{padding}'.encode(encoding))
+    assert tune(path.parent, *QUICK, "--sweep-config", path)["grid"]["queue_depth"] == [3, 5]
+
+
 @pytest.mark.parametrize(
     ("text", "phrase"),
     [('{\n"threads": [0]}', "line 2: threads"), ('{"speed": [1]}', "speed"), ("{", "a name")],
