@@ -78,14 +78,37 @@ def at_every_line(call, handler, *, skipping=()):
         yield chosen[0], raised.pop()
 
 
+def through_every_line(call, handler):
+    """Quicker, for a handler that changes nothing: one call, with `handler` run at every place."""
+    visited = set()
+
+    def visit(place):
+        if place not in visited:
+            visited.add(place)
+            with noting(f"{place[0]}:{place[1]}"):
+                handler()
+
+    _trace(call, visit)
+    assert len(visited) >= 4
+
+
 def press_ctrl_c():
     raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
 def handling(number, handler):
-    """Gives a function that sends the signal."""
-    previous = signal.signal(number, lambda *_: handler())
+    """Gives a function that sends the signal. The handler's own lines are not traced."""
+
+    def untraced(*_):
+        trace = sys.gettrace()
+        sys.settrace(None)
+        try:
+            handler()
+        finally:
+            sys.settrace(trace)
+
+    previous = signal.signal(number, untraced)
     try:
         yield lambda: signal.raise_signal(number)
     finally:

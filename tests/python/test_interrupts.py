@@ -3,10 +3,11 @@
 import contextlib
 import gc
 import os
+from itertools import count
 
 import pytest
 import saves
-from interrupts import at_every_line, noting, press_ctrl_c
+from interrupts import at_every_line, noting, press_ctrl_c, through_every_line
 from saves import KINDS
 from support import count_descriptors, eventually
 
@@ -86,21 +87,17 @@ def test_a_handler_saves_during_a_save(tmp_path, name):
 
 @each_format
 def test_a_handler_saves_during_a_load(tmp_path, name):
-    kind, path, other, edition = KINDS[name], tmp_path / name, tmp_path / "other", 0
+    kind, path, other, editions = KINDS[name], tmp_path / name, tmp_path / "other", count()
     kind.save(path, -1)
 
     def load():
         assert kind.load(path) == -1
 
     def handler():
-        ferry.write(other, b"%d" % edition, durable=False)
+        ferry.write(other, data := b"%d" % next(editions), durable=False)
+        assert other.read_bytes() == data
 
-    for place, error in at_every_line(load, handler):
-        with noting(place):
-            if error:
-                raise error
-            assert int(other.read_bytes()) == edition
-            edition += 1
+    through_every_line(load, handler)
 
 
 @pytest.mark.parametrize("raises", [False, True])

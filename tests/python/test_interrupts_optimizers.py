@@ -2,13 +2,14 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import signal
 import threading
 
 import interrupts
 import pytest
-from interrupts import handling, noting, press_ctrl_c
+from interrupts import handling, noting, press_ctrl_c, through_every_line
 from saves import optim, ours, torch
 from support import fork, in_new_process
 
@@ -67,45 +68,49 @@ def on_another_thread(call):
 
 
 def test_a_handler_in_a_step_saves_a_whole_model_and_state(training, state_in, path):
+    found = []
+
     def handler():
-        ours.save(training.params, path.with_name("model"), durable=False)
+        ours.save(training.params, path, durable=False)
+        weights = [each.tolist() for each in ours.load(path)]
         training.optimizer.save_state(path)
+        found.append((weights, state_in(path)))
 
     before = training.weights(), training.state()
     with handling(signal.SIGUSR1, handler) as send:
-        for place, error in at_every_line(training.optimizer.step, send):
-            with noting(place):
-                assert error is None
-                after = training.weights(), training.state()
-                weights = [each.tolist() for each in ours.load(path.with_name("model"))]
-                assert (weights, state_in(path)) in (before, after)
-                before = after
+        through_every_line(training.optimizer.step, send)
+    after = training.weights(), training.state()
+    assert [each for each, _ in itertools.groupby(found)] == [before, after]
 
 
 def test_a_handler_in_a_load_saves_a_whole_state(training, path):
-    source = path.with_name("source")
+    source, found = path.with_name("source"), []
+
+    def handler():
+        training.optimizer.save_state(path)
+        found.append(path.read_bytes())
+
     training.optimizer.save_state(source)
     training.optimizer.step()
-    training.optimizer.save_state(path)
-    old, new, newer = source.read_bytes(), path.read_bytes(), training.optimizer.state_dict()
-    with handling(signal.SIGUSR1, lambda: training.optimizer.save_state(path)) as send:
-        for place, error in at_every_line(lambda: training.optimizer.load_state(source), send):
-            with noting(place):
-                assert error is None
-                assert path.read_bytes() in (old, new)
-                path.unlink()
-                training.optimizer.load_state_dict(newer)
+    handler()
+    with handling(signal.SIGUSR1, handler) as send:
+        through_every_line(lambda: training.optimizer.load_state(source), send)
+    assert [each for each, _ in itertools.groupby(found)] == [found[0], source.read_bytes()]
 
 
 def test_a_handler_saves_during_a_save(training, path):
     other, save = path.with_name("other"), training.optimizer.save_state
+
+    def handler():
+        save(other)
+        assert other.read_bytes() == expected
+        other.unlink()
+
     save(path)
     expected = path.read_bytes()
-    for place, error in at_every_line(lambda: save(path), lambda: save(other)):
-        with noting(place):
-            assert error is None
-            assert path.read_bytes() == other.read_bytes() == expected
-            other.unlink()
+    path.unlink()
+    through_every_line(lambda: save(path), handler)
+    assert path.read_bytes() == expected
 
 
 def test_ctrl_c_in_a_save(training, state_in, path):
