@@ -11,26 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._formats.safetensors.header import Entry, shown
+from ._formats.kinds import shown
+from ._formats.safetensors.dtypes import NAMES
+from ._formats.safetensors.header import Entry
 from ._formats.safetensors.reader import SafetensorsReader
 from ._io.memory import SMALLEST_PLACED, place
 
-_BUILT_IN = {
-    "BOOL": "bool",
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "C64": "complex64",
-}
-_FROM_ML_DTYPES = {
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-}
-_CODES = {name: code for code, name in (_BUILT_IN | _FROM_ML_DTYPES).items()}
+_CODES = {name: code for code, name in NAMES.items()}
 
 
 def code_of(name: str, dtype: np.dtype[Any]) -> str:
@@ -47,11 +34,11 @@ def _look_up_code(dtype: np.dtype[Any]) -> str | None:
 
 @functools.cache
 def _look_up_dtype(code: str) -> np.dtype[Any]:
-    if code in _FROM_ML_DTYPES:
-        package = importlib.import_module("ml_dtypes")
-        dtype: np.dtype[Any] = np.dtype(getattr(package, _FROM_ML_DTYPES[code]))
-        return dtype
-    return np.dtype(_BUILT_IN[code])
+    kind: Any = NAMES[code]
+    if code.startswith(("BF", "F8")):
+        kind = getattr(importlib.import_module("ml_dtypes"), kind)
+    dtype: np.dtype[Any] = np.dtype(kind)
+    return dtype
 
 
 def _dtype_of(entry: Entry, path: str) -> np.dtype[Any]:

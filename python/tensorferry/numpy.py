@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,7 @@ from ._formats.safetensors.open_file import check_backend
 from ._formats.safetensors.writer import SafetensorsWriter
 from ._io.progress import reporting
 from ._numpy_arrays import NumPy, code_of
-
-if TYPE_CHECKING:
-    from ._io.progress import Progress
-    from ._native import _Path
+from ._types import AnyPath, Progress
 
 __all__ = ["load_file", "save_file"]
 
@@ -25,7 +22,7 @@ _SWAPPED_AT_ONCE = 16 << 20
 
 def save_file(
     tensor_dict: Mapping[str, NDArray[Any]],
-    filename: _Path,
+    filename: AnyPath,
     metadata: Mapping[str, str] | None = None,
     *,
     atomic: bool | None = None,
@@ -44,7 +41,7 @@ def save_file(
 
 
 def load_file(
-    filename: _Path, *, backend: str = "mmap", progress: Progress = None
+    filename: AnyPath, *, backend: str = "mmap", progress: Progress = None
 ) -> dict[str, NDArray[Any]]:
     """Load a safetensors file, a shard index or a model's folder, and check its checksums."""
     check_backend(backend)

@@ -19,7 +19,7 @@ KNOBS = ["backend", "block_size", "queue_depth", "threads", "single_submit", "ov
 def safetensors():
     import numpy as np
 
-    from tensorferry._formats.safetensors.header import BITS
+    from tensorferry._formats.safetensors.dtypes import BITS
     from tensorferry.numpy import save_file
 
     with tempfile.TemporaryDirectory() as folder:

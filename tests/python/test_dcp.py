@@ -115,7 +115,7 @@ def test_interchangeable_with_the_stock_pair(tmp_path, writer, reader, rows):
 
 @each_writer
 def test_any_part_into_any_dtype_and_layout(tmp_path, writer, monkeypatch):
-    monkeypatch.setattr(_fill, "_SLAB_BYTES", 20_000)
+    monkeypatch.setattr(_fill, "_BOUNCE_BYTES", 20_000)
     whole = randn(40, 50, 120)
     state = {"plain": whole, "permuted": whole.permute(2, 0, 1)}
     save(state, tmp_path, writer)

@@ -111,3 +111,10 @@ def test_a_dcp_writer_with_a_callback_can_be_pickled(path):
     writer = pickle.loads(pickle.dumps(our_dcp.Writer(path, progress=lambda done, total: 1 / 0)))
     dcp.save({"a": torch.ones(1)}, storage_writer=writer)
     assert ferry.verify(path).items == 1
+
+
+def test_load_model_counts_a_file_without_checksums_once(path):
+    model = torch.nn.Linear(1024, 1024)
+    require("safetensors.torch").save_model(model, str(path))
+    heard = heard_from(lambda path, **k: ours.load_model(model, path, **k), path)
+    assert {total for _, total in heard} == {path.stat().st_size}

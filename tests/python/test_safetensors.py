@@ -16,7 +16,8 @@ from support import KIB, MIB, count_descriptors, fork
 
 import tensorferry as ferry
 import tensorferry.numpy
-from tensorferry._formats.safetensors.header import BITS, CHECKSUM_KEY
+from tensorferry._formats.safetensors.dtypes import BITS
+from tensorferry._formats.safetensors.header import CHECKSUM_KEY
 from tensorferry._formats.safetensors.writer import SafetensorsWriter
 from tensorferry.torch import load_file, safe_open, save_file
 from tensorferry.torch._safetensors.dtypes import DTYPES
@@ -269,7 +270,7 @@ def test_small_tensors_share_device_requests(path):
 
 
 def test_a_device_that_the_engine_cannot_reach_is_served_through_torch(path, monkeypatch):
-    monkeypatch.setattr("tensorferry.torch._safetensors.loading._MOST_RELAYED_BYTES", 50)
+    monkeypatch.setattr("tensorferry.torch._safetensors.loading._MOST_BOUNCED_BYTES", 50)
     save_file({str(n): torch.ones(n, 2) for n in range(9)}, path)
     loaded = load_file(path, device="meta")
     assert [(t.is_meta, t.shape) for t in loaded.values()] == [(True, (n, 2)) for n in range(9)]

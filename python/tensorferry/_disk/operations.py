@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._compat.operators import Signature, signature_of, wait_for_collective
+from .._io.strides import dense_strides
 from . import piecewise
-from . import view as views
 from .nested import leaves_of_kind, replaced
 from .storage import check_sound, editing, locked
 from .view import Operand, View, load, memory_order, meta_of, write
@@ -104,7 +104,7 @@ def _resize(view: View, shape: Any) -> View:
     start = int(meta.storage_offset())
     kept = view.storage.nbytes // meta.itemsize - start
     if shape.numel() <= kept:
-        view.meta = meta.as_strided(shape, views.dense_strides(shape))
+        view.meta = meta.as_strided(shape, dense_strides(shape))
         return view
     storage = view.storage.backing.scratch.allocate(shape.numel() * meta.itemsize)
     flat = View.over(storage, meta.dtype, (shape.numel(),), view.device)

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._io.strides import Index, cut, dense_strides
 from . import view as views
 from .heap import HeapTrimmer
 from .storage import editing, host_bytes
-from .view import Index, Operand, View, aligned, cut, memory_order, meta_of, read, write
+from .view import Operand, View, aligned, memory_order, meta_of, read, write
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 
@@ -77,7 +78,7 @@ def _empty_result(
     shape = metas[0].shape
     if order is None:
         order = next((memory_order(meta) for meta in metas if all(meta.stride())), None)
-    strides = views.dense_strides(shape, order)
+    strides = dense_strides(shape, order)
     if any(isinstance(each, Tensor) and all(each.stride()) for each in operands):
         return torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
     scratch = next(each for each in operands if isinstance(each, View)).storage.backing.scratch

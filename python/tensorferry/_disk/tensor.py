@@ -11,11 +11,12 @@ from torch import Tensor
 
 from .._compat.operators import decompose, split_foreach
 from .._compat.tensors import NO_TORCH_FUNCTION, make_wrapper
+from .._io.strides import Index
 from . import operations
 from . import view as views
 from .nested import leaves_of_kind, replaced
 from .storage import check_sound, locked
-from .view import Index, Operand, View
+from .view import Operand, View
 
 _DATA: Any = vars(Tensor.__mro__[1])["data"]
 

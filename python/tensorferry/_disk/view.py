@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from .._compat.tensors import with_lazy_signs
+from .._io.strides import Index, cut, dense_strides, spanned_items
 from .storage import UNIT, DiskStorage, Span, host_bytes, transfer
 
 # The most of one tensor that an operation holds at once.
 PIECE_BYTES = 8 << 20
 _LARGEST_BATCH = 64 << 20
 _WIDEST_ITEM = 16
-
-Index = tuple[slice, ...]
 
 
 @dataclass(slots=True, eq=False)
@@ -63,7 +62,7 @@ class View:
     def byte_range(self) -> tuple[int, int]:
         meta = self.meta
         start = int(meta.storage_offset()) * meta.itemsize
-        return start, start + _extent(meta.shape, meta.stride()) * meta.itemsize
+        return start, start + spanned_items(meta.shape, meta.stride()) * meta.itemsize
 
 
 Operand = View | Tensor
@@ -85,13 +84,6 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.permute(memory_order(tensor)).is_contiguous()
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> list[int]:
-    strides, step = [0] * len(shape), 1
-    for dim in reversed(range(len(shape)) if order is None else order):
-        strides[dim], step = step, step * max(shape[dim], 1)
-    return strides
-
-
 def strides_like(tensor: Tensor) -> Sequence[int]:
     """Those of a clone."""
     if is_dense(tensor):
@@ -106,30 +98,12 @@ def bytes_of(tensor: Tensor) -> Tensor:
 
 def tensor_in(memory: Tensor, like: Tensor) -> Tensor:
     """A tensor at the start of these bytes, with the dtype, shape and strides of `like`."""
-    size = _extent(like.shape, like.stride()) * like.itemsize
+    size = spanned_items(like.shape, like.stride()) * like.itemsize
     return memory[:size].view(like.dtype).as_strided(like.shape, like.stride())
 
 
 def _has_signs(tensor: Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg()
-
-
-def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from the first to the last."""
-    return 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) if all(shape) else 0
-
-
-def cut(shape: Sequence[int], most: int, strides: Sequence[int] | None = None) -> Iterator[Index]:
-    """Cover a tensor, in row-major order, with blocks that each span at most `most` elements."""
-    strides = dense_strides(shape) if strides is None else strides
-    if _extent(shape, strides) <= most:
-        yield from [()] * all(shape)
-    elif (row := _extent(shape[1:], strides[1:])) > most:
-        for at in range(shape[0]):
-            yield from ((slice(at, at + 1), *rest) for rest in cut(shape[1:], most, strides[1:]))
-    else:
-        rows = (most - row) // strides[0] + 1
-        yield from ((slice(at, at + rows),) for at in range(0, shape[0], rows))
 
 
 def aligned(operands: Sequence[Any], order: Sequence[int]) -> list[Any]:

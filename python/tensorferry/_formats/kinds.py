@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import enum
 import os
-from typing import TYPE_CHECKING
+import reprlib
 
 from .._errors import FormatError
 from .._io.batch import read_bytes
 from .._native import File
-
-if TYPE_CHECKING:
-    from .._native import _Path
+from .._types import AnyPath
 
 HEAD_BYTES = 512
 
@@ -73,6 +71,18 @@ def identify_file(file: File) -> Kind:
     return identify(read_bytes(file, 0, min(file.size, HEAD_BYTES)))
 
 
-def wrong_kind(path: _Path, kind: Kind, expected: str) -> FormatError:
+def identify_path(path: str) -> Kind:
+    with File(path) as file:
+        return identify_file(file)
+
+
+def shown(value: object) -> str:
+    """A value from a file, short enough for a message."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = 300
+    return shortener.repr(value)
+
+
+def wrong_kind(path: AnyPath, kind: Kind, expected: str) -> FormatError:
     """The error for a file that is not what was expected, such as "a safetensors file"."""
     return FormatError(f"{os.fsdecode(path)}: not {expected}: it is {kind.value}")

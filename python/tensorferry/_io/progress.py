@@ -6,26 +6,19 @@ import time
 from contextvars import ContextVar
 
 from .._native import Guard, Request
+from .._types import Progress as Progress
 
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, Protocol, TypeAlias
-
-    class _Bar(Protocol):
-        total: Any
-
-        def update(self, n: int, /) -> object: ...
-
-    Progress: TypeAlias = Callable[[int, int], object] | _Bar | None
 
 _INTERVAL_S = 0.1
 _meter: ContextVar[_Meter | None] = ContextVar("tensorferry_progress", default=None)
 
 
 class _Meter:
-    def __init__(self, progress: Callable[[int, int], object] | _Bar) -> None:
-        if not (callable(progress) or hasattr(progress, "update")):
+    def __init__(self, progress: Progress) -> None:
+        if progress is None or not (callable(progress) or hasattr(progress, "update")):
             raise TypeError(f"progress must be a function or a tqdm, not {type(progress).__name__}")
         self._progress = progress
         self.total = self.finished = self._shown = 0
@@ -64,13 +57,8 @@ def reporting(progress: Progress) -> Guard:
 def expect(count_bytes: Callable[[], int]) -> None:
     """Say how much the whole work moves. Only the first call counts, and only if anyone listens."""
     if (meter := _meter.get()) and not meter.total:
-        meter.total = count_bytes()
-
-
-def skip(nbytes: int) -> None:
-    """Count bytes that were expected, and need not be moved after all."""
-    if meter := _meter.get():
-        meter.finished += nbytes
+        with reporting(None):  # What it reads to find out is no part of the work.
+            meter.total = count_bytes()
 
 
 def wait(request: Request) -> int:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 
-from .._native import File, Request, crc32_combine
-from .batch import new_checksums
+from .._native import File
+from .batch import Batcher, Checksum
 from .memory import PAGE
-from .window import buffers, read_ahead
+from .window import buffers
 
 _BUFFER = 8 << 20
 _BUFFERS_AHEAD = 3
@@ -19,22 +17,16 @@ _MOST_PIECES = 4096
 _Piece = tuple[int, int, int]
 
 
-def checksum_ranges(file: File, ranges: Sequence[tuple[int, int]]) -> array[int]:
+def checksum_ranges(file: File, ranges: Sequence[tuple[int, int]]) -> list[int]:
     """The CRC-32 of each (offset, size). Fastest with the ranges in the file's order."""
-    totals = new_checksums(len(ranges))
-    spare = buffers(_BUFFER, _BUFFERS_AHEAD)
-
-    def reads() -> Iterator[tuple[list[Request], tuple[list[_Piece], array[int]]]]:
+    checksums, spare = [Checksum() for _ in ranges], buffers(_BUFFER, _BUFFERS_AHEAD)
+    with Batcher(file, _BUFFERS_AHEAD) as reads:
         for (start, pieces), buffer in zip(_groups(ranges), spare, strict=False):
-            pairs = [(buffer[at - start : at - start + size], at) for _, at, size in pieces]
-            checksums = new_checksums(len(pairs))
-            yield [file._read_checksummed(pairs, checksums)], (pieces, checksums)
-
-    with closing(read_ahead(reads(), _BUFFERS_AHEAD)) as arrived:
-        for pieces, checksums in arrived:
-            for (index, _, size), checksum in zip(pieces, checksums, strict=True):
-                totals[index] = crc32_combine(totals[index], checksum, size)
-    return totals
+            for index, at, size in pieces:
+                reads.append(buffer[at - start : at - start + size], at, size, checksums[index])
+            reads.submit()
+        reads.drain()
+    return [checksum.value for checksum in checksums]
 
 
 def _groups(ranges: Sequence[tuple[int, int]]) -> Iterator[tuple[int, list[_Piece]]]:

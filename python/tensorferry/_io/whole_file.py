@@ -5,20 +5,18 @@ from __future__ import annotations
 from .. import _not_atomic  # noqa: F401  (The extension calls it, perhaps when imports fail.)
 from .._native import Engine, File, Request, open_replacement
 from .._torch_memory import is_on_disk, pieces_of
+from .._types import AnyPath, Memory, Progress
 from .progress import expect, reporting, wait
 
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
 if TYPE_CHECKING:
     from typing import TypeVar
 
-    from .._native import _Memory, _Path
-    from .progress import Progress
-
-    _Into = TypeVar("_Into", bound=_Memory)
+    _Into = TypeVar("_Into", bound=Memory)
 
 
 def read(
-    path: _Path,
+    path: AnyPath,
     into: _Into,
     *,
     offset: int = 0,
@@ -36,8 +34,8 @@ def read(
 
 
 def write(
-    path: _Path,
-    source: _Memory,
+    path: AnyPath,
+    source: Memory,
     *,
     durable: bool = True,
     atomic: bool | None = None,

@@ -7,10 +7,7 @@ import os
 
 from .._native import Engine, Stream, parse_size
 from .._torch_memory import is_on_disk, pieces_of
-
-TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
-if TYPE_CHECKING:
-    from .._native import _Memory, _Path
+from .._types import AnyPath, Memory
 
 _MOST_BUFFERS = 1024
 
@@ -29,7 +26,7 @@ class Writer(io.BufferedIOBase):
 
     def __init__(
         self,
-        path: _Path,
+        path: AnyPath,
         *,
         durable: bool = True,
         atomic: bool | None = None,
@@ -47,7 +44,7 @@ class Writer(io.BufferedIOBase):
             self.name, durable, atomic, self._follows_links, size or 0, buffers, engine
         )
 
-    def write(self, source: _Memory, /) -> int:
+    def write(self, source: Memory, /) -> int:
         """Append all of a buffer or tensor, which is then free to change. Gives its size."""
         if not is_on_disk(source):
             return self._stream.write(source)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from .._types import AnyPath
+
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
 if TYPE_CHECKING:
     from .._formats.report import Report
-    from .._native import _Path
 
 
-def verify(path: _Path) -> Report:
+def verify(path: AnyPath) -> Report:
     """Check the structure and the checksums of a checkpoint, without loading it.
 
     `path` is a safetensors file, a file from torch.save, a shard index, a distributed

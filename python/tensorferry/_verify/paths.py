@@ -6,11 +6,10 @@ import errno
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from .._errors import FormatError
 from .._formats.dcp.verify import verify_dcp
-from .._formats.kinds import Kind, identify_file, wrong_kind
+from .._formats.kinds import Kind, identify_path, wrong_kind
 from .._formats.report import Report, combine
 from .._formats.safetensors.reader import SafetensorsReader
 from .._formats.safetensors.shards import (
@@ -21,10 +20,7 @@ from .._formats.safetensors.shards import (
     refuse_missing_shards,
 )
 from .._formats.zip.verify import verify_zip
-from .._native import File
-
-if TYPE_CHECKING:
-    from .._native import _Path
+from .._types import AnyPath
 
 _SAFETENSORS_SUFFIX = ".safetensors"
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".pt.tar", ".pth.tar")
@@ -34,22 +30,17 @@ _DCP_FILE = re.compile(r"(__\d+)?\.metadata|__\d+_\d+\.distcp")
 _FAILED_DOWNLOADS = (Kind.LFS_POINTER, Kind.HTML, Kind.EMPTY)
 
 
-def verify_path(path: _Path) -> Report:
+def verify_path(path: AnyPath) -> Report:
     name = os.fsdecode(path)
     if os.path.isdir(name):
         return _verify_folder(name)
-    if is_index(name) and _kind_of(name) not in (Kind.SAFETENSORS, Kind.ZIP):
+    if is_index(name) and identify_path(name) not in (Kind.SAFETENSORS, Kind.ZIP):
         return _verify_shards(name, read_index(name))
     return _verify_file(name)
 
 
-def _kind_of(path: str) -> Kind:
-    with File(path) as file:
-        return identify_file(file)
-
-
 def _verify_file(path: str) -> Report:
-    kind = _kind_of(path)
+    kind = identify_path(path)
     if kind is Kind.ZIP:
         return verify_zip(path)
     if kind is Kind.SAFETENSORS or path.endswith(_SAFETENSORS_SUFFIX):
@@ -73,7 +64,7 @@ def _verify_shards(index: str, shard_of: dict[str, str]) -> Report:
     shards = sorted(set(shard_of.values()))
     if not shards:
         raise FormatError(f"{index}: the shard index lists no tensors")
-    if _kind_of(shards[0]) in (Kind.ZIP, Kind.PICKLE):
+    if identify_path(shards[0]) in (Kind.ZIP, Kind.PICKLE):
         return combine([_verify_file(shard) for shard in shards])
     return combine([_verify_safetensors(reader) for reader, _ in open_shards(index, shard_of)])
 
@@ -99,7 +90,7 @@ def _verify_files(paths: list[str], skipped: list[str]) -> Iterator[Report]:
     for index in _ending_in(paths, _INDEX_SUFFIXES):
         shard_of = read_index(index)
         shards = set(shard_of.values())
-        if not any(_kind_of(shard) is Kind.PICKLE for shard in shards):
+        if not any(identify_path(shard) is Kind.PICKLE for shard in shards):
             indexed |= shards
             yield _verify_shards(index, shard_of)
     for path in _ending_in(paths, (_SAFETENSORS_SUFFIX, _VAGUE_SUFFIX, *_TORCH_SUFFIXES)):
@@ -113,7 +104,7 @@ def _verify_files(paths: list[str], skipped: list[str]) -> Iterator[Report]:
 
 def _has_no_check(path: str) -> bool:
     """Whether a file may be sound, in a format that we can't check."""
-    kind = _kind_of(path)
+    kind = identify_path(path)
     if path.endswith(_VAGUE_SUFFIX):
         return kind not in (Kind.ZIP, Kind.SAFETENSORS, *_FAILED_DOWNLOADS)
     return path.endswith(_TORCH_SUFFIXES) and kind in (Kind.PICKLE, Kind.TAR)

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from .._compat import serialization
 from .._formats.zip.outline import Inert, Storage, outline
+from .._io.strides import dense_strides
 
 
-class Stored(NamedTuple):
+class RecordView(NamedTuple):
     """A tensor as it lies in a record. The offset and the strides count items."""
 
     record: str
@@ -36,9 +37,7 @@ def is_dense(tensor: Tensor) -> bool:
 @functools.lru_cache(1024)
 def row_major_pickle(dtype: torch.dtype, shape: torch.Size) -> bytes:
     """Describe a contiguous tensor in record data/0, so that a view is saved without a clone."""
-    strides = [1] * len(shape)
-    for axis in reversed(range(1, len(shape))):
-        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    strides = dense_strides(shape)
     storage = object()
 
     class Described:
@@ -58,7 +57,7 @@ def row_major_pickle(dtype: torch.dtype, shape: torch.Size) -> bytes:
 
 
 @functools.lru_cache(1024)
-def stored_tensor(pickled: bytes) -> Stored | None:
+def view_in(pickled: bytes) -> RecordView | None:
     """None for anything else, which is left to torch to load or refuse."""
     try:
         call = outline(pickled, "")
@@ -79,7 +78,7 @@ def stored_tensor(pickled: bytes) -> Stored | None:
             and len(shape) == len(strides)
             and all(type(number) is int and number >= 0 for number in (offset, *shape, *strides))
         ):
-            return Stored(f"data/{key}", dtype, offset, shape, strides)
+            return RecordView(f"data/{key}", dtype, offset, shape, strides)
     return None
 
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .._native import _Path
+from .._types import AnyPath
 
 
-def local_folder(checkpoint_id: _Path) -> Path:
+def local_folder(checkpoint_id: AnyPath) -> Path:
     """Absolute, since a save in the background may outlast the working directory."""
     text = os.fsdecode(checkpoint_id)
     if "://" in text:

@@ -8,7 +8,7 @@ import logging
 import os
 import pickle
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,14 +31,11 @@ from .._formats.zip.reader import Archive, Extent
 from .._formats.zip.verify import check_records
 from .._io.progress import expect, reporting
 from .._native import File
+from .._types import AnyPath, Progress
 from ..torch._zip.loading import is_plain, load_archive
 from ._fill import Filler
-from ._item_pickle import is_dense, stored_tensor
+from ._item_pickle import is_dense, view_in
 from ._location import local_folder
-
-if TYPE_CHECKING:
-    from .._io.progress import Progress
-    from .._native import _Path
 
 _LONGEST_PLAIN_PICKLE = 4096
 
@@ -48,7 +45,7 @@ class Reader(FileSystemReader):
 
     _progress: Progress = None
 
-    def __init__(self, path: _Path, *, progress: Progress = None) -> None:
+    def __init__(self, path: AnyPath, *, progress: Progress = None) -> None:
         super().__init__(local_folder(path))
         self._progress = progress
 
@@ -105,7 +102,7 @@ class Reader(FileSystemReader):
         one_at_a_time = not resolves_in_batches(planner)
         with (
             File(path) as file,
-            contextlib.closing(Filler(file)) as filler,
+            Filler(file) as filler,
             contextlib.closing(extents(file, path, wanted)) as opened,
         ):
             for item, place, extent in zip(items, places, opened, strict=True):
@@ -127,7 +124,7 @@ def _load_tensor(filler: Filler, extent: Extent, item: ReadItem, planner: LoadPl
 
     plain, stored = is_plain(archive), None
     if plain and is_dense(target) and archive.record("data.pkl").size <= _LONGEST_PLAIN_PICKLE:
-        stored = stored_tensor(bytes(archive.read("data.pkl")))
+        stored = view_in(bytes(archive.read("data.pkl")))
     if stored:
         _check_shape(extent, item, stored.shape)
         filler.fill(target, archive, stored, item.storage_offsets)

@@ -10,7 +10,7 @@ import pickle
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
@@ -27,13 +27,10 @@ from .._formats.dcp import folder as dcp_folder
 from .._formats.zip.writer import ZipWriter
 from .._io.progress import expect, reporting
 from .._native import crc32, open_replacement
+from .._types import AnyPath, Progress
 from ..torch._zip.saving import content_of, pickle_apart, records
 from ._item_pickle import is_dense, row_major_pickle
 from ._location import local_folder
-
-if TYPE_CHECKING:
-    from .._io.progress import Progress
-    from .._native import _Path
 
 
 class _PerThread(threading.local):
@@ -59,7 +56,7 @@ class Writer(FileSystemWriter):
 
     def __init__(
         self,
-        path: _Path,
+        path: AnyPath,
         single_file_per_rank: bool = True,
         sync_files: bool = True,
         thread_count: int = 1,

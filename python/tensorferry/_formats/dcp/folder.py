@@ -20,7 +20,7 @@ from ..._errors import ChecksumError, FormatError
 from ..._io.batch import read_bytes
 from ..._io.whole_file import write
 from ..._native import File, crc32, is_local, open_replacement
-from ..safetensors.header import shown
+from ..kinds import shown
 from . import owner
 
 METADATA = ".metadata"
@@ -34,8 +34,8 @@ _MARKED_NAME = re.compile(rf"__\d+_(\d{{{owner.MARK_DIGITS}}})\.distcp")
 _TEMPORARY_NAME = re.compile(r"\.tensorferry-[0-9a-f]{16}-\d+\.tmp")
 _NO_DIRECTORY_SYNC = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
 # It follows the pickle, where pickle.load never looks.
-_SEAL_MAGIC = b"\ntensorferry crc32 "
-_SEAL_SIZE = len(_SEAL_MAGIC) + 8
+_TRAILER_MAGIC = b"\ntensorferry crc32 "
+_TRAILER_SIZE = len(_TRAILER_MAGIC) + 8
 
 
 def metadata_name(rank: int | None) -> str:
@@ -62,23 +62,14 @@ def data_path(folder: Path, name: object) -> Path:
     return folder / name
 
 
-def check_range(label: str, offset: object, length: object, file_size: int) -> tuple[int, int]:
-    if not (isinstance(offset, int) and isinstance(length, int) and offset >= 0 and length >= 0):
-        raise FormatError(f"{label}: its metadata gives it no proper place")
-    if offset + length > file_size:
-        raise FormatError(
-            f"{label}: it ends at byte {offset + length:,}, but the file has only {file_size:,}"
-        )
-    return offset, length
-
-
 def read_metadata(path: Path) -> memoryview:
     """The pickle in a metadata file, checked if it was we who wrote it."""
-    data = memoryview(_contents(path))
-    pickled = data[:-_SEAL_SIZE]
-    if bytes(data[-_SEAL_SIZE:-8]) != _SEAL_MAGIC:
+    with File(path) as file:
+        data = memoryview(read_bytes(file, 0, file.size))
+    pickled = data[:-_TRAILER_SIZE]
+    if bytes(data[-_TRAILER_SIZE:-8]) != _TRAILER_MAGIC:
         return data
-    if bytes(data[-_SEAL_SIZE:]) != _seal(pickled):
+    if bytes(data[-_TRAILER_SIZE:]) != _trailer(pickled):
         raise ChecksumError(f"{path}: the metadata does not match its checksum")
     return pickled
 
@@ -150,7 +141,9 @@ class Save:
             try:
                 for data_name in new:
                     os.stat(folder / data_name)  # Ranks that don't share a folder fail here.
-                write(folder / name, pickled + _seal(pickled), durable=durable, atomic=self._atomic)
+                write(
+                    folder / name, pickled + _trailer(pickled), durable=durable, atomic=self._atomic
+                )
             except BaseException:
                 with contextlib.suppress(OSError):
                     _remove(folder, new - old - _named_by(folder, [name]))
@@ -237,10 +230,5 @@ def _data_names(pickled: bytes | bytearray) -> set[str]:
     return {name.decode() for name in re.findall(_DATA_NAME.encode(), pickled)}
 
 
-def _contents(path: Path) -> bytearray:
-    with File(path) as file:
-        return read_bytes(file, 0, file.size)
-
-
-def _seal(pickled: bytes | memoryview) -> bytes:
-    return b"%s%08x" % (_SEAL_MAGIC, crc32(pickled))
+def _trailer(pickled: bytes | memoryview) -> bytes:
+    return b"%s%08x" % (_TRAILER_MAGIC, crc32(pickled))

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._errors import ChecksumError
+from ..._errors import ChecksumError, FormatError
+from ..._io.batch import in_groups
 from ..._io.memory import PAGE
 from ..._io.window import read_ahead
 from ..._native import File, Request, crc32, empty
 from ..zip.layout import LOCAL_MAGIC
 from ..zip.reader import Archive, Extent
-from .folder import check_range
 
 # Smaller items are read whole. Of others, only the ends, where all but the tensor's bytes are.
 _SMALL = 256 << 10
 _END_BYTES = 2 * PAGE
 _GROUP_BYTES = 4 << 20
+
+# An item's label, offset and length.
+_Range = tuple[str, int, int]
 
 
 class Item(NamedTuple):
@@ -31,7 +34,9 @@ class Item(NamedTuple):
 
 def extents(file: File, path: Path, items: Sequence[Item]) -> Generator[Extent, None, None]:
     """An extent for each item, in turn, with the next ones already on their way."""
-    reads = (_start(file, group) for group in _groups(file, path, items))
+    file_size = file.size
+    ranges = (_range_of(path, item, file_size) for item in items)
+    reads = (_start(file, group) for group in in_groups(ranges, _held_bytes, _GROUP_BYTES))
     with closing(read_ahead(reads, 1)) as arrived:
         for ready in arrived:
             yield from ready
@@ -50,19 +55,19 @@ def read_bytes_item(extent: Extent, crc: object) -> memoryview:
     return data
 
 
-def _groups(file: File, path: Path, items: Sequence[Item]) -> Iterator[list[tuple[str, int, int]]]:
-    group: list[tuple[str, int, int]] = []
-    held, file_size = 0, file.size
-    for item in items:
-        label = f"{path}: item {item.name!r}"
-        offset, length = check_range(label, item.offset, item.length, file_size)
-        group.append((label, offset, length))
-        held += sum(size for _, size in _parts(offset, length))
-        if held >= _GROUP_BYTES:
-            yield group
-            group, held = [], 0
-    if group:
-        yield group
+def _range_of(path: Path, item: Item, file_size: int) -> _Range:
+    label, offset, length = f"{path}: item {item.name!r}", item.offset, item.length
+    if not (isinstance(offset, int) and isinstance(length, int) and offset >= 0 and length >= 0):
+        raise FormatError(f"{label}: its metadata gives it no proper place")
+    if offset + length > file_size:
+        raise FormatError(
+            f"{label}: it ends at byte {offset + length:,}, but the file has only {file_size:,}"
+        )
+    return label, offset, length
+
+
+def _held_bytes(where: _Range) -> int:
+    return sum(size for _, size in _parts(*where[1:]))
 
 
 def _parts(offset: int, length: int) -> list[tuple[int, int]]:
@@ -71,13 +76,12 @@ def _parts(offset: int, length: int) -> list[tuple[int, int]]:
     return [(offset, _END_BYTES), (offset + length - _END_BYTES, _END_BYTES)]
 
 
-def _start(file: File, group: list[tuple[str, int, int]]) -> tuple[list[Request], list[Extent]]:
-    parts = [_parts(offset, length) for _, offset, length in group]
-    rest = memoryview(empty(sum(size for each in parts for _, size in each)))
+def _start(file: File, group: list[_Range]) -> tuple[list[Request], list[Extent]]:
+    rest = memoryview(empty(sum(map(_held_bytes, group))))
     pairs, ready = [], []
-    for (label, offset, length), own_parts in zip(group, parts, strict=True):
+    for label, offset, length in group:
         held = []
-        for start, size in own_parts:
+        for start, size in _parts(offset, length):
             data, rest = rest[:size], rest[size:]
             held.append((start, data))
             pairs.append((data, start))

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
+from ..._types import AnyPath
 from .header import Entry
 from .reader import SafetensorsReader
 from .shards import open_each
-
-if TYPE_CHECKING:
-    from ..._native import _Path
 
 Array = TypeVar("Array")
 
@@ -32,7 +30,7 @@ class Framework(Protocol[Array]):
         """Pack the items that lie in `source` at these strides, in bytes, into all of `into`."""
 
 
-def load_all(path: _Path, framework: Framework[Array]) -> dict[str, Array]:
+def load_all(path: AnyPath, framework: Framework[Array]) -> dict[str, Array]:
     """Every tensor of a file, of an index's shards, or of the model in a folder."""
     arrays: dict[str, Array] = {}
     with closing(open_each(path)) as files:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import reprlib
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from json.encoder import encode_basestring as quote
@@ -14,21 +13,13 @@ from typing import Any, NamedTuple
 from ..._errors import ChecksumError, FormatError
 from ..._io.memory import PAGE
 from ..._native import crc32
+from ..kinds import shown
+from .dtypes import BITS
 
 LENGTH_BYTES = 8
 MOST_HEADER_BYTES = 100_000_000
 MOST_DIMENSIONS = 64
 CHECKSUM_KEY = "tensorferry.crc32"
-
-BITS = {
-    "F4": 4,
-    **dict.fromkeys(["F6_E2M3", "F6_E3M2"], 6),
-    **dict.fromkeys(["BOOL", "U8", "I8", "F8_E8M0"], 8),
-    **dict.fromkeys(["F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ"], 8),
-    **dict.fromkeys(["U16", "I16", "F16", "BF16"], 16),
-    **dict.fromkeys(["U32", "I32", "F32"], 32),
-    **dict.fromkeys(["U64", "I64", "F64", "C64"], 64),
-}
 
 _METADATA = "__metadata__"
 _MOST_BITS = 8 << 62
@@ -57,13 +48,6 @@ class Header(NamedTuple):
 def _opening(length: int) -> bytes:
     """How a header starts if its checksums count. The CRC of the rest of it comes next."""
     return f'{{"{_METADATA}":{{"{CHECKSUM_KEY}":"1:{length:09}:'.encode()
-
-
-def shown(value: object) -> str:
-    """A value from a file, short enough for a message."""
-    shortener = reprlib.Repr()
-    shortener.maxstring = 300
-    return shortener.repr(value)
 
 
 class Draft:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from math import prod
-from typing import TYPE_CHECKING, Any, Generic, Self
+from typing import Any, Generic, Self
 
 from ..._io.memory import SMALLEST_PLACED, place
+from ..._io.strides import dense_strides
+from ..._types import AnyPath
 from .framework import Array, Framework
 from .header import Entry
 from .reader import SafetensorsReader
-from .slicing import read_box, row_major_strides, select
-
-if TYPE_CHECKING:
-    from ..._native import _Path
+from .slicing import read_box, select
 
 
 def check_backend(backend: str) -> None:
@@ -45,7 +44,7 @@ class Slice(Generic[Array]):
     def __getitem__(self, index: Any) -> Array:
         reader, entry, framework = self._reader, self._entry, self._framework
         item_size, shape = framework.measure(entry, reader.path)
-        strides = row_major_strides(shape, item_size)
+        strides = [stride * item_size for stride in dense_strides(shape)]
         box, remainder = select(index, shape, strides)
         lengths = [len(chosen) for chosen in box]
         part: Any
@@ -65,7 +64,7 @@ class Slice(Generic[Array]):
 
 
 class OpenFile(Generic[Array]):
-    def __init__(self, path: _Path, framework: Framework[Array]) -> None:
+    def __init__(self, path: AnyPath, framework: Framework[Array]) -> None:
         self._framework = framework
         self._open_reader: SafetensorsReader | None = SafetensorsReader(path)
         self._path = self._open_reader.path

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from ..._errors import ChecksumError, FormatError
 from ..._io.batch import read_bytes, read_checksummed
 from ..._io.scan import checksum_ranges
 from ..._io.whole_file import wait_or_cancel
 from ..._native import Engine, File
-from ..kinds import HEAD_BYTES, Kind, identify, wrong_kind
-from .header import LENGTH_BYTES, MOST_HEADER_BYTES, Entry, Header, parse, shown
-
-if TYPE_CHECKING:
-    from ..._native import _Memory, _Path
+from ..._types import AnyPath, Memory
+from ..kinds import HEAD_BYTES, Kind, identify, shown, wrong_kind
+from .header import LENGTH_BYTES, MOST_HEADER_BYTES, Entry, Header, parse
 
 
 class SafetensorsReader:
     """An open file whose header has been checked. `entries` is in the order of the data."""
 
-    def __init__(self, path: _Path, *, engine: Engine | None = None) -> None:
+    def __init__(self, path: AnyPath, *, engine: Engine | None = None) -> None:
         self.path = os.fsdecode(path)
         self.file = File(path, engine=engine)
         try:
@@ -37,7 +35,7 @@ class SafetensorsReader:
             else dict(zip(self.entries, header.checksums, strict=True))
         )
 
-    def read(self, entries: Sequence[Entry], memory: Iterable[_Memory]) -> None:
+    def read(self, entries: Sequence[Entry], memory: Iterable[Memory]) -> None:
         """Fill memory of each entry's size, in one request, and check it."""
         pairs = [(into, entry.offset) for entry, into in zip(entries, memory, strict=True)]
         if self.checksums is None:

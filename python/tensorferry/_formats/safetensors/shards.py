@@ -9,18 +9,16 @@ import re
 import stat
 from collections import Counter
 from collections.abc import Collection, Generator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..._errors import FormatError
 from ..._io.batch import read_bytes
 from ..._io.progress import expect
 from ..._native import File
-from ..kinds import Kind, identify_file, wrong_kind
-from .header import MOST_HEADER_BYTES, Entry, shown
+from ..._types import AnyPath
+from ..kinds import Kind, identify_file, identify_path, shown, wrong_kind
+from .header import MOST_HEADER_BYTES, Entry
 from .reader import SafetensorsReader
-
-if TYPE_CHECKING:
-    from ..._native import _Path
 
 INDEX_SUFFIX = ".index.json"
 _SUFFIX = ".safetensors"
@@ -35,24 +33,21 @@ def is_index(path: str) -> bool:
     return path.lower().endswith(".json")
 
 
-def open_each(
-    path: _Path, passes: int = 1
-) -> Generator[tuple[SafetensorsReader, list[Entry]], None, None]:
+def open_each(path: AnyPath) -> Generator[tuple[SafetensorsReader, list[Entry]], None, None]:
     """Open each file of a model in turn, with the entries to take from it.
 
     `path` is a safetensors file, an index, or a folder that holds one model.
-    `passes` is how often the caller will read it all, for the sake of progress.
     """
     name = os.fsdecode(path)
     if os.path.isdir(name):
         path = name = _find_model(name)
-    if is_index(name) and not _is_safetensors(name):
+    if is_index(name) and identify_path(name) is not Kind.SAFETENSORS:
         shard_of = read_index(name)
-        expect(lambda: passes * sum(map(os.path.getsize, set(shard_of.values()))))
+        expect(lambda: sum(map(os.path.getsize, set(shard_of.values()))))
         yield from open_shards(name, shard_of)
     else:
         with SafetensorsReader(path) as reader:
-            expect(lambda: passes * reader.file.size)
+            expect(lambda: reader.file.size)
             yield reader, list(reader.entries.values())
 
 
@@ -142,11 +137,6 @@ def _is_file_name(text: str) -> bool:
         return 0 not in os.fsencode(text)
     except UnicodeEncodeError:
         return False
-
-
-def _is_safetensors(path: str) -> bool:
-    with File(path) as file:
-        return identify_file(file) is Kind.SAFETENSORS
 
 
 def _find_model(folder: str) -> str:

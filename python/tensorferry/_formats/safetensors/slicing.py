@@ -19,10 +19,6 @@ Box = list[range | list[int]]
 Gather = Callable[[memoryview, memoryview, Sequence[int], Sequence[int]], None]
 
 
-def row_major_strides(shape: Sequence[int], item_size: int) -> list[int]:
-    return [item_size * prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
 def select(index: Any, shape: Sequence[int], strides: Sequence[int]) -> tuple[Box, Any]:
     """The box that holds all that `index` picks, and the index that picks it from the box."""
     given = index if isinstance(index, tuple) else (index,)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from ..._io.batch import checksums_ahead, write_checksummed
 from ..._io.progress import expect
 from ..._io.whole_file import wait_or_cancel
 from ..._native import Engine, crc32_combine, open_replacement
+from ..._types import AnyPath
 from .header import Draft, Spec
-
-if TYPE_CHECKING:
-    from ..._native import _Path
 
 
 class SafetensorsWriter:
@@ -21,7 +19,7 @@ class SafetensorsWriter:
 
     def __init__(
         self,
-        path: _Path,
+        path: AnyPath,
         specs: Iterable[Spec],
         metadata: Mapping[str, str] | None = None,
         *,

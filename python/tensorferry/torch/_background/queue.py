@@ -15,14 +15,11 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ..._formats.safetensors.shards import is_index
 from ..._native import Guard
+from ..._types import AnyPath
 from .future import SLICE_S, Latch, SaveFuture, on_new_thread
-
-if TYPE_CHECKING:
-    from ..._native import _Path
 
 MOST_IN_FLIGHT = 2
 _LONGEST_LOGGING_S = 1.0
@@ -58,13 +55,13 @@ _queue = _Queue()
 _exiting = False
 
 
-def canonical(path: _Path) -> str:
+def canonical(path: AnyPath) -> str:
     """One name for all of a path's spellings. A symlink at the path itself is not followed."""
     folder, name = os.path.split(os.fsdecode(path))
     return os.path.join(os.path.realpath(folder), name)
 
 
-def wait_for(path: _Path) -> None:
+def wait_for(path: AnyPath) -> None:
     """Wait until the saves to a path that were started so far have ended, well or not.
 
     A folder stands for every path under it, and a shard index for those under its folder.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +15,10 @@ from ..._formats.safetensors.open_file import OpenFile, check_backend
 from ..._formats.safetensors.writer import SafetensorsWriter
 from ..._io.progress import reporting
 from ..._torch_memory import engine_reaches
+from ..._types import AnyPath, Progress
 from .._background.queue import wait_for
 from .dtypes import spec_of
 from .loading import Device, Torch
-
-if TYPE_CHECKING:
-    from ..._io.progress import Progress
-    from ..._native import _Path
 
 # Some loaders take a file with no metadata, but not one whose metadata lacks a format.
 _IMPLIED_METADATA = {"format": "pt"}
@@ -29,7 +26,7 @@ _IMPLIED_METADATA = {"format": "pt"}
 
 def save_file(
     tensors: Mapping[str, Tensor],
-    filename: _Path,
+    filename: AnyPath,
     metadata: Mapping[str, str] | None = None,
     *,
     atomic: bool | None = None,
@@ -45,7 +42,7 @@ def save_file(
 
 def write_file(
     tensors: Mapping[str, Tensor],
-    path: _Path,
+    path: AnyPath,
     metadata: Mapping[str, str] | None = None,
     *,
     atomic: bool | None = None,
@@ -57,7 +54,7 @@ def write_file(
         raise TypeError(f"expected a dict of tensors, not {type(tensors).__name__}")
     specs = []
     direct: dict[str, Tensor] = {}
-    relayed: dict[str, Tensor] = {}
+    bounced: dict[str, Tensor] = {}
     on_disk: dict[str, DiskTensor] = {}
     for name, tensor in tensors.items():
         specs.append(_spec(name, tensor))
@@ -65,12 +62,12 @@ def write_file(
             on_disk[name] = tensor
         else:
             is_direct = tensor.is_cpu or engine_reaches(tensor.device)
-            (direct if is_direct else relayed)[name] = tensor
+            (direct if is_direct else bounced)[name] = tensor
 
     def produce() -> None:
         writer.write([(name, direct[name]) for name in writer.entries if name in direct])
-        for name in filter(relayed.__contains__, writer.entries):
-            writer.write([(name, relayed[name].detach().cpu())])
+        for name in filter(bounced.__contains__, writer.entries):
+            writer.write([(name, bounced[name].detach().cpu())])
         names = list(on_disk)
         for batch in batches(list(on_disk.values())):
             writer.write([(names[at], piece) for at, piece in batch])
@@ -97,7 +94,7 @@ def _spec(name: str, tensor: object) -> Spec:
 
 
 def load_file(
-    filename: _Path, device: Device = "cpu", *, backend: str = "mmap", progress: Progress = None
+    filename: AnyPath, device: Device = "cpu", *, backend: str = "mmap", progress: Progress = None
 ) -> dict[str, Tensor]:
     """Load a safetensors file, a shard index or a model's folder, and check its checksums.
 
@@ -114,7 +111,7 @@ class safe_open(OpenFile[Any]):
 
     def __init__(
         self,
-        filename: _Path,
+        filename: AnyPath,
         framework: str = "pt",
         device: Device = "cpu",
         *,

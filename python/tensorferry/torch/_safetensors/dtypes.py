@@ -6,22 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from ..._formats.safetensors.header import Entry, Spec, shown
+from ..._formats.kinds import shown
+from ..._formats.safetensors.dtypes import NAMES
+from ..._formats.safetensors.header import Entry, Spec
 
-_NAMES = {
-    "BOOL": "bool",
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    "F4": "float4_e2m1fn_x2",  # torch counts pairs along the last axis, and the file counts values.
-}
+# torch counts F4 in pairs along the last axis, and the file counts values.
+_NAMES = NAMES | {"F4": "float4_e2m1fn_x2"}
 DTYPES: dict[str, torch.dtype] = {
     code: getattr(torch, name) for code, name in _NAMES.items() if hasattr(torch, name)
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import prod
 
 import torch
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ..._formats.safetensors.header import Entry
 from ..._formats.safetensors.reader import SafetensorsReader
+from ..._io.batch import in_groups
 from ..._torch_memory import engine_reaches
 from .._tensors import CPU, empty_tensors, tensor_over
 from .dtypes import DTYPES, describe
 
 Device = str | int | torch.device | None
 
-_MOST_RELAYED_BYTES = 32 << 20
+_MOST_BOUNCED_BYTES = 32 << 20
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -33,7 +34,8 @@ class Torch:
     def load(self, reader: SafetensorsReader, entries: Sequence[Entry]) -> list[Tensor]:
         if engine_reaches(self._device):
             return _read(reader, entries, self._device)
-        return [t.to(self._device) for group in _groups(entries) for t in _read(reader, group, CPU)]
+        groups = in_groups(entries, lambda entry: entry.size, _MOST_BOUNCED_BYTES)
+        return [t.to(self._device) for group in groups for t in _read(reader, group, CPU)]
 
     def wrap(self, memory: memoryview, entry: Entry, shape: Sequence[int]) -> Tensor:
         if not memory:
@@ -53,15 +55,3 @@ def _read(reader: SafetensorsReader, entries: Sequence[Entry], on: torch.device)
     tensors = empty_tensors([(*describe(e, reader.path), e.offset) for e in entries], on)
     reader.read(entries, tensors)
     return tensors
-
-
-def _groups(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
-    group: list[Entry] = []
-    size = 0
-    for entry in entries:
-        if group and size + entry.size > _MOST_RELAYED_BYTES:
-            yield group
-            group, size = [], 0
-        group.append(entry)
-        size += entry.size
-    yield group

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
@@ -12,22 +12,19 @@ from torch.nn import Module
 from ..._compat.modules import may_customize_loading
 from ..._formats.safetensors.open_file import check_backend
 from ..._formats.safetensors.shards import open_each
-from ..._io.progress import reporting, skip
+from ..._io.progress import expect, reporting
 from ..._torch_memory import engine_reaches
+from ..._types import AnyPath, Progress
 from .._background.queue import wait_for
 from . import save_file
 from .dtypes import describe
 from .loading import Device, Torch
-from .sharing import Extent, overlapping, overwritten
-
-if TYPE_CHECKING:
-    from ..._io.progress import Progress
-    from ..._native import _Path
+from .sharing import Footprint, overlapping, overwritten
 
 
 def save_model(
     model: Module,
-    filename: _Path,
+    filename: AnyPath,
     metadata: Mapping[str, str] | None = None,
     force_contiguous: bool = True,
     *,
@@ -42,13 +39,13 @@ def save_model(
     state = model.state_dict()
     kept_for: dict[str, str] = {}
     for group in overlapping(state):
-        kept: list[Extent] = []
-        for extent in sorted(group, key=lambda e: (e.begin - e.end, not e.is_dense, e.name)):
-            cover = next((each for each in kept if each.covers(extent)), None)
+        kept: list[Footprint] = []
+        for footprint in sorted(group, key=lambda e: (e.begin - e.end, not e.is_dense, e.name)):
+            cover = next((each for each in kept if each.covers(footprint)), None)
             if cover:
-                kept_for[extent.name] = cover.name
+                kept_for[footprint.name] = cover.name
             else:
-                kept.append(extent)
+                kept.append(footprint)
     tensors = {name: tensor for name, tensor in state.items() if name not in kept_for}
     notes = {**kept_for, **(metadata or {})} if kept_for else metadata
     save_file(tensors, filename, notes, atomic=atomic, progress=progress)
@@ -56,7 +53,7 @@ def save_model(
 
 def load_model(
     model: Module,
-    filename: _Path,
+    filename: AnyPath,
     strict: bool = True,
     device: Device = "cpu",
     *,
@@ -79,15 +76,17 @@ def load_model(
     return missing, unexpected
 
 
-def _load_into(model: Module, filename: _Path, framework: Torch) -> tuple[set[str], list[str]]:
+def _load_into(model: Module, filename: AnyPath, framework: Torch) -> tuple[set[str], list[str]]:
+    expect(lambda: _bytes_to_read(filename))
     saved = _check(filename)
     state = model.state_dict()
     groups = list(overlapping(state))
     covered = {
-        extent.name
+        footprint.name
         for group in groups
-        for extent in group
-        if extent.name not in saved and any(e.name in saved and e.covers(extent) for e in group)
+        for footprint in group
+        if footprint.name not in saved
+        and any(e.name in saved and e.covers(footprint) for e in group)
     }
     targets = _fillable_in_place(state, groups, saved) if _loads_plainly(model) else {}
 
@@ -115,18 +114,22 @@ def _load_into(model: Module, filename: _Path, framework: Torch) -> tuple[set[st
     return missing, unexpected
 
 
-def _check(filename: _Path) -> set[str]:
+def _bytes_to_read(filename: AnyPath) -> int:
+    """A file with checksums is read twice."""
+    files = open_each(filename)
+    return sum(each.file.size * (1 if each.checksums is None else 2) for each, _ in files)
+
+
+def _check(filename: AnyPath) -> set[str]:
     """Refuse a damaged checkpoint while the module is still whole. Gives the tensors' names."""
     names: set[str] = set()
-    with closing(open_each(filename, passes=2)) as files:
+    with closing(open_each(filename)) as files:
         for reader, entries in files:
             for entry in entries:
                 describe(entry, reader.path)
                 names.add(entry.name)
             if reader.checksums is not None:
                 reader.check()
-            else:
-                skip(reader.file.size)
     return names
 
 
@@ -138,12 +141,12 @@ def _loads_plainly(model: Module) -> bool:
 
 
 def _fillable_in_place(
-    state: Mapping[str, Any], groups: list[list[Extent]], saved: set[str]
+    state: Mapping[str, Any], groups: list[list[Footprint]], saved: set[str]
 ) -> dict[str, Tensor]:
     """The tensors whose memory exactly one of the saved ones is meant for."""
     targets = {}
     for group in groups:
-        wanted = [extent for extent in group if extent.name in saved]
+        wanted = [footprint for footprint in group if footprint.name in saved]
         if len(wanted) == 1 and wanted[0].is_dense and engine_reaches(state[wanted[0].name].device):
             targets[wanted[0].name] = state[wanted[0].name]
     return targets

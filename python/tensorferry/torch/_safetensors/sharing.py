@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Extent(NamedTuple):
+class Footprint(NamedTuple):
     """The addresses that a tensor's items lie between."""
 
     device: str
@@ -18,45 +18,45 @@ class Extent(NamedTuple):
     is_dense: bool  # Each byte belongs to exactly one item.
     name: str
 
-    def covers(self, other: Extent) -> bool:
+    def covers(self, other: Footprint) -> bool:
         """Whether the other's bytes are all this one's. They must be of one group."""
         return self.is_dense and self.begin <= other.begin and other.end <= self.end
 
 
-def overlapping(state: Mapping[str, object]) -> Iterator[list[Extent]]:
-    """Groups of extents that overlap. Each plain tensor that has memory is in exactly one."""
-    extents = sorted(
-        _extent(name, value)
+def overlapping(state: Mapping[str, object]) -> Iterator[list[Footprint]]:
+    """Groups of footprints that overlap. Each plain tensor that has memory is in exactly one."""
+    footprints = sorted(
+        _footprint(name, value)
         for name, value in state.items()
         if isinstance(value, Tensor) and _has_plain_memory(value)
     )
-    group: list[Extent] = []
+    group: list[Footprint] = []
     end = 0
-    for extent in extents:
-        if group and (extent.device != group[0].device or extent.begin >= end):
+    for footprint in footprints:
+        if group and (footprint.device != group[0].device or footprint.begin >= end):
             yield group
             group, end = [], 0
-        group.append(extent)
-        end = max(end, extent.end)
+        group.append(footprint)
+        end = max(end, footprint.end)
     if group:
         yield group
 
 
 def overwritten(
-    group: list[Extent], state: Mapping[str, Any], values: Mapping[str, Tensor]
+    group: list[Footprint], state: Mapping[str, Any], values: Mapping[str, Tensor]
 ) -> list[str]:
     """The names in a group whose values don't survive being copied in, in the state's order."""
     begins = {
-        extent.name: extent.begin - group[0].begin
-        for extent in group
-        if (value := values.get(extent.name)) is not None
-        and value.shape == state[extent.name].shape
+        footprint.name: footprint.begin - group[0].begin
+        for footprint in group
+        if (value := values.get(footprint.name)) is not None
+        and value.shape == state[footprint.name].shape
         and not value.is_meta
     }
     if len(begins) < 2:
         return []
     # A rehearsal, since hooks may have changed the real thing. In bytes, so that NaN equals NaN.
-    size = max(extent.end for extent in group) - group[0].begin
+    size = max(footprint.end for footprint in group) - group[0].begin
     memory = torch.empty(size, dtype=torch.uint8, device="cpu")
     copies = {}
     for name in filter(begins.__contains__, state):
@@ -78,11 +78,11 @@ def _has_plain_memory(tensor: Tensor) -> bool:
     )
 
 
-def _extent(name: str, tensor: Tensor) -> Extent:
+def _footprint(name: str, tensor: Tensor) -> Footprint:
     items, is_dense = 1, True
     for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if length > 1:
             is_dense = is_dense and stride == items
             items += (length - 1) * stride
     begin = tensor.data_ptr()
-    return Extent(str(tensor.device), begin, begin + items * tensor.itemsize, is_dense, name)
+    return Footprint(str(tensor.device), begin, begin + items * tensor.itemsize, is_dense, name)

@@ -7,7 +7,7 @@ import os
 import pickle
 import stat
 from collections.abc import Callable
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import torch
 
@@ -15,13 +15,10 @@ from ..._compat.serialization import is_skipping_data, maps_by_default
 from ..._io.progress import expect, reporting
 from ..._io.writer import Writer
 from ..._native import File, open_replacement
+from ..._types import AnyPath, Progress
 from .._background.queue import wait_for
 from .loading import load_archive, open_archive, use_weights_only
 from .saving import content_of, pickle_apart, size_of, write_checkpoint
-
-if TYPE_CHECKING:
-    from ..._io.progress import Progress
-    from ..._native import _Path
 
 MapLocation: TypeAlias = Callable[..., Any] | torch.device | str | dict[str, str] | None
 
@@ -32,7 +29,7 @@ class _FollowingWriter(Writer):
 
 def save(
     obj: object,
-    f: _Path | IO[bytes],
+    f: AnyPath | IO[bytes],
     pickle_module: Any = pickle,
     pickle_protocol: int = 2,
     _use_new_zipfile_serialization: bool = True,
@@ -84,7 +81,7 @@ def save(
                 write_checkpoint(file, pickled, contents, byte_order=not _disable_byteorder_record)
 
 
-def _is_stream(path: _Path) -> bool:
+def _is_stream(path: AnyPath) -> bool:
     try:
         mode = os.stat(path).st_mode
     except OSError:
@@ -93,7 +90,7 @@ def _is_stream(path: _Path) -> bool:
 
 
 def load(
-    f: _Path | IO[bytes],
+    f: AnyPath | IO[bytes],
     map_location: MapLocation = None,
     pickle_module: Any = None,
     *,

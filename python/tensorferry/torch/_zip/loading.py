@@ -8,6 +8,7 @@ import sys
 import warnings
 from array import array
 from collections.abc import Callable, Iterator
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from ..._formats.kinds import Kind, identify_file, wrong_kind
 from ..._formats.zip import outline as zip_outline
 from ..._formats.zip.reader import Archive, Extent, Record
 from ..._formats.zip.verify import check_records
-from ..._io.batch import new_checksums, read_checksummed
+from ..._io.batch import in_groups, new_checksums, read_checksummed
 from ..._io.window import Window
 from ..._native import File
 from ..._torch_memory import engine_reaches
@@ -199,20 +200,9 @@ class _Reader:
     def _group(self) -> Iterator[list[Record]]:
         """Keys are numbers that count up in the order that the pickle needs them."""
         wanted = [each for each in self._archive.records.values() if each.name.startswith("data/")]
-        group: list[Record] = []
-        size = 0
-        for record in sorted(wanted, key=lambda record: (len(record.name), record.name)):
-            if group and (
-                size + record.size > _BATCH_BYTES
-                or len(group) == _BATCH_RECORDS
-                or self._device_of(record) != self._device_of(group[0])
-            ):
-                yield group
-                group, size = [], 0
-            group.append(record)
-            size += record.size
-        if group:
-            yield group
+        wanted.sort(key=lambda record: (len(record.name), record.name))
+        for _, records in groupby(wanted, self._device_of):
+            yield from in_groups(records, lambda each: each.size, _BATCH_BYTES, _BATCH_RECORDS)
 
 
 _TAKEN = torch.empty(0, device=_CPU)
