@@ -1,5 +1,5 @@
 /* ferry_adamw for tensorferry.optim, which checks that each tensor has its parameter's size. */
-#include "adamw.h"
+#include "parts.h"
 
 #include <errno.h>
 #include <tensorferry.h>
@@ -8,6 +8,7 @@
 #include "errors.h"
 #include "store.h"
 #include "types.h"
+#include "waiting.h"
 
 typedef struct AdamW {
     PyObject_HEAD ferry_adamw *handle;
@@ -63,19 +64,13 @@ static int commit(void *context, size_t update, uint64_t first, size_t count)
     return rc;
 }
 
-/* Borrow contiguous host memory until the call ends. None gives no memory. */
-static int borrow_plain(call *this, PyObject *object, bool writable, ferry_segment *memory)
+/* Borrow until the call ends. None gives no memory. */
+static int borrow_for(call *this, PyObject *object, bool writable, ferry_segment *memory)
 {
     *memory = (ferry_segment){0};
-    if (object == Py_None)
-        return 0;
-    int rc = borrow_memory(object, writable, &this->loans[this->loan_count++], memory);
-    if (rc == 0 && (memory->layout || this->loans[this->loan_count - 1].is_relayed)) {
-        PyErr_SetString(PyExc_ValueError, "expected contiguous host memory");
-        rc = -1;
-    }
-    segment_free_layout(memory);
-    return rc;
+    return object == Py_None
+               ? 0
+               : borrow_plain(object, writable, &this->loans[this->loan_count++], memory);
 }
 
 static int parse_size(call *this, PyObject *item, void *into)
@@ -97,8 +92,8 @@ static int parse_update(call *this, PyObject *item, void *into)
                           &gradient, &gradient_type, &update->flags, &update->learning_rate,
                           &update->beta1, &update->beta2, &update->epsilon, &update->weight_decay,
                           &update->gradient_scale) ||
-        borrow_plain(this, values, true, &memory[0]) < 0 ||
-        borrow_plain(this, gradient, false, &memory[1]) < 0)
+        borrow_for(this, values, true, &memory[0]) < 0 ||
+        borrow_for(this, gradient, false, &memory[1]) < 0)
         return -1;
     update->struct_size = sizeof *update;
     update->parameter = parameter;
@@ -118,7 +113,7 @@ static int parse_range(call *this, PyObject *item, void *into)
     PyObject *floats;
     ferry_segment memory;
     if (!PyArg_ParseTuple(item, "niKO", &parameter, &part, &first, &floats) ||
-        borrow_plain(this, floats, true, &memory) < 0)
+        borrow_for(this, floats, true, &memory) < 0)
         return -1;
     *(ferry_adamw_range *)into =
         (ferry_adamw_range){memory.data, first, memory.size / sizeof(float), parameter, part, 0};
@@ -127,10 +122,7 @@ static int parse_range(call *this, PyObject *item, void *into)
 
 static void let_go(call *this)
 {
-    saved_error error = save_error();
-    for (size_t i = 0; i < this->loan_count; i++)
-        loan_end(&this->loans[i]);
-    restore_error(error);
+    loans_end(this->loans, this->loan_count);
     PyMem_Free(this->loans);
     PyMem_Free(this->items);
 }
@@ -154,8 +146,7 @@ static int begin_call(call *this, PyObject *list, size_t item_size,
         PyObject *item = PyList_GetItem(list, i);
         rc = item ? parse(this, item, (char *)this->items + i * item_size) : -1;
     }
-    ferry_store *store;
-    if (rc < 0 || store_pin(this->self->store, &store) < 0) {
+    if (rc < 0 || !store_handle(this->self->store)) {
         let_go(this);
         return -1;
     }
@@ -168,8 +159,7 @@ static int end_call(call *this, int rc)
     PyEval_RestoreThread(this->thread);
     /* A hook that failed has raised already. */
     if (rc < 0 && !PyErr_Occurred())
-        store_raise_last_error();
-    store_unpin(this->self->store);
+        raise_last_store_error();
     let_go(this);
     return rc;
 }
@@ -235,9 +225,7 @@ static PyObject *adamw_reset(AdamW *self, PyObject *Py_UNUSED(arguments))
 
 static PyObject *adamw_is_sound(AdamW *self, PyObject *Py_UNUSED(arguments))
 {
-    PyThreadState *thread = PyEval_SaveThread();
-    int rc = ferry_adamw_read(self->handle, NULL, 0, NULL);
-    PyEval_RestoreThread(thread);
+    int rc = WITHOUT_GIL(ferry_adamw_read(self->handle, NULL, 0, NULL));
     return PyBool_FromLong(rc == 0);
 }
 
@@ -256,9 +244,10 @@ static PyObject *adamw_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     PyObject *store;
     unsigned long long memory_limit;
     unsigned threads;
-    ferry_store *handle;
-    if (!PyArg_ParseTuple(args, "OKI", &store, &memory_limit, &threads) ||
-        store_pin(store, &handle) < 0)
+    if (!PyArg_ParseTuple(args, "OKI", &store, &memory_limit, &threads))
+        return NULL;
+    ferry_store *handle = store_handle(store);
+    if (!handle)
         return NULL;
     const ferry_adamw_options options = {sizeof options, memory_limit, threads, 0};
     AdamW *self = (AdamW *)PyType_GenericAlloc(type, 0);
@@ -268,7 +257,6 @@ static PyObject *adamw_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     }
     if (self)
         self->store = Py_NewRef(store);
-    store_unpin(store);
     return (PyObject *)self;
 }
 
@@ -301,9 +289,7 @@ static PyType_Slot slots[] = {
     {0},
 };
 
-static PyType_Spec spec = {"tensorferry._native.AdamW", sizeof(AdamW), 0, FINAL_TYPE, slots};
-
 int adamw_add_to_module(PyObject *module)
 {
-    return add_type(module, &spec) ? 0 : -1;
+    return add_type(module, "tensorferry._native.AdamW", sizeof(AdamW), slots) ? 0 : -1;
 }

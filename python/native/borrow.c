@@ -1,90 +1,7 @@
 #include "borrow.h"
 
-#include <string.h>
-
+#include "borrow_dlpack.h"
 #include "errors.h"
-
-typedef struct owned_layout {
-    ferry_layout layout;
-    int64_t shape_then_strides[];
-} owned_layout;
-
-int strided_items_init(strided_items *items, size_t item_size, Py_ssize_t dimensions)
-{
-    if (dimensions < 0 || dimensions > FERRY_MAX_DIMENSIONS) {
-        PyErr_Format(PyExc_ValueError, "a strided tensor may have up to %d dimensions, not %zd",
-                     FERRY_MAX_DIMENSIONS, dimensions);
-        return -1;
-    }
-    items->item_size = item_size;
-    items->dimensions = (size_t)dimensions;
-    items->sign_bytes = 0;
-    return 0;
-}
-
-int segment_set_items(ferry_segment *segment, const strided_items *items)
-{
-    size_t dimensions = items->dimensions;
-    int64_t size = (int64_t)items->item_size;
-    bool plain = items->sign_bytes == 0;
-    for (size_t i = dimensions; i-- > 0;) {
-        plain = plain && (items->shape[i] == 1 || items->strides[i] == size);
-        if (items->shape[i] < 0 || __builtin_mul_overflow(size, items->shape[i], &size)) {
-            PyErr_SetString(PyExc_ValueError, "the tensor's size in bytes is out of range");
-            return -1;
-        }
-    }
-    segment->size = (size_t)size;
-    if (plain || size == 0)
-        return 0;
-
-    owned_layout *owned = PyMem_Malloc(sizeof *owned + 2 * dimensions * sizeof(int64_t));
-    if (!owned) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    int64_t *shape = owned->shape_then_strides;
-    int64_t *strides = shape + dimensions;
-    memcpy(shape, items->shape, dimensions * sizeof *shape);
-    memcpy(strides, items->strides, dimensions * sizeof *strides);
-    owned->layout = (ferry_layout){.struct_size = sizeof(ferry_layout),
-                                   .item_size = items->item_size,
-                                   .dimensions = dimensions,
-                                   .shape = shape,
-                                   .strides = strides,
-                                   .sign_bytes = items->sign_bytes};
-    segment->layout = &owned->layout;
-    return 0;
-}
-
-int segment_set_cuda(ferry_segment *segment, void *stream)
-{
-    ferry_layout *layout = (ferry_layout *)segment->layout;
-    if (!layout && !(layout = PyMem_Calloc(1, sizeof *layout))) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    layout->struct_size = sizeof *layout;
-    layout->device_type = FERRY_DEVICE_CUDA;
-    layout->stream = stream;
-    segment->layout = layout;
-    return 0;
-}
-
-void segment_free_layout(ferry_segment *segment)
-{
-    PyMem_Free((void *)segment->layout);
-    segment->layout = NULL;
-}
-
-int refuse_read_only(PyObject *object)
-{
-    PyObject *name = PyType_GetName(Py_TYPE(object));
-    if (name)
-        PyErr_Format(PyExc_TypeError, "cannot read into a read-only %U object", name);
-    Py_XDECREF(name);
-    return -1;
-}
 
 /* In a struct format, "O" is a Python object, and text between colons names a field. */
 static bool format_holds_objects(const char *format)
@@ -159,17 +76,17 @@ static int borrow_buffer(PyObject *object, bool writable, struct loan *loan, fer
 /* These are set once the program has imported torch and passed us something that needs them. */
 static PyObject *torch_tensor_type;
 static PyObject *locate_torch_tensor;
-static PyObject *relay_type;
+static PyObject *host_bounce_type;
 
 static int use_torch(void)
 {
     PyObject *support = PyImport_ImportModule("tensorferry._torch_memory");
     PyObject *result = support ? PyObject_CallMethod(support, "use_torch", NULL) : NULL;
     locate_torch_tensor = result ? PyObject_GetAttrString(support, "locate") : NULL;
-    relay_type = locate_torch_tensor ? PyObject_GetAttrString(support, "Relay") : NULL;
+    host_bounce_type = locate_torch_tensor ? PyObject_GetAttrString(support, "HostBounce") : NULL;
     Py_XDECREF(result);
     Py_XDECREF(support);
-    return relay_type ? 0 : -1;
+    return host_bounce_type ? 0 : -1;
 }
 
 /* Does nothing for any other object, since torch may be in the middle of its import. */
@@ -211,7 +128,7 @@ static int borrow_torch(PyObject *tensor, bool writable, struct loan *loan, ferr
     if (!located)
         return -1;
     loan->owner = Py_NewRef(PyTuple_GetItem(located, 0));
-    loan->is_relayed = Py_IS_TYPE(loan->owner, (PyTypeObject *)relay_type);
+    loan->is_host_bounce = Py_IS_TYPE(loan->owner, (PyTypeObject *)host_bounce_type);
     segment->data = PyLong_AsVoidPtr(PyTuple_GetItem(located, 1));
     segment->size = PyLong_AsSize_t(PyTuple_GetItem(located, 2));
     PyObject *layout = PyTuple_GetItem(located, 3);
@@ -237,12 +154,13 @@ int borrow_memory(PyObject *object, bool writable, struct loan *loan, ferry_segm
             !(PyErr_ExceptionMatches(PyExc_BufferError) || PyErr_ExceptionMatches(PyExc_TypeError)))
             return -1;
         saved_error refusal = save_error();
-        if (!PyObject_HasAttrString(object, "__dlpack__") || dtype_holds_objects(object) > 0) {
+        const int has_dlpack = has_attribute(object, "__dlpack__");
+        if (!has_dlpack || (has_dlpack > 0 && dtype_holds_objects(object) > 0)) {
             restore_error(refusal);
             return -1;
         }
         discard_error(refusal);
-        return borrow_dlpack(object, writable, loan, segment);
+        return has_dlpack < 0 ? -1 : borrow_dlpack(object, writable, loan, segment);
     }
 
     /* torch's DLPack refuses parameters, loses lazy signs and does not hold the storage. */
@@ -258,8 +176,27 @@ int borrow_memory(PyObject *object, bool writable, struct loan *loan, ferry_segm
     return -1;
 }
 
-void loan_end(struct loan *loan)
+int borrow_plain(PyObject *object, bool writable, struct loan *loan, ferry_segment *segment)
 {
-    PyBuffer_Release(&loan->view);
-    Py_CLEAR(loan->owner);
+    int rc = borrow_memory(object, writable, loan, segment);
+    if (rc == 0 && (segment->layout || loan->is_host_bounce)) {
+        PyErr_SetString(PyExc_ValueError, "expected contiguous host memory");
+        rc = -1;
+    }
+    segment_free_layout(segment);
+    return rc;
+}
+
+int borrow_checksums(PyObject *object, size_t count, struct loan *loan, uint32_t **checksums)
+{
+    Py_buffer *view = &loan->view;
+    if (PyObject_GetBuffer(object, view, PyBUF_WRITABLE) < 0)
+        return -1;
+    if ((size_t)view->len != count * sizeof(uint32_t) ||
+        (count && (uintptr_t)view->buf % _Alignof(uint32_t))) {
+        PyErr_Format(PyExc_ValueError, "checksums must be an array of %zu 32-bit items", count);
+        return -1;
+    }
+    *checksums = view->buf;
+    return 0;
 }

@@ -1,4 +1,5 @@
-#include "borrow.h"
+#include "borrow_dlpack.h"
+
 #include "dlpack_abi.h"
 #include "errors.h"
 

@@ -1,13 +1,18 @@
-#include "buffer.h"
+/* tensorferry.empty() and the bytes that it returns. */
+#include "parts.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <tensorferry.h>
+#include <unistd.h>
 
 #include "arguments.h"
 #include "dlpack_abi.h"
 #include "errors.h"
+#include "memory/buffer.h"
+#include "plan/plan.h"
 #include "types.h"
 
 /* Counted apart from the Python object, so that a DLPack deleter needs no GIL or interpreter. */
@@ -16,6 +21,7 @@ typedef struct allocation {
     void *data;
     int64_t size;
     int64_t stride;
+    bool is_in_arena; /* Whole pages of a larger mapping. */
 } allocation;
 
 typedef struct buffer_object {
@@ -25,10 +31,11 @@ typedef struct buffer_object {
 
 static PyTypeObject *buffer_type;
 
-static allocation *allocation_create(uint64_t size)
+/* An arena's gets its data later. */
+static allocation *allocation_create(uint64_t size, bool is_in_arena)
 {
-    allocation *memory = malloc(sizeof *memory);
-    if (!memory || ferry_buffer_alloc(size, &memory->data) < 0) {
+    allocation *memory = calloc(1, sizeof *memory);
+    if (!memory || (!is_in_arena && ferry_buffer_alloc(size, &memory->data) < 0)) {
         free(memory);
         PyErr_Format(PyExc_MemoryError, "cannot allocate %llu bytes", (unsigned long long)size);
         return NULL;
@@ -36,6 +43,7 @@ static allocation *allocation_create(uint64_t size)
     atomic_init(&memory->users, 1);
     memory->size = (int64_t)size;
     memory->stride = 1;
+    memory->is_in_arena = is_in_arena;
     return memory;
 }
 
@@ -43,19 +51,19 @@ static void allocation_release(allocation *memory)
 {
     if (atomic_fetch_sub(&memory->users, 1) > 1)
         return;
-    ferry_buffer_free(memory->data, (size_t)memory->size);
+    if (!memory->is_in_arena)
+        ferry_buffer_free(memory->data, (size_t)memory->size);
+    else if (memory->data && memory->size)
+        ferry_unmap_huge(memory->data, (size_t)memory->size);
     free(memory);
 }
 
-static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords)
+static PyObject *buffer_create(PyObject *nbytes, bool is_in_arena)
 {
-    static char *names[] = {"nbytes", NULL};
-    PyObject *nbytes;
     uint64_t size;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O:empty", names, &nbytes) ||
-        parse_byte_count(nbytes, "nbytes", &size) < 0)
+    if (parse_byte_count(nbytes, "nbytes", &size) < 0)
         return NULL;
-    allocation *memory = allocation_create(size);
+    allocation *memory = allocation_create(size, is_in_arena);
     if (!memory)
         return NULL;
     buffer_object *self = (buffer_object *)PyType_GenericAlloc(buffer_type, 0);
@@ -64,6 +72,53 @@ static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *args, PyObject *ke
     else
         allocation_release(memory);
     return (PyObject *)self;
+}
+
+static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords)
+{
+    static char *names[] = {"nbytes", NULL};
+    PyObject *nbytes;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O:empty", names, &nbytes))
+        return NULL;
+    return buffer_create(nbytes, false);
+}
+
+static uint64_t whole_pages(const allocation *memory)
+{
+    return ferry_align_up((uint64_t)memory->size, (uint64_t)getpagesize());
+}
+
+static PyObject *allocate_arena(PyObject *Py_UNUSED(module), PyObject *sizes)
+{
+    PyObject *list = PySequence_List(sizes); /* Each size gives way to its buffer. */
+    size_t total = 0;
+    for (Py_ssize_t i = 0; list && i < PyList_Size(list); i++) {
+        buffer_object *each = (buffer_object *)buffer_create(PyList_GetItem(list, i), true);
+        if (!each || PyList_SetItem(list, i, &each->base) < 0)
+            Py_CLEAR(list);
+        else if (__builtin_add_overflow(total, whole_pages(each->memory), &total))
+            total = SIZE_MAX;
+    }
+    if (!list || !total)
+        return list;
+    char *next = ferry_map_huge(total);
+    if (!next) {
+        Py_DECREF(list);
+        return PyErr_Format(PyExc_MemoryError, "cannot allocate %zu bytes", total);
+    }
+    for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
+        allocation *memory = ((buffer_object *)PyList_GetItem(list, i))->memory;
+        memory->data = next;
+        next += whole_pages(memory);
+    }
+    return list;
+}
+
+static PyObject *buffer_offer_pages(buffer_object *self, PyObject *Py_UNUSED(args))
+{
+    if (self->memory->is_in_arena) /* If the kernel refuses, they only stay. */
+        madvise(self->memory->data, whole_pages(self->memory), MADV_FREE);
+    return Py_NewRef(Py_None);
 }
 
 static void buffer_dealloc(buffer_object *self)
@@ -174,7 +229,7 @@ static PyObject *buffer_dlpack(buffer_object *self, PyObject *args, PyObject *ke
     if (!copy)
         return export_allocation(self->memory, versioned, 0);
     size_t size = (size_t)self->memory->size;
-    allocation *duplicate = allocation_create(size);
+    allocation *duplicate = allocation_create(size, false);
     if (!duplicate)
         return NULL;
     memcpy(duplicate->data, self->memory->data, size);
@@ -193,6 +248,8 @@ static PyMethodDef buffer_methods[] = {
      "__dlpack__($self, /, *, stream=None, max_version=None, dl_device=None, copy=None)\n--\n\n"
      "Export the bytes as a one-dimensional uint8 tensor."},
     {"__dlpack_device__", buffer_dlpack_device, METH_NOARGS, NULL},
+    {"_offer_pages", AS_METHOD(buffer_offer_pages), METH_NOARGS,
+     "Let the kernel take an arena buffer's pages if it runs short, until they are next written."},
     {0},
 };
 
@@ -208,23 +265,23 @@ static PyType_Slot buffer_slots[] = {
     {0},
 };
 
-static PyType_Spec buffer_spec = {
-    .name = "tensorferry._native.Buffer",
-    .basicsize = sizeof(buffer_object),
-    .flags = FINAL_TYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots = buffer_slots,
-};
-
 static PyMethodDef functions[] = {
     {"empty", AS_METHOD(empty), METH_VARARGS | METH_KEYWORDS,
      "empty(nbytes)\n--\n\n"
      "Allocate uninitialized bytes that reach the device without a copy.\n\n"
      "The result has the buffer protocol and DLPack, and is freed with its last view."},
+    {"allocate_arena", allocate_arena, METH_O,
+     "allocate_arena(sizes, /)\n--\n\n"
+     "A page-aligned buffer of each size, side by side on huge pages. Each is freed by itself."},
     {0},
 };
 
 int buffer_add_to_module(PyObject *module)
 {
-    buffer_type = add_type(module, &buffer_spec);
-    return buffer_type ? PyModule_AddFunctions(module, functions) : -1;
+    buffer_type =
+        add_type(module, "tensorferry._native.Buffer", sizeof(buffer_object), buffer_slots);
+    if (!buffer_type ||
+        PyModule_AddIntConstant(module, "SMALLEST_ZERO_COPY", FERRY_SMALLEST_ZERO_COPY) < 0)
+        return -1;
+    return PyModule_AddFunctions(module, functions);
 }

@@ -1,23 +1,12 @@
-#include "checksum.h"
+/* CRC-32, for the file formats. */
+#include "parts.h"
+
+#include <tensorferry.h>
 
 #include "arguments.h"
 
 /* Below this, giving up the GIL costs more than the work. */
 enum { WORTH_RELEASING_GIL = 1 << 16 };
-
-int borrow_checksums(PyObject *object, size_t count, struct loan *loan, uint32_t **checksums)
-{
-    Py_buffer *view = &loan->view;
-    if (PyObject_GetBuffer(object, view, PyBUF_WRITABLE) < 0)
-        return -1;
-    if ((size_t)view->len != count * sizeof(uint32_t) ||
-        (count && (uintptr_t)view->buf % _Alignof(uint32_t))) {
-        PyErr_Format(PyExc_ValueError, "checksums must be an array of %zu 32-bit items", count);
-        return -1;
-    }
-    *checksums = view->buf;
-    return 0;
-}
 
 static PyObject *continue_crc(PyObject *Py_UNUSED(module), PyObject *args)
 {

@@ -1,18 +1,8 @@
-#include "copy.h"
+/* Copying memory, for snapshots. */
+#include "parts.h"
 
 #include "borrow.h"
-#include "errors.h"
-
-static int borrow_plain(PyObject *object, bool writable, struct loan *loan, ferry_segment *segment)
-{
-    int rc = borrow_memory(object, writable, loan, segment);
-    if (rc == 0 && (segment->layout || loan->is_relayed)) {
-        PyErr_SetString(PyExc_ValueError, "only contiguous host memory can be copied");
-        rc = -1;
-    }
-    segment_free_layout(segment);
-    return rc;
-}
+#include "waiting.h"
 
 static int borrow_pair(PyObject *pair, struct loan loans[2], ferry_copy_range *range)
 {
@@ -35,9 +25,7 @@ static int copy_pairs(PyObject *pairs, size_t count, struct loan *loans, ferry_c
     for (size_t i = 0; i < count; i++)
         if (borrow_pair(PyTuple_GetItem(pairs, (Py_ssize_t)i), &loans[2 * i], &ranges[i]) < 0)
             return -1;
-    PyThreadState *thread = PyEval_SaveThread();
-    int rc = ferry_copy_many(ranges, count);
-    PyEval_RestoreThread(thread);
+    int rc = WITHOUT_GIL(ferry_copy_many(ranges, count));
     if (rc < 0)
         PyErr_SetString(PyExc_ValueError, ferry_last_error()->message);
     return rc;
@@ -54,10 +42,7 @@ static PyObject *copy_many(PyObject *Py_UNUSED(module), PyObject *iterable)
     int rc = -1;
     if (loans && ranges) {
         rc = copy_pairs(pairs, count, loans, ranges);
-        saved_error pending = save_error();
-        for (size_t i = 0; i < 2 * count; i++)
-            loan_end(&loans[i]);
-        restore_error(pending);
+        loans_end(loans, 2 * count);
     } else {
         PyErr_NoMemory();
     }

@@ -5,7 +5,9 @@
 
 #include "arguments.h"
 #include "errors.h"
+#include "parts.h"
 #include "types.h"
+#include "waiting.h"
 
 typedef struct engine_object {
     PyObject base;
@@ -144,9 +146,7 @@ static PyObject *engine_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObj
             return NULL;
 
     ferry_engine *handle;
-    PyThreadState *thread = PyEval_SaveThread();
-    int rc = ferry_engine_create(&options, &handle);
-    PyEval_RestoreThread(thread);
+    int rc = WITHOUT_GIL(ferry_engine_create(&options, &handle));
     return rc < 0 ? raise_last_error(NULL) : wrap_engine(handle);
 }
 
@@ -198,6 +198,24 @@ void engine_unpin(PyObject *engine)
     engine_object *self = (engine_object *)engine;
     self->pins--;
     free_handle_if_unused(self);
+}
+
+int engine_open_path(PyObject *engine, PyObject *path, path_opener *opener, void *context)
+{
+    PyObject *encoded;
+    if (!PyUnicode_FSConverter(path, (void *)&encoded))
+        return -1;
+    ferry_engine *handle;
+    int rc = engine_pin(engine, &handle);
+    if (rc == 0) {
+        const char *text = PyBytes_AsString(encoded);
+        rc = WITHOUT_GIL(opener(handle, text, context));
+        if (rc < 0)
+            raise_last_error(path);
+        engine_unpin(engine);
+    }
+    Py_DECREF(encoded);
+    return rc;
 }
 
 static PyObject *engine_close(engine_object *self, PyObject *Py_UNUSED(args))
@@ -301,13 +319,6 @@ static PyType_Slot engine_slots[] = {
     {0},
 };
 
-static PyType_Spec engine_spec = {
-    .name = "tensorferry.Engine",
-    .basicsize = sizeof(engine_object),
-    .flags = FINAL_TYPE,
-    .slots = engine_slots,
-};
-
 static PyMethodDef functions[] = {
     {"default_engine", default_engine, METH_NOARGS,
      "default_engine()\n--\n\nA view of the engine that engine=None stands for."},
@@ -316,6 +327,6 @@ static PyMethodDef functions[] = {
 
 int engine_add_to_module(PyObject *module)
 {
-    engine_type = add_type(module, &engine_spec);
+    engine_type = add_type(module, "tensorferry.Engine", sizeof(engine_object), engine_slots);
     return engine_type ? PyModule_AddFunctions(module, functions) : -1;
 }

@@ -12,6 +12,8 @@
 int engine_pin(PyObject *engine, ferry_engine **handle);
 void engine_unpin(PyObject *engine);
 
-int engine_add_to_module(PyObject *module);
+/* Run a library call that opens path on an Engine or None, without the GIL. Gives 0, or raises. */
+typedef int path_opener(ferry_engine *engine, const char *path, void *context);
+int engine_open_path(PyObject *engine, PyObject *path, path_opener *opener, void *context);
 
 #endif

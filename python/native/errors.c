@@ -96,3 +96,23 @@ void discard_error(saved_error saved)
     Py_XDECREF(saved.value);
     Py_XDECREF(saved.traceback);
 }
+
+PyObject *raise_last_store_error(void)
+{
+    const char *text = ferry_last_error()->path;
+    if (!*text)
+        return raise_last_error(NULL);
+    PyObject *path = PyUnicode_DecodeFSDefault(text);
+    if (path)
+        raise_last_error(path);
+    Py_XDECREF(path);
+    return NULL;
+}
+
+void keep_first_error(saved_error *first)
+{
+    if (first->type)
+        PyErr_Clear();
+    else
+        *first = save_error();
+}

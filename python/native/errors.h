@@ -7,6 +7,9 @@
 /* Raise ferry_last_error(). path is the caller's spelling of the file, or NULL. Returns NULL. */
 PyObject *raise_last_error(PyObject *path);
 
+/* Likewise for a store, which has several directories: under the path that the error names. */
+PyObject *raise_last_store_error(void);
+
 /* Raise TypeError("<expectation>, not <type of object>"). Returns NULL. */
 PyObject *raise_wrong_type(const char *expectation, PyObject *object);
 
@@ -25,5 +28,8 @@ typedef struct saved_error {
 saved_error save_error(void);
 void restore_error(saved_error saved);
 void discard_error(saved_error saved);
+
+/* Put the exception in progress aside, or drop it if first already holds one. */
+void keep_first_error(saved_error *first);
 
 #endif

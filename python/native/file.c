@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 #include "arguments.h"
-#include "checksum.h"
 #include "engine.h"
 #include "errors.h"
+#include "parts.h"
 #include "request.h"
 #include "saving.h"
 #include "types.h"
@@ -22,12 +22,12 @@ typedef struct file_object {
     unsigned flags;
     pid_t opener;
     bool closed;
-    list_node in_open_files;
-    list_node transfers;
+    ferry_link in_open_files;
+    ferry_link transfers;
 } file_object;
 
 static PyTypeObject *file_type;
-static list_node open_files = {&open_files, &open_files};
+static ferry_link open_files = {&open_files, &open_files};
 
 static bool is_writable(const file_object *self)
 {
@@ -69,24 +69,10 @@ static void unpin(file_object *self)
 
 /* ---- Opening ---- */
 
-static int open_handle(file_object *self, PyObject *engine)
+static int open_handle(ferry_engine *engine, const char *path, void *object)
 {
-    PyObject *encoded_path;
-    if (!PyUnicode_FSConverter(self->path, (void *)&encoded_path))
-        return -1;
-    ferry_engine *engine_handle;
-    int rc = engine_pin(engine, &engine_handle);
-    if (rc == 0) {
-        const char *path = PyBytes_AsString(encoded_path);
-        PyThreadState *thread = PyEval_SaveThread();
-        rc = ferry_file_open(engine_handle, path, self->flags, &self->handle);
-        PyEval_RestoreThread(thread);
-        if (rc < 0)
-            raise_last_error(self->path);
-        engine_unpin(engine);
-    }
-    Py_DECREF(encoded_path);
-    return rc;
+    file_object *self = object;
+    return ferry_file_open(engine, path, self->flags, &self->handle);
 }
 
 static PyObject *open_file(PyObject *path, unsigned flags, PyObject *engine)
@@ -94,16 +80,16 @@ static PyObject *open_file(PyObject *path, unsigned flags, PyObject *engine)
     file_object *self = (file_object *)PyType_GenericAlloc(file_type, 0);
     if (!self)
         return NULL;
-    list_init(&self->in_open_files);
-    list_init(&self->transfers);
+    ferry_list_init(&self->in_open_files);
+    ferry_list_init(&self->transfers);
     self->flags = flags;
     self->opener = getpid();
     self->path = PyOS_FSPath(path);
-    if (!self->path || open_handle(self, engine) < 0) {
+    if (!self->path || engine_open_path(engine, self->path, open_handle, self) < 0) {
         Py_DECREF(&self->base);
         return NULL;
     }
-    list_move_to_end(&open_files, &self->in_open_files);
+    ferry_list_move_to_back(&open_files, &self->in_open_files);
     return &self->base;
 }
 
@@ -170,11 +156,9 @@ static int check_can_start(const file_object *self, bool is_write)
 static int borrow_segment(struct transfer *transfer, size_t index, PyObject *memory,
                           PyObject *offset, ferry_segment *segment)
 {
-    if ((offset && parse_byte_count(offset, "offset", &segment->offset) < 0) ||
-        borrow_memory(memory, !transfer->is_write, &transfer->loans[index], segment) < 0)
+    if (offset && parse_byte_count(offset, "offset", &segment->offset) < 0)
         return -1;
-    transfer->size += segment->size;
-    return 0;
+    return transfer_borrow(transfer, index, memory, segment);
 }
 
 static int borrow_pair(struct transfer *transfer, size_t index, PyObject *pair,
@@ -203,10 +187,8 @@ static int submit(file_object *self, struct transfer *transfer, const ferry_segm
 {
     if (pin(self) < 0)
         return -1;
-    PyThreadState *thread = PyEval_SaveThread();
-    int rc = (transfer->is_write ? ferry_write_many : ferry_read_many)(
-        self->handle, segments, count, options, &transfer->request);
-    PyEval_RestoreThread(thread);
+    int rc = WITHOUT_GIL((transfer->is_write ? ferry_write_many : ferry_read_many)(
+        self->handle, segments, count, options, &transfer->request));
     if (rc == 0)
         transfer_track(transfer, &self->transfers);
     else if (check_open(self) == 0)
@@ -356,9 +338,7 @@ static int abort_handle(ferry_file *handle)
 /* Call a function that ends every request so far, and give their memory back. Needs a pin. */
 static int settle(file_object *self, int (*step)(ferry_file *))
 {
-    PyThreadState *thread = PyEval_SaveThread();
-    int rc = step(self->handle);
-    PyEval_RestoreThread(thread);
+    int rc = WITHOUT_GIL(step(self->handle));
     if (rc < 0)
         raise_last_error(self->path);
     rc = transfers_end_done_loans(&self->transfers);
@@ -370,7 +350,7 @@ static int settle(file_object *self, int (*step)(ferry_file *))
 static int shut(file_object *self, int (*step)(ferry_file *))
 {
     self->closed = true;
-    list_remove(&self->in_open_files);
+    ferry_list_remove(&self->in_open_files);
     return settle(self, step);
 }
 
@@ -444,8 +424,8 @@ static void file_dealloc(file_object *self)
 {
     if (self->handle)
         abandon(self);
-    while (!list_is_empty(&self->transfers))
-        list_remove(self->transfers.next);
+    FERRY_LIST_EACH (link, &self->transfers)
+        ferry_list_remove(link);
     Py_XDECREF(self->path);
     free_instance(&self->base);
 }
@@ -453,13 +433,13 @@ static void file_dealloc(file_object *self)
 void files_drain_at_exit(void)
 {
     /* Set apart, since other threads may open and close files during each wait. */
-    list_node due;
-    list_init(&due);
-    while (!list_is_empty(&open_files))
-        list_move_to_end(&due, open_files.next);
-    while (!list_is_empty(&due)) {
-        file_object *self = LIST_ITEM(due.next, file_object, in_open_files);
-        list_move_to_end(&open_files, &self->in_open_files);
+    ferry_link due;
+    ferry_list_init(&due);
+    while (!ferry_list_empty(&open_files))
+        ferry_list_move_to_back(&due, open_files.next);
+    while (!ferry_list_empty(&due)) {
+        file_object *self = FERRY_OWNER(due.next, file_object, in_open_files);
+        ferry_list_move_to_back(&open_files, &self->in_open_files);
         if (!owes_report(self))
             continue;
         Py_INCREF(&self->base);
@@ -473,9 +453,9 @@ void files_drain_at_exit(void)
 
 void files_close_at_exit(void)
 {
-    while (!list_is_empty(&open_files)) {
-        file_object *self = LIST_ITEM(open_files.next, file_object, in_open_files);
-        list_remove(&self->in_open_files);
+    while (!ferry_list_empty(&open_files)) {
+        file_object *self = FERRY_OWNER(open_files.next, file_object, in_open_files);
+        ferry_list_remove(&self->in_open_files);
         if (self->opener != getpid())
             continue;
         Py_INCREF(&self->base);
@@ -497,9 +477,7 @@ static PyObject *file_get_size(PyObject *object, void *Py_UNUSED(context))
     if (pin(self) < 0)
         return NULL;
     uint64_t size;
-    PyThreadState *thread = PyEval_SaveThread();
-    int rc = ferry_file_size(self->handle, &size);
-    PyEval_RestoreThread(thread);
+    int rc = WITHOUT_GIL(ferry_file_size(self->handle, &size));
     PyObject *result = rc < 0 ? raise_last_error(self->path) : PyLong_FromUnsignedLongLong(size);
     unpin(self);
     return result;
@@ -576,13 +554,6 @@ static PyType_Slot file_slots[] = {
     {0},
 };
 
-static PyType_Spec file_spec = {
-    .name = "tensorferry.File",
-    .basicsize = sizeof(file_object),
-    .flags = FINAL_TYPE,
-    .slots = file_slots,
-};
-
 static PyMethodDef functions[] = {
     {"open_replacement", AS_METHOD(open_replacement), METH_VARARGS | METH_KEYWORDS,
      "open_replacement(path, *, durable=True, atomic=None, follow=False, engine=None)\n--\n\n"
@@ -596,8 +567,6 @@ static PyMethodDef functions[] = {
 
 int file_add_to_module(PyObject *module)
 {
-    file_type = add_type(module, &file_spec);
-    if (!file_type || saving_add_to_module(module) < 0)
-        return -1;
-    return PyModule_AddFunctions(module, functions);
+    file_type = add_type(module, "tensorferry.File", sizeof(file_object), file_slots);
+    return file_type ? PyModule_AddFunctions(module, functions) : -1;
 }

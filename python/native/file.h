@@ -10,6 +10,4 @@ void files_drain_at_exit(void);
 /* End the files that nothing collected, and report failed writes that nobody has seen. */
 void files_close_at_exit(void);
 
-int file_add_to_module(PyObject *module);
-
 #endif

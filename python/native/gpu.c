@@ -1,4 +1,5 @@
-#include "gpu.h"
+/* Registering GPU memory. */
+#include "parts.h"
 
 #include <unistd.h>
 
@@ -6,6 +7,7 @@
 #include "borrow.h"
 #include "errors.h"
 #include "types.h"
+#include "waiting.h"
 
 typedef struct registration_object {
     PyObject base;
@@ -40,9 +42,7 @@ static int check_registrable(const ferry_segment *segment)
 
 static void end_loan(registration_object *self)
 {
-    saved_error pending = save_error();
-    loan_end(&self->loan);
-    restore_error(pending);
+    loans_end(&self->loan, 1);
     self->start = NULL;
     self->is_entered = false;
 }
@@ -58,9 +58,7 @@ static PyObject *registration_enter(registration_object *self, PyObject *Py_UNUS
         rc = check_registrable(&segment);
     segment_free_layout(&segment);
     if (rc == 0 && segment.size) {
-        PyThreadState *thread = PyEval_SaveThread();
-        rc = ferry_gpu_register(segment.data, segment.size);
-        PyEval_RestoreThread(thread);
+        rc = WITHOUT_GIL(ferry_gpu_register(segment.data, segment.size));
         if (rc < 0)
             raise_last_error(NULL);
         self->start = segment.data;
@@ -76,9 +74,7 @@ static int release(registration_object *self)
 {
     const void *start = self->owner == getpid() ? self->start : NULL;
     self->start = NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    int rc = start ? ferry_gpu_release(start) : 0;
-    PyEval_RestoreThread(thread);
+    int rc = WITHOUT_GIL(start ? ferry_gpu_release(start) : 0);
     return rc;
 }
 
@@ -113,14 +109,10 @@ static PyType_Slot registration_slots[] = {
     {0},
 };
 
-static PyType_Spec registration_spec = {
-    .name = "tensorferry.registered",
-    .basicsize = sizeof(registration_object),
-    .flags = FINAL_TYPE,
-    .slots = registration_slots,
-};
-
 int gpu_add_to_module(PyObject *module)
 {
-    return add_type(module, &registration_spec) ? 0 : -1;
+    return add_type(module, "tensorferry.registered", sizeof(registration_object),
+                    registration_slots)
+               ? 0
+               : -1;
 }

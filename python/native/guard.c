@@ -1,4 +1,5 @@
-#include "guard.h"
+/* A with block whose end no signal handler can skip or interrupt. */
+#include "parts.h"
 
 #include "errors.h"
 #include "types.h"
@@ -117,14 +118,8 @@ static PyType_Slot guard_slots[] = {
     {0},
 };
 
-static PyType_Spec guard_spec = {
-    .name = "tensorferry._native.Guard",
-    .basicsize = sizeof(guard_object),
-    .flags = FINAL_TYPE,
-    .slots = guard_slots,
-};
-
 int guard_add_to_module(PyObject *module)
 {
-    return add_type(module, &guard_spec) ? 0 : -1;
+    return add_type(module, "tensorferry._native.Guard", sizeof(guard_object), guard_slots) ? 0
+                                                                                            : -1;
 }

@@ -7,6 +7,7 @@
 
 #include "arguments.h"
 #include "errors.h"
+#include "parts.h"
 #include "types.h"
 
 /* Outlives its Python object while notices are due, so none is posted to a reused descriptor. */
@@ -134,15 +135,9 @@ static PyType_Slot mailbox_slots[] = {
     {0},
 };
 
-static PyType_Spec mailbox_spec = {
-    .name = "tensorferry._native.Mailbox",
-    .basicsize = sizeof(mailbox_object),
-    .flags = FINAL_TYPE,
-    .slots = mailbox_slots,
-};
-
 int mailbox_add_to_module(PyObject *module)
 {
-    mailbox_type = add_type(module, &mailbox_spec);
+    mailbox_type =
+        add_type(module, "tensorferry._native.Mailbox", sizeof(mailbox_object), mailbox_slots);
     return mailbox_type ? 0 : -1;
 }

@@ -18,6 +18,4 @@ struct notice *notice_create(PyObject *mailbox, uint64_t ticket);
 /* Hand the notice over to its mailbox. Any thread may; it takes no lock. */
 void notice_post(struct notice *notice);
 
-int mailbox_add_to_module(PyObject *module);
-
 #endif

@@ -1,22 +1,10 @@
-/* tensorferry._native: a thin layer over the public C API. */
+/* tensorferry._native: a thin layer over the public C API. It sees nothing else of the engine. */
 #include <Python.h>
 #include <tensorferry.h>
 
-#include "adamw.h"
-#include "buffer.h"
-#include "checksum.h"
-#include "copy.h"
-#include "engine.h"
 #include "file.h"
-#include "gpu.h"
-#include "guard.h"
-#include "mailbox.h"
-#include "plot.h"
-#include "request.h"
-#include "signals.h"
-#include "store.h"
+#include "parts.h"
 #include "transfer.h"
-#include "writer.h"
 
 static PyObject *finish_at_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
@@ -71,11 +59,11 @@ PyMODINIT_FUNC PyInit__native(void)
     if (!module)
         return NULL;
     static int (*const parts[])(PyObject *) = {
-        adamw_add_to_module, buffer_add_to_module,  checksum_add_to_module,
-        copy_add_to_module,  engine_add_to_module,  file_add_to_module,
-        gpu_add_to_module,   guard_add_to_module,   mailbox_add_to_module,
-        plot_add_to_module,  request_add_to_module, signals_add_to_module,
-        store_add_to_module, writer_add_to_module,  NULL};
+        adamw_add_to_module,   buffer_add_to_module, checksum_add_to_module,
+        copy_add_to_module,    engine_add_to_module, file_add_to_module,
+        gpu_add_to_module,     guard_add_to_module,  mailbox_add_to_module,
+        request_add_to_module, saving_add_to_module, signals_add_to_module,
+        store_add_to_module,   writer_add_to_module, NULL};
     int rc = PyModule_AddStringConstant(module, "__version__", ferry_version());
     for (size_t i = 0; rc >= 0 && parts[i]; i++)
         rc = parts[i](module);

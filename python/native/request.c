@@ -5,7 +5,7 @@
 
 #include "arguments.h"
 #include "errors.h"
-#include "store_errors.h"
+#include "parts.h"
 #include "types.h"
 #include "waiting.h"
 
@@ -40,11 +40,6 @@ static void request_dealloc(request_object *self)
     free_instance(&self->base);
 }
 
-static int wait_for_outcome(void *request, int64_t timeout_ns)
-{
-    return ferry_request_wait(request, timeout_ns);
-}
-
 /* For a failed request's last blocks. A real wait would count as reporting the failure. */
 static int wait_without_outcome(void *request, int64_t timeout_ns)
 {
@@ -56,7 +51,7 @@ static int wait_without_outcome(void *request, int64_t timeout_ns)
 
 static PyObject *raise_failure(const request_object *self)
 {
-    return PyTuple_Check(self->path) ? store_raise_last_error() : raise_last_error(self->path);
+    return PyTuple_Check(self->path) ? raise_last_store_error() : raise_last_error(self->path);
 }
 
 static PyObject *request_wait(request_object *self, PyObject *args, PyObject *keywords)
@@ -68,7 +63,7 @@ static PyObject *request_wait(request_object *self, PyObject *args, PyObject *ke
         parse_timeout(timeout, &timeout_ns) < 0)
         return NULL;
 
-    int rc = wait_interruptibly(wait_for_outcome, self->transfer->request, timeout_ns);
+    int rc = wait_for_request(self->transfer->request, timeout_ns);
     if (rc == WAIT_INTERRUPTED)
         return NULL;
     if (rc == -ETIMEDOUT)
@@ -99,7 +94,7 @@ static PyObject *request_ends_within(request_object *self, PyObject *timeout)
     int64_t timeout_ns;
     if (parse_timeout(timeout, &timeout_ns) < 0)
         return NULL;
-    const int rc = wait_interruptibly(wait_for_outcome, self->transfer->request, timeout_ns);
+    const int rc = wait_for_request(self->transfer->request, timeout_ns);
     return rc == WAIT_INTERRUPTED ? NULL : PyBool_FromLong(rc != -ETIMEDOUT);
 }
 
@@ -128,8 +123,11 @@ static PyObject *request_start_cancel(request_object *self, PyObject *Py_UNUSED(
 static PyObject *request_cancel(request_object *self, PyObject *Py_UNUSED(args))
 {
     ask_to_stop(self);
-    timed_wait wait = self->cancelled ? wait_for_outcome : wait_without_outcome;
-    if (wait_interruptibly(wait, self->transfer->request, FERRY_FOREVER) == WAIT_INTERRUPTED)
+    ferry_request *request = self->transfer->request;
+    const int rc = self->cancelled
+                       ? wait_for_request(request, FERRY_FOREVER)
+                       : wait_interruptibly(wait_without_outcome, request, FERRY_FOREVER);
+    if (rc == WAIT_INTERRUPTED)
         return NULL;
     transfer_end_loans(self->transfer);
     return PyBool_FromLong(self->cancelled);
@@ -200,15 +198,8 @@ static PyType_Slot request_slots[] = {
     {0},
 };
 
-static PyType_Spec request_spec = {
-    .name = "tensorferry.Request",
-    .basicsize = sizeof(request_object),
-    .flags = FINAL_TYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots = request_slots,
-};
-
 int request_add_to_module(PyObject *module)
 {
-    request_type = add_type(module, &request_spec);
+    request_type = add_type(module, "tensorferry.Request", sizeof(request_object), request_slots);
     return request_type ? 0 : -1;
 }

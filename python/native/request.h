@@ -13,6 +13,4 @@
  */
 PyObject *request_wrap(struct transfer *transfer, PyObject *owner, PyObject *path);
 
-int request_add_to_module(PyObject *module);
-
 #endif

@@ -1,6 +1,8 @@
 #include "saving.h"
 
 #include "errors.h"
+#include "parts.h"
+#include "waiting.h"
 
 int parse_save_flags(int durable, PyObject *atomic, int follow, unsigned *flags)
 {
@@ -48,9 +50,7 @@ static PyObject *is_local(PyObject *Py_UNUSED(module), PyObject *path)
         return NULL;
     ferry_directory_info info = {.struct_size = sizeof info};
     const char *text = PyBytes_AsString(encoded_path);
-    PyThreadState *thread = PyEval_SaveThread();
-    int rc = ferry_directory_get_info(text, 0, &info);
-    PyEval_RestoreThread(thread);
+    int rc = WITHOUT_GIL(ferry_directory_get_info(text, 0, &info));
     PyObject *result = rc < 0 ? raise_last_error(path) : PyBool_FromLong(info.is_local);
     Py_DECREF(encoded_path);
     return result;

@@ -14,6 +14,4 @@ int parse_save_flags(int durable, PyObject *atomic, int follow, unsigned *flags)
  */
 int warn_if_not_atomic(PyObject *path, const ferry_save_info *info, int rc, bool is_discarded);
 
-int saving_add_to_module(PyObject *module);
-
 #endif

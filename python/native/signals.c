@@ -1,8 +1,10 @@
 /*
+ * Making Python's signal handlers wait until some state is whole again.
+ *
  * Blocking a signal would only send it to another thread, and Python would still run the handler
  * on this one. So each handler is swapped for one that takes a note.
  */
-#include "signals.h"
+#include "parts.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -112,14 +114,6 @@ static int deliver(int number)
     }
     Py_DECREF(handler);
     return rc;
-}
-
-static void keep_first_error(saved_error *first)
-{
-    if (first->type)
-        PyErr_Clear();
-    else
-        *first = save_error();
 }
 
 /* Gives -1 if an exception is set: the caller's own, or else the first that a handler raised. */

@@ -5,6 +5,7 @@
 #include "arguments.h"
 #include "engine.h"
 #include "errors.h"
+#include "parts.h"
 #include "request.h"
 #include "store_keys.h"
 #include "types.h"
@@ -16,19 +17,10 @@ typedef struct store_object {
     PyObject *directories; /* A tuple. */
     size_t closers;        /* Calls that are waiting to close. New work is refused meanwhile. */
     bool closed;
-    list_node transfers;
+    ferry_link transfers;
 } store_object;
 
 static PyTypeObject *store_type;
-
-/* Every call may have to wait for the store's lock, or for the file system. */
-#define WITHOUT_GIL(call)                                                                          \
-    __extension__({                                                                                \
-        PyThreadState *saved_thread = PyEval_SaveThread();                                         \
-        int call_result = (call);                                                                  \
-        PyEval_RestoreThread(saved_thread);                                                        \
-        call_result;                                                                               \
-    })
 
 static int check_open(const store_object *self)
 {
@@ -38,21 +30,13 @@ static int check_open(const store_object *self)
     return -1;
 }
 
-int store_pin(PyObject *store, ferry_store **handle)
+ferry_store *store_handle(PyObject *store)
 {
     if (!Py_IS_TYPE(store, store_type)) {
         raise_wrong_type("expected a tensorferry.Store", store);
-        return -1;
+        return NULL;
     }
-    if (check_open((store_object *)store) < 0)
-        return -1;
-    *handle = ((store_object *)Py_NewRef(store))->handle;
-    return 0;
-}
-
-void store_unpin(PyObject *store)
-{
-    Py_DECREF(store);
+    return check_open((store_object *)store) < 0 ? NULL : ((store_object *)store)->handle;
 }
 
 /* ---- Opening ---- */
@@ -113,7 +97,7 @@ static int open_handle(store_object *self, PyObject *engine, const ferry_store_o
     if (rc == 0 && (rc = engine_pin(engine, &handle)) == 0) {
         rc = WITHOUT_GIL(ferry_store_create(handle, paths, (size_t)count, options, &self->handle));
         if (rc < 0)
-            store_raise_last_error();
+            raise_last_store_error();
         engine_unpin(engine);
     }
     for (size_t i = 0; i < FERRY_MAX_DIRECTORIES; i++)
@@ -128,7 +112,7 @@ static int read_stats(store_object *self, ferry_store_stats *stats)
         return -1;
     if (WITHOUT_GIL(ferry_store_get_stats(self->handle, stats)) == 0)
         return 0;
-    store_raise_last_error();
+    raise_last_store_error();
     return -1;
 }
 
@@ -159,7 +143,7 @@ static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     store_object *self = (store_object *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
-    list_init(&self->transfers);
+    ferry_list_init(&self->transfers);
     self->directories = list_directories(directories);
     if (self->directories && open_handle(self, engine, &options) == 0 &&
         warn_of_directories_in_memory(self) == 0)
@@ -173,7 +157,7 @@ static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 static PyObject *raise_for_key(int rc, PyObject *key)
 {
     if (rc != -ENOENT)
-        return store_raise_last_error();
+        return raise_last_store_error();
     PyObject *arguments = PyTuple_Pack(1, key); /* Or a tuple key would be spread out. */
     if (arguments)
         PyErr_SetObject(PyExc_KeyError, arguments);
@@ -195,9 +179,8 @@ static PyObject *start(store_object *self, bool is_put, PyObject *args, PyObject
         return NULL;
 
     ferry_segment segment = {0};
-    int rc = borrow_memory(memory, !is_put, &transfer->loans[0], &segment);
+    int rc = transfer_borrow(transfer, 0, memory, &segment);
     if (rc == 0 && (rc = check_open(self)) == 0) {
-        transfer->size = segment.size;
         rc = WITHOUT_GIL((is_put ? ferry_store_put : ferry_store_get)(
             self->handle, key.data, key.size, &segment, &transfer->request));
         if (rc == 0)
@@ -247,7 +230,7 @@ static int look_up(store_object *self, PyObject *name, uint64_t *size)
     int rc = WITHOUT_GIL(ferry_store_value_size(self->handle, key.data, key.size, size));
     if (rc == 0 || rc == -ENOENT)
         return rc == 0;
-    store_raise_last_error();
+    raise_last_store_error();
     return -1;
 }
 
@@ -295,7 +278,7 @@ static PyObject *store_reserve(store_object *self, PyObject *size)
     uint64_t bytes;
     if (parse_size(size, "nbytes", &bytes) < 0 || check_open(self) < 0)
         return NULL;
-    return WITHOUT_GIL(ferry_store_reserve(self->handle, bytes)) < 0 ? store_raise_last_error()
+    return WITHOUT_GIL(ferry_store_reserve(self->handle, bytes)) < 0 ? raise_last_store_error()
                                                                      : Py_NewRef(Py_None);
 }
 
@@ -312,7 +295,7 @@ static int shut(store_object *self)
     self->closed = true;
     int rc = WITHOUT_GIL(ferry_store_close(self->handle));
     if (rc < 0)
-        store_raise_last_error();
+        raise_last_store_error();
     rc = transfers_end_done_loans(&self->transfers);
     transfers_reap();
     return rc;
@@ -341,8 +324,8 @@ static void store_dealloc(store_object *self)
         ferry_store_free(self->handle);
         restore_error(pending);
     }
-    while (!list_is_empty(&self->transfers))
-        list_remove(self->transfers.next);
+    FERRY_LIST_EACH (link, &self->transfers)
+        ferry_list_remove(link);
     Py_XDECREF(self->directories);
     free_instance(&self->base);
 }
@@ -405,13 +388,6 @@ static PyType_Slot store_slots[] = {
     {0},
 };
 
-static PyType_Spec store_spec = {
-    .name = "tensorferry.Store",
-    .basicsize = sizeof(store_object),
-    .flags = FINAL_TYPE,
-    .slots = store_slots,
-};
-
 static PyMethodDef functions[] = {
     {"parse_size", module_parse_size, METH_O,
      "parse_size(text, /)\n--\n\nThe bytes in a size such as '256M'."},
@@ -420,6 +396,6 @@ static PyMethodDef functions[] = {
 
 int store_add_to_module(PyObject *module)
 {
-    store_type = add_type(module, &store_spec);
+    store_type = add_type(module, "tensorferry.Store", sizeof(store_object), store_slots);
     return store_type ? PyModule_AddFunctions(module, functions) : -1;
 }

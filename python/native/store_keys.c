@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "errors.h"
-#include "store_errors.h"
+#include "waiting.h"
 
 enum { BYTES = 'b', TEXT = 's', LITERAL = 'r', DEEPEST_TUPLE = 32 };
 
@@ -111,13 +111,11 @@ PyObject *store_keys_list(ferry_store *store)
     FILE *stream = open_memstream(&records, &total);
     if (!stream)
         return PyErr_NoMemory();
-    PyThreadState *thread = PyEval_SaveThread();
-    int rc = ferry_store_each_key(store, append_record, stream);
-    PyEval_RestoreThread(thread);
+    int rc = WITHOUT_GIL(ferry_store_each_key(store, append_record, stream));
     if (fclose(stream) != 0 && rc == 0)
         rc = -ENOMEM;
     PyObject *keys = rc == -ENOMEM ? PyErr_NoMemory()
-                     : rc < 0      ? store_raise_last_error()
+                     : rc < 0      ? raise_last_store_error()
                                    : decode_records(records, total);
     free(records);
     return keys;

@@ -24,11 +24,25 @@ struct transfer *transfer_create(size_t loan_count, bool is_write)
         PyErr_NoMemory();
         return NULL;
     }
-    list_init(&created->in_owner);
+    ferry_list_init(&created->in_owner);
     created->users = 1;
     created->is_write = is_write;
     created->loan_count = loan_count;
     return created;
+}
+
+int transfer_borrow(struct transfer *transfer, size_t index, PyObject *object,
+                    ferry_segment *segment)
+{
+    struct loan *loan = &transfer->loans[index];
+    if (borrow_memory(object, !transfer->is_write, loan, segment) < 0)
+        return -1;
+    transfer->size += segment->size;
+    if (!loan->is_host_bounce)
+        return 0;
+    if (!transfer->host_bounces && !(transfer->host_bounces = PyList_New(0)))
+        return -1;
+    return PyList_Append(transfer->host_bounces, loan->owner);
 }
 
 static int reap_on_main_thread(void *Py_UNUSED(context))
@@ -71,12 +85,9 @@ static void report_finished(void *context)
     schedule_reap();
 }
 
-void transfer_track(struct transfer *transfer, list_node *owners_list)
+void transfer_track(struct transfer *transfer, ferry_link *owners_list)
 {
-    list_move_to_end(owners_list, &transfer->in_owner);
-    for (size_t i = 0; i < transfer->loan_count; i++)
-        if (transfer->loans[i].is_relayed)
-            transfer->relay_count = i + 1;
+    ferry_list_move_to_back(owners_list, &transfer->in_owner);
     transfer->serial = next_serial++;
     transfer->users++;
     /* Only a second callback is refused. */
@@ -94,13 +105,11 @@ void transfer_notify(struct transfer *transfer, struct notice *notice)
 
 int transfer_deliver(struct transfer *transfer)
 {
-    if (!transfer->relay_count || ferry_request_wait(transfer->request, 0) < 0)
+    PyObject *bounces = transfer->host_bounces;
+    if (!bounces || !transfer->request || ferry_request_wait(transfer->request, 0) < 0)
         return 0;
-    for (struct loan *loan = transfer->loans; loan < transfer->loans + transfer->relay_count;
-         loan++) {
-        if (!loan->is_relayed)
-            continue;
-        PyObject *result = PyObject_CallMethod(loan->owner, "deliver", NULL);
+    for (Py_ssize_t i = 0; i < PyList_Size(bounces); i++) {
+        PyObject *result = PyObject_CallMethod(PyList_GetItem(bounces, i), "deliver", NULL);
         if (!result)
             return -1;
         Py_DECREF(result);
@@ -111,7 +120,7 @@ int transfer_deliver(struct transfer *transfer)
 void transfer_end_loans(struct transfer *transfer)
 {
     if (transfer->loan_count == 0) {
-        list_remove(&transfer->in_owner);
+        ferry_list_remove(&transfer->in_owner);
         return;
     }
     /* All of this can run finalizers and switch threads, and either may come back here. */
@@ -124,14 +133,11 @@ void transfer_end_loans(struct transfer *transfer)
         restore_error(pending);
         return;
     }
-    list_remove(&transfer->in_owner);
+    ferry_list_remove(&transfer->in_owner);
     transfer->users -= transfer->is_overdue;
     transfer->is_overdue = false;
-    while (transfer->loan_count > 0) {
-        struct loan *loan = &transfer->loans[--transfer->loan_count];
-        if (!loan->is_relayed || !transfer->relay_count)
-            loan_end(loan);
-    }
+    while (transfer->loan_count > 0)
+        loan_end(&transfer->loans[--transfer->loan_count]);
     restore_error(pending);
 }
 
@@ -140,9 +146,7 @@ void transfer_release(struct transfer *transfer)
     if (--transfer->users > 0)
         return;
     transfer_end_loans(transfer);
-    transfer->loan_count = transfer->relay_count; /* Now the relays too. */
-    transfer->relay_count = 0;
-    transfer_end_loans(transfer);
+    Py_XDECREF(transfer->host_bounces);
     ferry_request_free(transfer->request);
     PyMem_Free(transfer);
 }
@@ -152,35 +156,31 @@ uint64_t transfers_next_serial(void)
     return next_serial;
 }
 
-bool transfers_done_before(const list_node *owners_list, uint64_t serial)
+bool transfers_done_before(const ferry_link *owners_list, uint64_t serial)
 {
-    for (const list_node *node = owners_list->next; node != owners_list; node = node->next) {
-        const struct transfer *each = LIST_ITEM(node, struct transfer, in_owner);
+    for (const ferry_link *node = owners_list->next; node != owners_list; node = node->next) {
+        const struct transfer *each = FERRY_OWNER(node, struct transfer, in_owner);
         if (!ferry_request_done(each->request))
             return each->serial >= serial;
     }
     return true;
 }
 
-int transfers_end_done_loans(list_node *owners_list)
+int transfers_end_done_loans(ferry_link *owners_list)
 {
     /* Choose first, since ending a loan lets other threads change the owner's list. */
-    list_node done;
-    list_init(&done);
-    for (list_node *node = owners_list->next, *next; node != owners_list; node = next) {
-        next = node->next;
-        if (ferry_request_done(LIST_ITEM(node, struct transfer, in_owner)->request))
-            list_move_to_end(&done, node);
+    ferry_link done;
+    ferry_list_init(&done);
+    FERRY_LIST_EACH (node, owners_list) {
+        if (ferry_request_done(FERRY_OWNER(node, struct transfer, in_owner)->request))
+            ferry_list_move_to_back(&done, node);
     }
     saved_error first = save_error();
-    while (!list_is_empty(&done)) {
-        struct transfer *each = LIST_ITEM(done.next, struct transfer, in_owner);
+    while (!ferry_list_empty(&done)) {
+        struct transfer *each = FERRY_OWNER(done.next, struct transfer, in_owner);
         each->users++;
         each->is_given_up = transfer_deliver(each) < 0;
-        if (first.type)
-            PyErr_Clear();
-        else
-            first = save_error();
+        keep_first_error(&first);
         transfer_end_loans(each);
         transfer_release(each);
     }

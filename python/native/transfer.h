@@ -3,7 +3,7 @@
  *
  * A transfer outlives a dropped Request. When it finishes, the worker puts it on a lock-free list,
  * and a Python thread later ends its loans. Every function here needs the GIL; all but
- * transfer_create() keep an exception that is already set.
+ * transfer_create() and transfer_borrow() keep an exception that is already set.
  */
 #ifndef NATIVE_TRANSFER_H
 #define NATIVE_TRANSFER_H
@@ -11,12 +11,12 @@
 #include <Python.h>
 #include <tensorferry.h>
 
+#include "base/list.h"
 #include "borrow.h"
-#include "list.h"
 #include "mailbox.h"
 
 struct transfer {
-    list_node in_owner; /* Linked from transfer_track() until the loans end. */
+    ferry_link in_owner; /* Linked from transfer_track() until the loans end. */
     struct transfer *next_finished;
     _Atomic(struct notice *) notices;
     ferry_request *request;
@@ -25,16 +25,20 @@ struct transfer {
     size_t users;
     bool is_write;
     bool is_overdue, is_given_up; /* Delivering failed: unheard, so it is a user; or reported. */
-    size_t relay_count; /* Loans up to here may be relayed. Those last as long as the transfer. */
+    PyObject *host_bounces;       /* A list, or NULL. It outlasts the loans, for late waiters. */
     size_t loan_count;
     struct loan loans[];
 };
 
-/* The caller fills the loans, sets request and size, and is the first user. */
+/* The caller fills the loans, sets request, and is the first user. */
 struct transfer *transfer_create(size_t loan_count, bool is_write);
 
+/* As borrow_memory(), into the loan with this index. Adds to size. */
+int transfer_borrow(struct transfer *transfer, size_t index, PyObject *object,
+                    ferry_segment *segment);
+
 /* Keep a started transfer until it finishes, on its owner's list of those that hold memory. */
-void transfer_track(struct transfer *transfer, list_node *owners_list);
+void transfer_track(struct transfer *transfer, ferry_link *owners_list);
 
 /* Post notice when the transfer has finished: at once if it has. */
 void transfer_notify(struct transfer *transfer, struct notice *notice);
@@ -51,13 +55,13 @@ void transfer_release(struct transfer *transfer);
 uint64_t transfers_next_serial(void);
 
 /* Whether all on an owner's list that were tracked before serial are done. */
-bool transfers_done_before(const list_node *owners_list, uint64_t serial);
+bool transfers_done_before(const ferry_link *owners_list, uint64_t serial);
 
 /*
  * End the loans of those on an owner's list that are done, even if no worker has said so yet.
  * Gives -1 if an exception is set: the caller's own, or else that of a failed delivery.
  */
-int transfers_end_done_loans(list_node *owners_list);
+int transfers_end_done_loans(ferry_link *owners_list);
 
 /* End the loans of every transfer that workers have reported, at constant cost for each. */
 void transfers_reap(void);

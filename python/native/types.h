@@ -4,12 +4,17 @@
 
 #include <Python.h>
 
-#define FINAL_TYPE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE)
-
 /* The type lives as long as the process. NULL with an exception set on failure. */
-static inline PyTypeObject *add_type(PyObject *module, PyType_Spec *spec)
+static inline PyTypeObject *add_type(PyObject *module, const char *name, int size,
+                                     PyType_Slot *slots)
 {
-    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    PyType_Spec spec = {name, size, 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE, slots};
+    /* Without a constructor of its own, it would inherit one that leaves it zeroed. */
+    while (slots->slot && slots->slot != Py_tp_new)
+        slots++;
+    if (!slots->slot)
+        spec.flags |= Py_TPFLAGS_DISALLOW_INSTANTIATION;
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(&spec);
     if (type && PyModule_AddType(module, type) < 0)
         Py_CLEAR(type);
     return type;

@@ -1,15 +1,7 @@
 #include "waiting.h"
+#include "os/wait.h"
 
 #include <errno.h>
-#include <tensorferry.h>
-#include <time.h>
-
-static int64_t now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 int wait_interruptibly(timed_wait wait, void *subject, int64_t timeout_ns)
 {
@@ -18,8 +10,8 @@ int wait_interruptibly(timed_wait wait, void *subject, int64_t timeout_ns)
     if (rc != -ETIMEDOUT)
         return rc;
 
-    int64_t deadline_ns = timeout_ns == FERRY_FOREVER ? INT64_MAX : now_ns() + timeout_ns;
-    for (int64_t left_ns; rc == -ETIMEDOUT && (left_ns = deadline_ns - now_ns()) > 0;) {
+    int64_t deadline_ns = timeout_ns == FERRY_FOREVER ? INT64_MAX : ferry_now_ns() + timeout_ns;
+    for (int64_t left_ns; rc == -ETIMEDOUT && (left_ns = deadline_ns - ferry_now_ns()) > 0;) {
         if (PyErr_CheckSignals() < 0)
             return WAIT_INTERRUPTED;
         PyThreadState *thread = PyEval_SaveThread();
@@ -27,4 +19,14 @@ int wait_interruptibly(timed_wait wait, void *subject, int64_t timeout_ns)
         PyEval_RestoreThread(thread);
     }
     return rc;
+}
+
+static int wait_for_outcome(void *request, int64_t timeout_ns)
+{
+    return ferry_request_wait(request, timeout_ns);
+}
+
+int wait_for_request(ferry_request *request, int64_t timeout_ns)
+{
+    return wait_interruptibly(wait_for_outcome, request, timeout_ns);
 }

@@ -1,5 +1,5 @@
 /* The stream under tensorferry.Writer. */
-#include "writer.h"
+#include "parts.h"
 
 #include <errno.h>
 #include <unistd.h>
@@ -18,6 +18,7 @@ enum { WORTH_RELEASING_GIL = 1 << 18 };
 typedef struct stream_object {
     PyObject base;
     ferry_writer *handle;
+    ferry_writer_options options;
     PyObject *path;
     /* A write is several calls to the library, with signal handlers run between them. */
     PyThread_type_lock turn;
@@ -76,23 +77,10 @@ static int conclude(stream_object *self, int rc)
 
 /* ---- Opening ---- */
 
-static int open_handle(stream_object *self, const ferry_writer_options *options, PyObject *engine)
+static int open_handle(ferry_engine *engine, const char *path, void *object)
 {
-    PyObject *encoded_path;
-    if (!PyUnicode_FSConverter(self->path, (void *)&encoded_path))
-        return -1;
-    ferry_engine *engine_handle;
-    int rc = engine_pin(engine, &engine_handle);
-    if (rc == 0) {
-        const char *path = PyBytes_AsString(encoded_path);
-        PyThreadState *thread = PyEval_SaveThread();
-        rc = ferry_writer_open(engine_handle, path, options, &self->handle);
-        PyEval_RestoreThread(thread);
-        rc = conclude(self, rc);
-        engine_unpin(engine);
-    }
-    Py_DECREF(encoded_path);
-    return rc;
+    stream_object *self = object;
+    return ferry_writer_open(engine, path, &self->options, &self->handle);
 }
 
 static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
@@ -111,11 +99,12 @@ static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     if (!self)
         return NULL;
     self->path = Py_NewRef(path);
+    self->options = options;
     self->opener = getpid();
     self->turn = PyThread_allocate_lock();
     if (!self->turn)
         PyErr_NoMemory();
-    else if (open_handle(self, &options, engine) == 0)
+    else if (engine_open_path(engine, path, open_handle, self) == 0)
         return &self->base;
     Py_DECREF(&self->base);
     return NULL;
@@ -148,20 +137,13 @@ static int write_plain(stream_object *self, const ferry_segment *segment)
     return conclude(self, wait_interruptibly(write_some, &rest, FERRY_FOREVER));
 }
 
-static int wait_for_request(void *request, int64_t timeout_ns)
-{
-    return ferry_request_wait(request, timeout_ns);
-}
-
 /* Only the engine can read memory that has a layout: it may not even be on the host. */
 static int write_through_engine(stream_object *self, const ferry_segment *segment)
 {
     ferry_request *request;
-    PyThreadState *thread = PyEval_SaveThread();
-    int rc = ferry_writer_submit(self->handle, segment, &request);
-    PyEval_RestoreThread(thread);
+    int rc = WITHOUT_GIL(ferry_writer_submit(self->handle, segment, &request));
     if (rc == 0)
-        rc = wait_interruptibly(wait_for_request, request, FERRY_FOREVER);
+        rc = wait_for_request(request, FERRY_FOREVER);
     rc = conclude(self, rc);
     ferry_request_free(request);
     return rc;
@@ -187,9 +169,7 @@ static PyObject *stream_write(stream_object *self, PyObject *source)
     bool written =
         borrow_memory(source, false, &loan, &segment) == 0 && write_in_turn(self, &segment) == 0;
     segment_free_layout(&segment);
-    saved_error pending = save_error();
-    loan_end(&loan);
-    restore_error(pending);
+    loans_end(&loan, 1);
     return written ? PyLong_FromSize_t(segment.size) : NULL;
 }
 
@@ -204,11 +184,8 @@ static int publish(stream_object *self)
 {
     /* The close repeats any failure, but can't be interrupted. */
     int rc = wait_interruptibly(drain, self->handle, FERRY_FOREVER);
-    if (rc != WAIT_INTERRUPTED) {
-        PyThreadState *thread = PyEval_SaveThread();
-        rc = ferry_writer_close(self->handle);
-        PyEval_RestoreThread(thread);
-    }
+    if (rc != WAIT_INTERRUPTED)
+        rc = WITHOUT_GIL(ferry_writer_close(self->handle));
     return conclude(self, rc);
 }
 
@@ -293,14 +270,8 @@ static PyType_Slot stream_slots[] = {
     {0},
 };
 
-static PyType_Spec stream_spec = {
-    .name = "tensorferry._native.Stream",
-    .basicsize = sizeof(stream_object),
-    .flags = FINAL_TYPE,
-    .slots = stream_slots,
-};
-
 int writer_add_to_module(PyObject *module)
 {
-    return add_type(module, &stream_spec) ? 0 : -1;
+    return add_type(module, "tensorferry._native.Stream", sizeof(stream_object), stream_slots) ? 0
+                                                                                               : -1;
 }

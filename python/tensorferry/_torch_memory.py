@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import _thread
 
-from ._native import Guard
+from ._native import Guard, empty
 
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
 if TYPE_CHECKING:
@@ -47,7 +47,15 @@ def pieces_of(source: Any) -> Iterable[Any]:
     return pieces
 
 
-class Relay:
+def copy_to_host(tensor: Tensor) -> Tensor:
+    """A contiguous copy that can be written without staging."""
+    if not tensor.nbytes:
+        return tensor.new_empty(tensor.shape, device="cpu")
+    room = torch.frombuffer(empty(tensor.nbytes), dtype=tensor.dtype)
+    return room.view(tensor.shape).copy_(tensor.detach())
+
+
+class HostBounce:
     """Host memory that is read into in place of a tensor that the engine doesn't reach."""
 
     def __init__(self, target: Tensor) -> None:
@@ -63,7 +71,7 @@ class Relay:
 
 
 def locate(tensor: Tensor, writable: bool) -> tuple[object, int, int, Layout | None, int | None]:
-    """Give a storage or Relay to keep, the first item's address, the size, layout and stream.
+    """Give a storage or HostBounce to keep, the first item's address, size, layout and stream.
 
     The layout is None for one plain run of bytes, and the stream for host memory.
     This runs once for each tensor of a batch.
@@ -82,9 +90,9 @@ def locate(tensor: Tensor, writable: bool) -> tuple[object, int, int, Layout | N
             return locate(tensor._read_whole("a transfer"), False)  # type: ignore[attr-defined]
         if on_disk or not engine_reaches(tensor.device):
             if writable:
-                relay = Relay(tensor)
-                return relay, relay.host.data_ptr(), tensor.nbytes, None, None
-            tensor = tensor.detach().cpu()
+                bounce = HostBounce(tensor)
+                return bounce, bounce.host.data_ptr(), tensor.nbytes, None, None
+            tensor = copy_to_host(tensor)
         elif tensor.is_cuda:
             stream = torch.cuda.current_stream(tensor.device).cuda_stream
 

@@ -47,4 +47,11 @@ static inline void ferry_list_remove(ferry_link *link)
     ferry_list_init(link);
 }
 
+/* Takes link out of any list that it is in. */
+static inline void ferry_list_move_to_back(ferry_link *head, ferry_link *link)
+{
+    ferry_list_remove(link);
+    ferry_list_push_back(head, link);
+}
+
 #endif

@@ -34,7 +34,9 @@ void *ferry_map_huge(size_t size)
 
 void ferry_unmap_huge(void *data, size_t size)
 {
-    munmap(data, size);
+    /* A hole splits the mapping, which a process that has too many is refused. */
+    if (munmap(data, size) < 0)
+        madvise(data, size, MADV_DONTNEED);
 }
 
 int ferry_buffer_alloc(size_t size, void **data)

@@ -6,6 +6,7 @@
 
 /* Zeroed memory of its own mapping, or NULL. It takes no room until touched. */
 void *ferry_map_huge(size_t size);
+/* All of it, or any run of its pages. */
 void ferry_unmap_huge(void *data, size_t size);
 
 #endif

@@ -76,12 +76,10 @@ static void retire_finished(ferry_store *store)
             operation->entry->operation = NULL;
         else if (operation->entry)
             forget_put(operation->entry);
-        if (ferry_request_needs_report(operation->request)) {
-            ferry_list_remove(link);
-            ferry_list_push_back(&store->unreported, link);
-        } else {
+        if (ferry_request_needs_report(operation->request))
+            ferry_list_move_to_back(&store->unreported, link);
+        else
             free_operation(operation);
-        }
     }
 }
 

@@ -165,7 +165,7 @@ def test_a_device_that_the_engine_cannot_reach_goes_through_torch(device, path, 
 
 def test_a_failed_copy_through_torch_is_never_silent(device, path, monkeypatch):
     monkeypatch.setattr("tensorferry._torch_memory.engine_reaches", lambda device: False)
-    monkeypatch.setattr("tensorferry._torch_memory.Relay.deliver", lambda relay: 1 / 0)
+    monkeypatch.setattr("tensorferry._torch_memory.HostBounce.deliver", lambda bounce: 1 / 0)
     # A subclass, so that the device is asked about even if it is the CPU.
     target = torch.zeros(1, device=device).as_subclass(type("Subclass", (torch.Tensor,), {}))
     path.write_bytes(bytes(4))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._native import allocate_plots
+from .._native import allocate_arena
 
 PAGE = 4096
 # Anything smaller is staged with its neighbours, and is best left to the framework's allocator.
@@ -18,5 +18,5 @@ def place(ranges: Sequence[tuple[int, int, int]]) -> list[memoryview]:
     The ranges share huge pages: apart, each would end in small ones, which cost far more to touch.
     """
     leads = [0 if offset % alignment else offset % PAGE for offset, _, alignment in ranges]
-    plots = allocate_plots([lead + size for lead, (_, size, _) in zip(leads, ranges, strict=True)])
-    return [memoryview(plot)[lead:] for lead, plot in zip(leads, plots, strict=True)]
+    arena = allocate_arena([lead + size for lead, (_, size, _) in zip(leads, ranges, strict=True)])
+    return [memoryview(each)[lead:] for lead, each in zip(leads, arena, strict=True)]

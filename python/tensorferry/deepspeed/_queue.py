@@ -5,11 +5,10 @@ import os
 import threading
 import weakref
 
-import torch
 from torch import Tensor
 
-from .._native import Engine, empty
-from .._torch_memory import engine_reaches, use_torch
+from .._native import SMALLEST_ZERO_COPY, Engine
+from .._torch_memory import copy_to_host, engine_reaches, use_torch
 from ._files import OpenFile, OpenFiles, Path
 from ._ranges import Ranges, extent
 from ._utils import require_tensor
@@ -17,7 +16,6 @@ from ._utils import require_tensor
 use_torch()
 
 _LONG_RUN = 64
-_SMALL_READ = 256 * 1024
 
 
 class Queue:
@@ -58,7 +56,7 @@ class Queue:
             self.unreported >= _LONG_RUN
             and not validate
             and require_tensor(tensor).is_cpu
-            and tensor.nbytes <= _SMALL_READ
+            and tensor.nbytes <= SMALLEST_ZERO_COPY
         ):
             target = self._destination(tensor)
             self._files.hold_read(self._files.for_small_read(path), target, offset)
@@ -81,14 +79,14 @@ class Queue:
         if operator.index(offset) < 0:
             raise ValueError(f"file_offset must not be negative, and is {offset}")
         size = tensor.nbytes
-        copies = not engine_reaches(tensor.device) or (
-            not in_place and size <= self._room_for_copies
-        )
+        # The extension would make this copy too, but here it counts against the room.
+        must_copy = not engine_reaches(tensor.device)
+        copies = must_copy or (not in_place and size <= self._room_for_copies)
         if self._destinations.overlaps(begin, end) or (
             copies and self._copied_bytes + size > self._room_for_copies
         ):
             self._settle()
-        source = _empty_on_host(tensor).copy_(tensor.detach()) if copies else tensor
+        source = copy_to_host(tensor) if copies else tensor
 
         files = self._files
         files.start_held_reads()
@@ -130,12 +128,6 @@ class Queue:
         self._destinations.clear()
         self._sources.clear()
         self._copied_bytes = 0
-
-
-def _empty_on_host(like: Tensor) -> Tensor:
-    if not like.nbytes:
-        return like.new_empty(like.shape, device="cpu")
-    return torch.frombuffer(empty(like.nbytes), dtype=like.dtype).view(like.shape)
 
 
 _queues: weakref.WeakSet[Queue] = weakref.WeakSet()

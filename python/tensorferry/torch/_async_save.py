@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +16,7 @@ from .._disk.tensor import DiskTensor, copy_on_disk
 from .._formats.zip.writer import LARGE
 from .._io.memory import PAGE
 from .._io.progress import expect, reporting
-from .._native import copy_many, open_replacement
+from .._native import Buffer, allocate_arena, copy_many, open_replacement
 from .._torch_memory import locate
 from ._background import queue
 from ._safetensors import write_file as save_file
@@ -31,10 +30,8 @@ if TYPE_CHECKING:
 _ALIGNMENT = 64
 _MOST_LINKS = 40
 _COPIED_AT_ONCE = 1 << 30  # Ctrl-C is heard in between.
-# Linux's numbers. A Python that was built against old headers, as conda-forge's is, lacks names.
-_MADV_FREE, _MADV_HUGEPAGE = 8, 14
 # Memory from earlier snapshots. Fresh pages would cost several times the copy itself.
-_idle: list[mmap.mmap] = []
+_idle: list[Buffer] = []
 
 
 class _Copy(NamedTuple):
@@ -44,7 +41,7 @@ class _Copy(NamedTuple):
     dtype: torch.dtype
     shape: torch.Size
 
-    def tensor_in(self, memory: mmap.mmap) -> Tensor:
+    def tensor_in(self, memory: Buffer) -> Tensor:
         if not (count := self.shape.numel()):
             return torch.empty(self.shape, dtype=self.dtype, device="cpu")
         flat = torch.frombuffer(memory, dtype=self.dtype, count=count, offset=self.offset)
@@ -159,7 +156,7 @@ def _as_safetensors(
     return [tensor.detach() for tensor in obj.values()], write
 
 
-def _snapshot(sources: Sequence[Tensor]) -> tuple[mmap.mmap, list[_Copy]]:
+def _snapshot(sources: Sequence[Tensor]) -> tuple[Buffer, list[_Copy]]:
     """Large copies start on a page, as their records will, so they need no staging."""
     copies, end = [], 0
     for source in sources:
@@ -181,7 +178,7 @@ def _snapshot(sources: Sequence[Tensor]) -> tuple[mmap.mmap, list[_Copy]]:
     return memory, copies
 
 
-def _acquire(size: int) -> mmap.mmap:
+def _acquire(size: int) -> Buffer:
     """The tightest idle memory that fits, or new memory in place of the smallest."""
     candidates = []
     with contextlib.suppress(IndexError):
@@ -191,18 +188,10 @@ def _acquire(size: int) -> mmap.mmap:
     memory = next((each for each in candidates if len(each) >= size), None)
     _idle.extend([each for each in candidates if each is not memory] if memory else candidates[1:])
     del candidates
-    if memory is None:
-        try:
-            memory = mmap.mmap(-1, max(size, PAGE), flags=mmap.MAP_PRIVATE)
-        except OSError as error:
-            raise MemoryError(f"no memory for a snapshot of {size:,} bytes") from error
-        with contextlib.suppress(OSError):
-            memory.madvise(_MADV_HUGEPAGE)
-    return memory
+    return allocate_arena([max(size, PAGE)])[0] if memory is None else memory
 
 
-def _release(memory: mmap.mmap) -> None:
+def _release(memory: Buffer) -> None:
     """Keep the pages, but let the kernel take them if it runs short."""
-    with contextlib.suppress(OSError):
-        memory.madvise(_MADV_FREE)
+    memory._offer_pages()
     _idle.append(memory)

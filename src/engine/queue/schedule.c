@@ -168,8 +168,7 @@ bool ferry_schedule_take(ferry_engine *engine, ferry_job *job)
         dequeue(request);
     } else if ((queue->turn_bytes += job->block.length) >= TURN_BYTES) {
         queue->turn_bytes = 0;
-        ferry_list_remove(&request->in_run_queue);
-        ferry_list_push_back(&queue->requests, &request->in_run_queue);
+        ferry_list_move_to_back(&queue->requests, &request->in_run_queue);
     }
     return true;
 }
