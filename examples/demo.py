@@ -10,8 +10,8 @@ import torch
 import tensorferry as ferry
 from benchmarks.contenders.engine import paths_taken
 from benchmarks.contenders.limit import Limit
-from benchmarks.harness import disk, options, payload, report, timing
-from benchmarks.harness.jobs import Work, Workspace, WrongBytesError
+from benchmarks.harness import buffers, disk, options, report, timing
+from benchmarks.harness.tasks import Work, Workspace, WrongBytesError
 from examples import gpt2
 
 Tensors = dict[str, torch.Tensor]
@@ -73,19 +73,19 @@ def race(
             lines.append([label, f"{speed:.2f} GB/s", "needs direct I/O", "-"])
         return lines
 
-    workspace = Workspace(directory, -(-size // payload.MIB) * payload.MIB)
-    bare = payload.huge_buffer(workspace.size)
-    payload.fill(bare)
+    workspace = Workspace(directory, -(-size // buffers.MIB) * buffers.MIB)
+    bare = buffers.huge_buffer(workspace.size)
+    buffers.fill(bare)
     for label, work, ours in directions:
-        job = workspace.job(work)
-        run = limit.plan(limit.best(workspace, job, bare), bare, job)
+        task = workspace.task(work)
+        run = limit.plan(limit.best(workspace, task, bare), bare, task)
         samples = timing.interleave(
-            {"ours": ours, "limit": workspace.contender(job, run, bare)},
+            {"ours": ours, "limit": workspace.contender(task, run, bare)},
             rounds=rounds,
-            before_each=workspace.lead_in(job),
+            before_each=workspace.lead_in(task),
         )
         speed = timing.gb_per_s(samples["ours"], size).median
-        most = timing.gb_per_s(samples["limit"], job.size).median
+        most = timing.gb_per_s(samples["limit"], task.size).median
         lines.append([label, f"{speed:.2f} GB/s", f"{most:.2f} GB/s", f"{speed / most:.0%}"])
     return lines
 

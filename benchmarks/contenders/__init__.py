@@ -1,1 +1,1 @@
-"""The ways to do a job: ours, the peers and the bare limit."""
+"""The ways to do a task: ours, the peers and the bare limit."""

@@ -19,34 +19,34 @@ typedef struct transfer {
 } transfer;
 
 /** Return 0, or a negative errno once nothing is in flight. A short block is -EIO. */
-__attribute__((visibility("default"))) int bare_uring_run(const transfer *job, unsigned depth);
+__attribute__((visibility("default"))) int bare_uring_run(const transfer *task, unsigned depth);
 
-static void queue_block(struct io_uring *ring, const transfer *job, uint64_t index)
+static void queue_block(struct io_uring *ring, const transfer *task, uint64_t index)
 {
-    uint64_t start = index * job->block_size;
-    uint64_t left = job->size - start;
-    unsigned length = left < job->block_size ? left : job->block_size;
+    uint64_t start = index * task->block_size;
+    uint64_t left = task->size - start;
+    unsigned length = left < task->block_size ? left : task->block_size;
     struct io_uring_sqe *sqe = io_uring_get_sqe(ring);
-    if (job->writing)
-        io_uring_prep_write(sqe, job->fd, job->memory + start, length, job->offsets[index]);
+    if (task->writing)
+        io_uring_prep_write(sqe, task->fd, task->memory + start, length, task->offsets[index]);
     else
-        io_uring_prep_read(sqe, job->fd, job->memory + start, length, job->offsets[index]);
+        io_uring_prep_read(sqe, task->fd, task->memory + start, length, task->offsets[index]);
     sqe->user_data = length;
 }
 
-int bare_uring_run(const transfer *job, unsigned depth)
+int bare_uring_run(const transfer *task, unsigned depth)
 {
     struct io_uring ring;
     int rc = io_uring_queue_init(depth, &ring, 0);
     if (rc < 0)
         return rc;
 
-    uint64_t blocks = (job->size + job->block_size - 1) / job->block_size;
+    uint64_t blocks = (task->size + task->block_size - 1) / task->block_size;
     uint64_t queued = 0;
     uint64_t finished = 0;
     while (finished < queued || (rc == 0 && queued < blocks)) {
         while (rc == 0 && queued < blocks && queued - finished < depth)
-            queue_block(&ring, job, queued++);
+            queue_block(&ring, task, queued++);
 
         int submitted = io_uring_submit_and_wait(&ring, 1);
         if (submitted < 0 && submitted != -EINTR && submitted != -EAGAIN) {

@@ -20,7 +20,7 @@ import tensorferry.dcp
 import tensorferry.torch
 from benchmarks.contenders import deepnvme
 from benchmarks.harness import disk
-from benchmarks.harness.payload import MIB
+from benchmarks.harness.buffers import MIB
 from benchmarks.harness.state_dicts import State
 
 Save = Callable[[State, Path], object]

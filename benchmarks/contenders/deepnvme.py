@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from benchmarks.harness import disk
-from benchmarks.harness.jobs import PIECE, Job, Run, Work, Workspace
-from benchmarks.harness.payload import MIB
+from benchmarks.harness.buffers import MIB
+from benchmarks.harness.tasks import PIECE, Run, Task, Work, Workspace
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,14 @@ def pinned(size: int) -> torch.Tensor:
     return tensor
 
 
-def best(workspace: Workspace, job: Job, plan: Callable[[Settings, Job], Run]) -> Settings:
-    return workspace.calibrate(job, SCATTERED if job.offsets else SEQUENTIAL, plan)
+def best(workspace: Workspace, task: Task, plan: Callable[[Settings, Task], Run]) -> Settings:
+    return workspace.calibrate(task, SCATTERED if task.offsets else SEQUENTIAL, plan)
 
 
-def transfer(aio: Any, tensor: torch.Tensor, job: Job, *, one_file: bool = True) -> Run:
-    """The job on any `aio_handle`, without the syncs, which that API lacks."""
-    name, whole = str(job.path), tensor[: job.size]
-    places = [(name, at) if one_file else (f"{name}-{at}", 0) for at in job.offsets]
+def transfer(aio: Any, tensor: torch.Tensor, task: Task, *, one_file: bool = True) -> Run:
+    """The task on any `aio_handle`, without the syncs, which that API lacks."""
+    name, whole = str(task.path), tensor[: task.size]
+    places = [(name, at) if one_file else (f"{name}-{at}", 0) for at in task.offsets]
     pieces = list(zip(torch.split(whole, PIECE), places, strict=False))
 
     def run() -> None:
@@ -98,21 +98,21 @@ def transfer(aio: Any, tensor: torch.Tensor, job: Job, *, one_file: bool = True)
         if pieces:
             finished = aio.wait()
         else:
-            finished = (aio.sync_pwrite if job.work.writes else aio.sync_pread)(whole, name, 0)
+            finished = (aio.sync_pwrite if task.work.writes else aio.sync_pread)(whole, name, 0)
         if finished != (len(pieces) or 1):
             raise OSError(f"{finished} operations finished on {name}")
 
     return run
 
 
-def plan(tensor: torch.Tensor, settings: Settings, job: Job) -> Run:
-    move = transfer(handle(settings), tensor, job)
+def plan(tensor: torch.Tensor, settings: Settings, task: Task) -> Run:
+    move = transfer(handle(settings), tensor, task)
 
     def run() -> None:
         move()
-        if job.work.writes:
-            disk.fsync(job.path)
-        if job.work is Work.NEW_FILE:
-            disk.fsync(job.path.parent)
+        if task.work.writes:
+            disk.fsync(task.path)
+        if task.work is Work.NEW_FILE:
+            disk.fsync(task.path.parent)
 
     return run

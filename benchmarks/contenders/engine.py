@@ -3,34 +3,34 @@
 from typing import Any
 
 import tensorferry as ferry
-from benchmarks.harness.jobs import PIECE, Job, Run, Work
+from benchmarks.harness.tasks import PIECE, Run, Task, Work
 
 PATHS = {"zero_copy_bytes": "zero-copy", "staged_bytes": "staged", "cached_bytes": "cached"}
 
 
-def plan(engine: ferry.Engine, memory: Any, job: Job) -> Run:
+def plan(engine: ferry.Engine, memory: Any, task: Task) -> Run:
     """Opening and closing the file are timed, as they are for the limit."""
     pieces = [
         (memoryview(memory)[index * PIECE : (index + 1) * PIECE], offset)
-        for index, offset in enumerate(job.offsets)
+        for index, offset in enumerate(task.offsets)
     ]
 
     def overwrite() -> None:
-        with ferry.File(job.path, "r+", engine=engine) as file:
+        with ferry.File(task.path, "r+", engine=engine) as file:
             file.write(memory).wait()
             file.sync()
 
     def read_pieces() -> None:
-        with ferry.File(job.path, "r", engine=engine) as file:
+        with ferry.File(task.path, "r", engine=engine) as file:
             file.read_many(pieces).wait()
 
     runs: dict[Work, Run] = {
-        Work.READ: lambda: ferry.read(job.path, memory, engine=engine),
+        Work.READ: lambda: ferry.read(task.path, memory, engine=engine),
         Work.OVERWRITE: overwrite,
-        Work.NEW_FILE: lambda: ferry.write(job.path, memory, engine=engine),
+        Work.NEW_FILE: lambda: ferry.write(task.path, memory, engine=engine),
         Work.SCATTERED: read_pieces,
     }
-    return runs[job.work]
+    return runs[task.work]
 
 
 def paths_taken(engine: ferry.Engine) -> str:

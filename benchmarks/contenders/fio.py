@@ -9,7 +9,7 @@ import subprocess
 
 from benchmarks.contenders import limit
 from benchmarks.harness import disk, timing
-from benchmarks.harness.jobs import PIECE, Job, Run, Work
+from benchmarks.harness.tasks import PIECE, Run, Task, Work
 from benchmarks.harness.timing import Sample
 
 
@@ -19,7 +19,7 @@ def version() -> str | None:
     return subprocess.check_output(["fio", "--version"], text=True).strip()
 
 
-def plan(settings: limit.Settings, job: Job, *, uring: bool) -> Run:
+def plan(settings: limit.Settings, task: Task, *, uring: bool) -> Run:
     """fio times itself, so its start-up and its fallocate are not held against it."""
     command = [
         "fio",
@@ -27,42 +27,42 @@ def plan(settings: limit.Settings, job: Job, *, uring: bool) -> Run:
         "--output-format=json",
         f"--ioengine={'io_uring' if uring else 'libaio'}",
         "--direct=1",
-        f"--bs={math.gcd(settings.block_size, job.size)}",
+        f"--bs={math.gcd(settings.block_size, task.size)}",
         f"--iodepth={settings.depth}",
         "--iodepth_batch_submit=0",  # all that are ready
         f"--iodepth_batch_complete_max={settings.depth}",
     ]
-    if job.offsets:
-        reads = "".join(f"{job.path.name} read {at} {PIECE}\n" for at in job.offsets)
-        job.path.with_name("fio.log").write_text(
-            f"fio version 2 iolog\n{job.path.name} add\n{job.path.name} open\n{reads}"
+    if task.offsets:
+        reads = "".join(f"{task.path.name} read {at} {PIECE}\n" for at in task.offsets)
+        task.path.with_name("fio.log").write_text(
+            f"fio version 2 iolog\n{task.path.name} add\n{task.path.name} open\n{reads}"
         )
-        command += ["--read_iolog=fio.log", f"--io_size={job.size}"]
+        command += ["--read_iolog=fio.log", f"--io_size={task.size}"]
     else:
-        command += [f"--filename={job.path.name}", f"--size={job.size}"]
-        command += ["--rw=write", "--end_fsync=1"] if job.work.writes else ["--rw=read"]
+        command += [f"--filename={task.path.name}", f"--size={task.size}"]
+        command += ["--rw=write", "--end_fsync=1"] if task.work.writes else ["--rw=read"]
 
     def run() -> Sample:
         # Registering its buffers touches them before the clock starts, if it may lock memory.
         # Not for writes: with this option, the fsync of fio 3.33 flushes nothing.
-        if uring and not job.work.writes:
+        if uring and not task.work.writes:
             with contextlib.suppress(subprocess.CalledProcessError):
-                return _run([*command, "--fixedbufs"], job)
-        return _run(command, job)
+                return _run([*command, "--fixedbufs"], task)
+        return _run(command, task)
 
     return run
 
 
-def _run(command: list[str], job: Job) -> Sample:
+def _run(command: list[str], task: Task) -> Sample:
     # The tunable puts fio's buffers on transparent huge pages, like the limit's.
     environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-    output = subprocess.check_output(command, cwd=job.path.parent, env=environment, text=True)
+    output = subprocess.check_output(command, cwd=task.path.parent, env=environment, text=True)
     report = json.loads(output[output.index("{") :])["jobs"][0]
-    moved = report["write" if job.work.writes else "read"]
-    if moved["io_bytes"] != job.size:
-        raise OSError(f"fio moved {moved['io_bytes']} of {job.size} bytes")
+    moved = report["write" if task.work.writes else "read"]
+    if moved["io_bytes"] != task.size:
+        raise OSError(f"fio moved {moved['io_bytes']} of {task.size} bytes")
     seconds = max(moved["runtime"], 1) / 1000
     cpu_seconds = seconds * (report["usr_cpu"] + report["sys_cpu"]) / 100
-    if job.work is Work.NEW_FILE:
-        seconds += timing.timed(lambda: disk.fsync(job.path.parent)).seconds
+    if task.work is Work.NEW_FILE:
+        seconds += timing.timed(lambda: disk.fsync(task.path.parent)).seconds
     return Sample(seconds, cpu_seconds)

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import disk
-from benchmarks.harness.jobs import PIECE, Job, Run, Work, Workspace
-from benchmarks.harness.payload import MIB, Bytes
+from benchmarks.harness.buffers import MIB, Bytes
+from benchmarks.harness.tasks import PIECE, Run, Task, Work, Workspace
 
 LIBRARY = disk.BUILD_DIRECTORY / "extras/benchmarks/libbare_uring.so"
 
@@ -63,51 +63,51 @@ class Limit:
             else f"threads calling pread and pwrite ({obstacle})"
         )
 
-    def best(self, workspace: Workspace, job: Job, memory: Bytes) -> Settings:
-        candidates = SCATTERED if job.offsets else SEQUENTIAL
+    def best(self, workspace: Workspace, task: Task, memory: Bytes) -> Settings:
+        candidates = SCATTERED if task.offsets else SEQUENTIAL
         return workspace.calibrate(
-            job, candidates, lambda each, part: self.plan(each, memory, part)
+            task, candidates, lambda each, part: self.plan(each, memory, part)
         )
 
-    def plan(self, settings: Settings, memory: Bytes, job: Job) -> Run:
+    def plan(self, settings: Settings, memory: Bytes, task: Task) -> Run:
         """Work out the blocks now, and return the part to be timed."""
-        offsets = np.array(job.offsets or range(0, job.size, settings.block_size), np.uint64)
-        flags = os.O_DIRECT | (os.O_WRONLY | os.O_CREAT if job.work.writes else os.O_RDONLY)
+        offsets = np.array(task.offsets or range(0, task.size, settings.block_size), np.uint64)
+        flags = os.O_DIRECT | (os.O_WRONLY | os.O_CREAT if task.work.writes else os.O_RDONLY)
 
         def by_uring(fd: int) -> None:
             assert self._loop is not None
             transfer = _Transfer(
                 fd,
-                job.work.writes,
+                task.work.writes,
                 memory.ctypes.data,
-                job.size,
+                task.size,
                 settings.block_size,
                 offsets.ctypes.data,
             )
             if code := self._loop(ctypes.byref(transfer), settings.depth):
-                raise OSError(-code, os.strerror(-code), str(job.path))
+                raise OSError(-code, os.strerror(-code), str(task.path))
 
         def by_threads(fd: int) -> None:
-            move = os.pwritev if job.work.writes else os.preadv
+            move = os.pwritev if task.work.writes else os.preadv
 
             def move_block(index: int) -> int:
                 start = index * settings.block_size
-                block = memory[start : min(start + settings.block_size, job.size)]
+                block = memory[start : min(start + settings.block_size, task.size)]
                 return move(fd, [block.data], int(offsets[index]))
 
             with ThreadPoolExecutor(settings.depth) as pool:
                 moved = sum(pool.map(move_block, range(offsets.size)))
-            if moved != job.size:
-                raise OSError(f"{job.path}: moved {moved} of {job.size} bytes")
+            if moved != task.size:
+                raise OSError(f"{task.path}: moved {moved} of {task.size} bytes")
 
         def run() -> None:
-            with disk.opened(job.path, flags) as fd:
-                if job.work is Work.NEW_FILE:
-                    os.posix_fallocate(fd, 0, job.size)
+            with disk.opened(task.path, flags) as fd:
+                if task.work is Work.NEW_FILE:
+                    os.posix_fallocate(fd, 0, task.size)
                 (by_uring if self.uses_uring else by_threads)(fd)
-                if job.work.writes:
+                if task.work.writes:
                     os.fsync(fd)
-            if job.work is Work.NEW_FILE:
-                disk.fsync(job.path.parent)
+            if task.work is Work.NEW_FILE:
+                disk.fsync(task.path.parent)
 
         return run

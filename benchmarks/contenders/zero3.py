@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.contenders import deepnvme
-from benchmarks.harness.payload import MIB
+from benchmarks.harness.buffers import MIB
 
 
 class _Model(torch.nn.Module):

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness import payload
+from benchmarks.harness import buffers
 
 BUILD_DIRECTORY = Path(__file__).resolve().parents[2] / "build"
 
@@ -89,8 +89,8 @@ class LeadIn:
 
     def __init__(self, directory: Path, size: int) -> None:
         self._path = directory / "lead-in"
-        self._memory = payload.huge_buffer(size)
-        payload.fill(self._memory)
+        self._memory = buffers.huge_buffer(size)
+        buffers.fill(self._memory)
         self._path.touch()
         self.for_writes()
 
@@ -106,7 +106,7 @@ class LeadIn:
 def takes_direct_io(directory: Path) -> bool:
     path = directory / "probe"
     try:
-        write_direct(path, payload.huge_buffer(payload.PAGE))
+        write_direct(path, buffers.huge_buffer(buffers.PAGE))
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
@@ -116,7 +116,7 @@ def takes_direct_io(directory: Path) -> bool:
     return True
 
 
-def read_direct(path: Path, memory: payload.Bytes) -> None:
+def read_direct(path: Path, memory: buffers.Bytes) -> None:
     """Fill aligned memory from the start of a file, past the page cache."""
     with opened(path, os.O_RDONLY | os.O_DIRECT) as fd:
         done = 0
@@ -127,7 +127,7 @@ def read_direct(path: Path, memory: payload.Bytes) -> None:
             done += count
 
 
-def write_direct(path: Path, memory: payload.Bytes) -> None:
+def write_direct(path: Path, memory: buffers.Bytes) -> None:
     """Write aligned memory to the start of a file, past the page cache, and sync it."""
     with opened(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT) as fd:
         done = 0

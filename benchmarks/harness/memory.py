@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from benchmarks.harness.payload import GIB
+from benchmarks.harness.buffers import GIB
 
 Result = TypeVar("Result")
 DOES_NOT_FIT = "not run: too little memory or disk"

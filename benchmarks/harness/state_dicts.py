@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from benchmarks.harness import payload
+from benchmarks.harness import buffers
 
 State = dict[str, torch.Tensor]
 
@@ -34,7 +34,7 @@ def nbytes(state: Mapping[str, torch.Tensor]) -> int:
     return sum(tensor.nbytes for tensor in state.values())
 
 
-def as_bytes(tensor: torch.Tensor) -> payload.Bytes:
+def as_bytes(tensor: torch.Tensor) -> buffers.Bytes:
     return tensor.view(-1).view(torch.uint8).numpy()
 
 
@@ -42,13 +42,13 @@ def touch(state: Mapping[str, torch.Tensor]) -> None:
     """Read a byte of every page, so that a loader that only maps the file pays for it too."""
     for tensor in state.values():
         data = as_bytes(tensor)
-        data[:: payload.PAGE].max(initial=data[-1])
+        data[:: buffers.PAGE].max(initial=data[-1])
 
 
 def same(left: Mapping[str, torch.Tensor], right: Mapping[str, torch.Tensor]) -> bool:
     return left.keys() == right.keys() and all(
         (tensor.dtype, tensor.shape) == (right[name].dtype, right[name].shape)
-        and payload.same(as_bytes(tensor), as_bytes(right[name]))
+        and buffers.same(as_bytes(tensor), as_bytes(right[name]))
         for name, tensor in left.items()
     )
 
@@ -70,8 +70,8 @@ def _decoder(width: int) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 def _filled(shapes: Mapping[str, tuple[int, ...]]) -> State:
     """Ordinary torch tensors of noise, in which no two pages are alike."""
-    noise = payload.huge_buffer(4 * payload.MIB)
-    payload.fill(noise)
+    noise = buffers.huge_buffer(4 * buffers.MIB)
+    buffers.fill(noise)
     state = {}
     for number, (name, shape) in enumerate(shapes.items()):
         state[name] = torch.empty(shape, dtype=torch.bfloat16)
@@ -79,6 +79,6 @@ def _filled(shapes: Mapping[str, tuple[int, ...]]) -> State:
         for start in range(0, data.size, noise.size):
             part = data[start : start + noise.size]
             part[:] = noise[: part.size]
-        first_words = data.view("uint64")[:: payload.PAGE // 8]
+        first_words = data.view("uint64")[:: buffers.PAGE // 8]
         first_words[:] = range(number << 32, (number << 32) + first_words.size)
     return state

@@ -1,1 +1,1 @@
-"""The benchmarks. Each gives a job to some contenders, and prints tables."""
+"""The benchmarks. Each gives a task to some contenders, and prints tables."""

@@ -15,9 +15,9 @@ import torch
 import tensorferry.deepspeed
 from benchmarks.contenders import deepnvme
 from benchmarks.contenders.deepnvme import Settings
-from benchmarks.harness import disk, options, payload, report, timing
-from benchmarks.harness.jobs import PIECE, Job, Work, Workspace
-from benchmarks.harness.payload import MIB
+from benchmarks.harness import buffers, disk, options, report, timing
+from benchmarks.harness.buffers import MIB
+from benchmarks.harness.tasks import PIECE, Task, Work, Workspace
 from benchmarks.harness.timing import Contender
 
 # What DeepSpeed uses when a job's config has no "aio" section. Our side is not tuned.
@@ -58,46 +58,46 @@ def handle_types() -> tuple[Any, Any]:
     return theirs, AsyncIOBuilder().load().aio_handle
 
 
-def split_into_files(job: Job) -> None:
+def split_into_files(task: Task) -> None:
     """Give each piece a file of its own, as DeepSpeed's swappers do."""
-    piece = payload.huge_buffer(PIECE)
-    with disk.opened(job.path, os.O_RDONLY | os.O_DIRECT) as source:
-        for offset in job.offsets:
+    piece = buffers.huge_buffer(PIECE)
+    with disk.opened(task.path, os.O_RDONLY | os.O_DIRECT) as source:
+        for offset in task.offsets:
             os.preadv(source, [piece.data], offset)
             flags = os.O_WRONLY | os.O_CREAT | os.O_DIRECT
-            with disk.opened(Path(f"{job.path}-{offset}"), flags) as fd:
+            with disk.opened(Path(f"{task.path}-{offset}"), flags) as fd:
                 os.write(fd, piece.data)
 
 
 def race(workspace: Workspace, case: str, rounds: int) -> list[str]:
     work, is_pinned = CASES[case]
-    job = workspace.job(work)
+    task = workspace.task(work)
     plan = functools.partial(deepnvme.transfer, one_file=case != "small-files")
     if case == "small-files":
-        split_into_files(job)
+        split_into_files(task)
 
     ours = handle_types()[1](UNTUNED.block_size, UNTUNED.depth, False, True, UNTUNED.threads)
     owners = {"DeepNVMe": deepnvme.handle(UNTUNED), "tensorferry": ours}
-    ordinary = torch.empty(job.size, dtype=torch.uint8)
+    ordinary = torch.empty(task.size, dtype=torch.uint8)
     tensors = {
-        side: owner.new_cpu_locked_tensor(job.size, ordinary) if is_pinned else ordinary
+        side: owner.new_cpu_locked_tensor(task.size, ordinary) if is_pinned else ordinary
         for side, owner in owners.items()
     }
-    payload.fill(tensors["DeepNVMe"].numpy())
+    buffers.fill(tensors["DeepNVMe"].numpy())
     best = deepnvme.best(
-        workspace, job, lambda each, part: plan(deepnvme.handle(each), tensors["DeepNVMe"], part)
+        workspace, task, lambda each, part: plan(deepnvme.handle(each), tensors["DeepNVMe"], part)
     )
     owners["DeepNVMe"] = deepnvme.handle(best)
     contenders: dict[str, Contender] = {
-        side: workspace.contender(job, plan(owner, tensors[side], job), tensors[side].numpy())
+        side: workspace.contender(task, plan(owner, tensors[side], task), tensors[side].numpy())
         for side, owner in owners.items()
     }
-    samples = timing.interleave(contenders, rounds=rounds, before_each=workspace.lead_in(job))
+    samples = timing.interleave(contenders, rounds=rounds, before_each=workspace.lead_in(task))
     for side, owner in owners.items():
         owner.free_cpu_locked_tensor(tensors[side])
 
     ratio = timing.speed_ratio(samples["tensorferry"], samples["DeepNVMe"])
-    speeds = [f"{timing.gb_per_s(samples[side], job.size).median:.2f}" for side in owners]
+    speeds = [f"{timing.gb_per_s(samples[side], task.size).median:.2f}" for side in owners]
     return [case, *speeds, f"{ratio:.2f}", str(best)]
 
 

@@ -20,7 +20,7 @@ import torch
 from benchmarks.contenders import deepnvme, zero3
 from benchmarks.contenders.deepnvme import Settings
 from benchmarks.harness import disk, options, report, timing
-from benchmarks.harness.jobs import WrongBytesError
+from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.harness.timing import Contender, Sample, Spread
 from benchmarks.suites.deepspeed_ops import UNTUNED, handle_types
 

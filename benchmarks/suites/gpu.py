@@ -14,9 +14,9 @@ from torch import Tensor
 
 import tensorferry as ferry
 import tensorferry.torch
-from benchmarks.harness import disk, options, payload, report, timing
-from benchmarks.harness.jobs import WrongBytesError
-from benchmarks.harness.payload import GIB, MIB
+from benchmarks.harness import buffers, disk, options, report, timing
+from benchmarks.harness.buffers import GIB, MIB
+from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.harness.timing import Contender, Sample
 from tensorferry._native import parse_size
 
@@ -106,8 +106,8 @@ class Race:
 
     def __init__(self, directory: Path, size: int, device: torch.device) -> None:
         self._path = directory / "data"
-        self._expected = payload.huge_buffer(size)
-        self._host = torch.from_numpy(payload.huge_buffer(size))
+        self._expected = buffers.huge_buffer(size)
+        self._host = torch.from_numpy(buffers.huge_buffer(size))
         self.tensor = torch.empty(size, dtype=torch.uint8, device=device)
         self._pinned = torch.empty(size, dtype=torch.uint8)
         if self.tensor.is_cuda:
@@ -136,7 +136,7 @@ class Race:
         loaded: list[Tensor] = []
 
         def fill() -> None:
-            payload.fill(self._expected, next(self._editions))
+            buffers.fill(self._expected, next(self._editions))
             self._synchronized(tensor.copy_(torch.from_numpy(self._expected)))
 
         def save() -> None:
@@ -151,7 +151,7 @@ class Race:
             loaded.append(self._synchronized(method.load(tensor, self._path)))
 
         def check() -> None:
-            if not payload.same(loaded.pop().cpu().numpy(), self._expected):
+            if not buffers.same(loaded.pop().cpu().numpy(), self._expected):
                 raise WrongBytesError(f"{self._path} did not come back as it was saved")
             self._path.unlink()
 

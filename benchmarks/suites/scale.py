@@ -7,9 +7,9 @@ import numpy as np
 
 import tensorferry as ferry
 import tensorferry.numpy
-from benchmarks.harness import disk, memory, options, payload, report, timing
-from benchmarks.harness.jobs import WrongBytesError
-from benchmarks.harness.payload import MIB, PAGE
+from benchmarks.harness import buffers, disk, memory, options, report, timing
+from benchmarks.harness.buffers import MIB, PAGE
+from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.harness.timing import Contender
 
 SMALL = 1024
@@ -36,8 +36,8 @@ def tensors(path: Path, count: int) -> Contender:
 
 
 def large_file(path: Path, size: int) -> Contender:
-    data = payload.huge_buffer(size // PAGE * PAGE + PAGE)[16 : 16 + size // PAGE * PAGE]  # Staged.
-    payload.fill(data)
+    data = buffers.huge_buffer(size // PAGE * PAGE + PAGE)[16 : 16 + size // PAGE * PAGE]  # Staged.
+    buffers.fill(data)
     marks = data.view(np.uint64)[:: PAGE // 8]
 
     def run() -> None:
@@ -49,8 +49,8 @@ def large_file(path: Path, size: int) -> Contender:
 
 
 def requests(path: Path, count: int) -> Contender:
-    source, into = payload.huge_buffer(count * PAGE), payload.huge_buffer(count * PAGE)
-    payload.fill(source)
+    source, into = buffers.huge_buffer(count * PAGE), buffers.huge_buffer(count * PAGE)
+    buffers.fill(source)
 
     def run() -> None:
         into[::PAGE] = ~source[::PAGE]
@@ -59,7 +59,7 @@ def requests(path: Path, count: int) -> Contender:
                 for each in [start(data[at : at + PAGE], at) for at in range(0, len(data), PAGE)]:
                     each.wait()
 
-    return _checked(run, lambda: payload.same(source, into), path)
+    return _checked(run, lambda: buffers.same(source, into), path)
 
 
 WORK = {

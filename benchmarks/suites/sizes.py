@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 import tensorferry as ferry
-from benchmarks.harness import disk, options, payload, report, timing
-from benchmarks.harness.payload import GIB, MIB
+from benchmarks.harness import buffers, disk, options, report, timing
+from benchmarks.harness.buffers import GIB, MIB
 
 SIZES = [4096, 64 * 1024, 256 * 1024, MIB, 4 * MIB, 16 * MIB, 128 * MIB, GIB]
-JOBS = ["warm read", "cold read", "write and fsync"]
+TASKS = ["warm read", "cold read", "write and fsync"]
 REST_S = 0.002  # Long enough for the workers to fall asleep.
 
 
@@ -25,25 +25,25 @@ def whole(move: Callable[..., int], fd: int, memory: memoryview) -> None:
 
 
 @contextmanager
-def contenders(job: str, path: Path, data: payload.Bytes) -> Iterator[dict[str, timing.Contender]]:
+def contenders(task: str, path: Path, data: buffers.Bytes) -> Iterator[dict[str, timing.Contender]]:
     """Both sides hold the file open, and use the same ordinary, touched memory."""
     array = data.copy()
     memory = array.data
-    writes = job == "write and fsync"
+    writes = task == "write and fsync"
     path.write_bytes(data.data)
 
     def prepare() -> None:
-        if job != "warm read":
+        if task != "warm read":
             disk.drop_cache(path)
         if not writes:
             array[:] = 0
         if data.size > 4 * MIB:
-            payload.warm_free_memory(data.size)  # For the page cache.
+            buffers.warm_free_memory(data.size)  # For the page cache.
 
     def check() -> None:
         found = np.fromfile(path, np.uint8) if writes else array
         if not np.array_equal(found, data):
-            raise RuntimeError(f"{job} of {data.size} bytes went wrong")
+            raise RuntimeError(f"{task} of {data.size} bytes went wrong")
 
     with disk.opened(path, os.O_RDWR) as fd, ferry.File(path, "r+" if writes else "r") as file:
 
@@ -61,12 +61,12 @@ def contenders(job: str, path: Path, data: payload.Bytes) -> Iterator[dict[str, 
         yield {run.__name__: timing.Contender(run, prepare, check) for run in (plain, ours)}
 
 
-def measure(job: str, path: Path, size: int, rest_s: float) -> str:
-    data = payload.huge_buffer(size)
-    payload.fill(data)
+def measure(task: str, path: Path, size: int, rest_s: float) -> str:
+    data = buffers.huge_buffer(size)
+    buffers.fill(data)
     rounds = min(max(256 * MIB // size, 4), 100)
     rest = functools.partial(time.sleep, rest_s) if rest_s else timing.nothing
-    with contenders(job, path, data) as both:
+    with contenders(task, path, data) as both:
         samples = timing.interleave(both, rounds=rounds, before_each=rest)
     plain, ours = (timing.seconds(samples[name]).median for name in both)
     return f"{ours * 1e6:,.0f} / {plain * 1e6:,.0f}"
@@ -83,12 +83,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows = [
             [
                 f"{size // 1024:,} KiB{', after a rest' if rest_s else ''}",
-                *(measure(job, directory / "file", size, rest_s) for job in JOBS),
+                *(measure(task, directory / "file", size, rest_s) for task in TASKS),
             ]
             for size, rest_s in cases
             if size <= arguments.largest_kib * 1024
         ]
-    print(report.table(["Microseconds, tensorferry / plain", *JOBS], rows))
+    print(report.table(["Microseconds, tensorferry / plain", *TASKS], rows))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import tensorferry as ferry
-from benchmarks.harness import disk, options, payload, report, timing
+from benchmarks.harness import buffers, disk, options, report, timing
 from benchmarks.harness.timing import Sample
 
 Setting = tuple[tuple[str, Any], ...]
@@ -26,7 +26,7 @@ class Drive:
     def __init__(self, directory: Path, size: int) -> None:
         self._path = directory / "data"
         self._memory = ferry.empty(size)
-        payload.fill(np.frombuffer(memoryview(self._memory), np.uint8))
+        buffers.fill(np.frombuffer(memoryview(self._memory), np.uint8))
         ferry.write(self._path, self._memory)
 
     def _turn(self, setting: Setting) -> Sample:

@@ -37,21 +37,21 @@ void child_fail(const char *format, ...)
     _exit(STATUS_FAILED);
 }
 
-static int start_children(const child_task *job, child *children, const sigset_t *usual_mask)
+static int start_children(const children_spec *spec, child *children, const sigset_t *usual_mask)
 {
     pid_t parent = getpid();
     fflush(NULL);
-    for (unsigned process = 0; process < job->processes; process++) {
+    for (unsigned process = 0; process < spec->processes; process++) {
         pid_t pid = fork();
         if (pid < 0)
             return complain(STATUS_FAILED, "cannot start process %u of %u: %s", process + 1,
-                            job->processes, strerror(errno));
+                            spec->processes, strerror(errno));
         if (pid == 0) {
             this_child = &children[process];
             if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != parent)
                 child_fail("cannot tie a worker's life to its parent's");
             pthread_sigmask(SIG_SETMASK, usual_mask, NULL);
-            job->work(job->context, process);
+            spec->work(spec->context, process);
             exit(STATUS_OK);
         }
         children[process].pid = pid;
@@ -71,10 +71,10 @@ static int explain_end(const child *ended, int wait_status)
                     WEXITSTATUS(wait_status));
 }
 
-static int reap_ended(const child_task *job, child *children, unsigned *running)
+static int reap_ended(const children_spec *spec, child *children, unsigned *running)
 {
     int status = STATUS_OK;
-    for (child *each = children; each < children + job->processes && status == STATUS_OK; each++) {
+    for (child *each = children; each < children + spec->processes && status == STATUS_OK; each++) {
         int wait_status = 0;
         if (each->pid == 0 || waitpid(each->pid, &wait_status, WNOHANG) != each->pid)
             continue;
@@ -87,17 +87,17 @@ static int reap_ended(const child_task *job, child *children, unsigned *running)
 }
 
 /* Returns an exit status, or STATUS_SIGNAL_BASE plus the signal that asked to stop. */
-static int supervise(const child_task *job, child *children, const sigset_t *awaited)
+static int supervise(const children_spec *spec, child *children, const sigset_t *awaited)
 {
     const struct timespec interval = {.tv_nsec = PROGRESS_INTERVAL_NS};
-    unsigned running = job->processes;
+    unsigned running = spec->processes;
     int status = STATUS_OK;
     while (running > 0 && status == STATUS_OK) {
-        job->show_progress(job->context);
+        spec->show_progress(spec->context);
         /* Lower numbers come first: Ctrl-C is seen before the deaths that it causes. */
         int arrived = sigtimedwait(awaited, NULL, &interval);
         if (arrived == SIGCHLD)
-            status = reap_ended(job, children, &running);
+            status = reap_ended(spec, children, &running);
         else if (arrived > 0)
             status = STATUS_SIGNAL_BASE + arrived;
     }
@@ -105,12 +105,12 @@ static int supervise(const child_task *job, child *children, const sigset_t *awa
     return status;
 }
 
-static void end_children(const child_task *job, const child *children)
+static void end_children(const children_spec *spec, const child *children)
 {
-    for (unsigned process = 0; process < job->processes; process++)
+    for (unsigned process = 0; process < spec->processes; process++)
         if (children[process].pid)
             kill(children[process].pid, SIGKILL);
-    for (unsigned process = 0; process < job->processes; process++)
+    for (unsigned process = 0; process < spec->processes; process++)
         if (children[process].pid)
             waitpid(children[process].pid, NULL, 0);
 }
@@ -132,9 +132,9 @@ void *children_share(size_t size)
     return NULL;
 }
 
-int children_run(const child_task *job)
+int children_run(const children_spec *spec)
 {
-    size_t children_bytes = job->processes * sizeof(child);
+    size_t children_bytes = spec->processes * sizeof(child);
     child *children = children_share(children_bytes);
     if (!children)
         return STATUS_FAILED;
@@ -148,10 +148,10 @@ int children_run(const child_task *job)
     signal(SIGCHLD, SIG_DFL); /* An inherited SIG_IGN would hide how workers end. */
     pthread_sigmask(SIG_BLOCK, &awaited, &usual_mask);
 
-    int status = start_children(job, children, &usual_mask);
+    int status = start_children(spec, children, &usual_mask);
     if (status == STATUS_OK)
-        status = supervise(job, children, &awaited);
-    end_children(job, children);
+        status = supervise(spec, children, &awaited);
+    end_children(spec, children);
 
     pthread_sigmask(SIG_SETMASK, &usual_mask, NULL);
     munmap(children, children_bytes);

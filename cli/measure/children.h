@@ -9,27 +9,27 @@
 
 #include <stddef.h>
 
-typedef struct child_task {
+typedef struct children_spec {
     unsigned processes;
     /** Runs in each child. Returning means success. */
     void (*work)(void *context, unsigned process);
     /** Runs in the parent, at the start and about ten times a second. */
     void (*show_progress)(void *context);
     void *context;
-} child_task;
+} children_spec;
 
 /**
- * Run the job and return an exit status, having complained of the first failure.
+ * Run the children and return an exit status, having complained of the first failure.
  *
  * On SIGINT or SIGTERM it ends the children, then the program, by that signal.
  * The caller must have no other threads.
  */
-int children_run(const child_task *job);
+int children_run(const children_spec *spec);
 
 /** Zeroed memory that later children share. Release with munmap(). NULL, having complained. */
 void *children_share(size_t size);
 
-/** From any thread of a child: fail the job with this message. */
+/** From any thread of a child: fail them all with this message. */
 __attribute__((format(printf, 1, 2))) _Noreturn void child_fail(const char *format, ...);
 
 #endif

@@ -131,10 +131,10 @@ int measure(const workload *work, measurement *result)
     sample_table *table = sample_table_create(work);
     if (!table)
         return STATUS_FAILED;
-    status = children_run(&(child_task){.processes = work->processes,
-                                        .work = run_process,
-                                        .show_progress = show_progress,
-                                        .context = table});
+    status = children_run(&(children_spec){.processes = work->processes,
+                                           .work = run_process,
+                                           .show_progress = show_progress,
+                                           .context = table});
     for (operation which = 0; which < OPERATION_COUNT && status == STATUS_OK; which++)
         status = summarize(table, which, &result->operations[which]);
     sample_table_free(table);

@@ -118,7 +118,8 @@ int experiment_run(const workload *work, uint64_t staging_bytes, const experimen
     shared->table = sample_table_create(work);
     status = STATUS_FAILED;
     if (shared->table) {
-        status = children_run(&(child_task){work->processes, run_process, show_progress, shared});
+        status =
+            children_run(&(children_spec){work->processes, run_process, show_progress, shared});
         sample_table_free(shared->table);
     }
     munmap(shared, sizeof *shared);

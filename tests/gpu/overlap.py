@@ -16,10 +16,10 @@ import numpy as np
 from fake_gpu import FakeGpu, libraries
 
 import tensorferry as ferry
-from benchmarks.harness import disk, payload, report, timing
-from benchmarks.harness.jobs import Work, Workspace
+from benchmarks.harness import buffers, disk, report, timing
+from benchmarks.harness.tasks import Work, Workspace
 
-SIZE = payload.GIB
+SIZE = buffers.GIB
 ROUNDS = 5
 CASES = {
     "read": (Work.READ, False),
@@ -32,8 +32,8 @@ class UnrelatedCopies:
     """Copies like the engine's, straight through the driver."""
 
     def __init__(self, array):
-        self._array, self._staging = array, payload.huge_buffer(64 * payload.MIB)
-        payload.fill(self._staging)
+        self._array, self._staging = array, buffers.huge_buffer(64 * buffers.MIB)
+        buffers.fill(self._staging)
         self._cuda, context = ctypes.CDLL(str(libraries() / "libcuda.so.1")), ctypes.c_void_p()
         self._stream = ctypes.c_void_p()
         self._call("cuInit", 0)
@@ -49,7 +49,7 @@ class UnrelatedCopies:
         assert self._cuda[name](*words) == 0, name
 
     def beside(self, run, from_gpu):
-        block = 4 * payload.MIB
+        block = 4 * buffers.MIB
         for at in range(0, SIZE, block):
             host = self._staging.ctypes.data + at % self._staging.size
             device = self._array.address + at
@@ -63,19 +63,19 @@ class UnrelatedCopies:
 
 def measure(gpu, workspace, case, host, array, copies):
     work, syncs = CASES[case]
-    job, engine = workspace.job(work), ferry.Engine(gds=False)
+    task, engine = workspace.task(work), ferry.Engine(gds=False)
 
     def contender(memory, contents):
         def run():
-            with ferry.File(job.path, "r+", engine=engine) as file:
+            with ferry.File(task.path, "r+", engine=engine) as file:
                 (file.write if work.writes else file.read)(memory).wait()
                 if syncs:
                     file.sync()
 
-        return workspace.contender(job, run, contents)
+        return workspace.contender(task, run, contents)
 
     def race(contenders, rounds):
-        return timing.interleave(contenders, rounds=rounds, before_each=workspace.lead_in(job))
+        return timing.interleave(contenders, rounds=rounds, before_each=workspace.lead_in(task))
 
     drive = contender(host, host)
     link_seconds = statistics.median(each.seconds for each in race({0: drive}, 2)[0])
@@ -100,7 +100,7 @@ def main():
     gpu.set("latency_us", 10)
     with disk.scratch_directory(Path(sys.argv[1]) if sys.argv[1:] else None) as directory:
         workspace = Workspace(directory, SIZE)
-        memory = payload.huge_buffer(SIZE), gpu.array(SIZE), UnrelatedCopies(gpu.array(SIZE))
+        memory = buffers.huge_buffer(SIZE), gpu.array(SIZE), UnrelatedCopies(gpu.array(SIZE))
         rows = [measure(gpu, workspace, case, *memory) for case in CASES]
     header = ["1 GiB", "Link, GB/s", "Drive alone, GB/s", "Both, GB/s", "Time, x the slower"]
     header.append("Floor")

@@ -3,7 +3,7 @@
 import pytest
 from support import missing
 
-from benchmarks.harness.jobs import WrongBytesError
+from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.suites.optimizer import __main__ as benchmark
 from examples import finetune_gpt2
 

@@ -12,9 +12,9 @@ import pytest
 
 from benchmarks import __main__ as everything
 from benchmarks.contenders import fio, limit
-from benchmarks.harness import chart, jobs, payload, timing
-from benchmarks.harness.jobs import Job, Work, Workspace, WrongBytesError
-from benchmarks.harness.payload import MIB
+from benchmarks.harness import buffers, chart, tasks, timing
+from benchmarks.harness.buffers import MIB
+from benchmarks.harness.tasks import Task, Work, Workspace, WrongBytesError
 from benchmarks.harness.timing import Contender, Sample
 from benchmarks.suites import rest, scale, sizes, tuning
 from benchmarks.suites.transfers import __main__ as transfers
@@ -75,47 +75,47 @@ def test_ratios_pair_turns_of_the_same_round():
 
 
 def test_the_payload_neither_compresses_nor_repeats():
-    memory = payload.huge_buffer(SIZE)
+    memory = buffers.huge_buffer(SIZE)
     pages = set()
     for edition in range(2):
-        payload.fill(memory, edition)
-        pages |= {page.tobytes() for page in memory.reshape(-1, payload.PAGE)}
-    assert len(pages) == 2 * SIZE // payload.PAGE
+        buffers.fill(memory, edition)
+        pages |= {page.tobytes() for page in memory.reshape(-1, buffers.PAGE)}
+    assert len(pages) == 2 * SIZE // buffers.PAGE
     assert len(zlib.compress(memory[:MIB].tobytes())) > 0.99 * MIB
 
 
 def test_scattered_reads_are_never_neighbours(workspace):
-    offsets = sorted(workspace.job(Work.SCATTERED).offsets)
-    assert min(after - before for before, after in itertools.pairwise(offsets)) > jobs.PIECE
+    offsets = sorted(workspace.task(Work.SCATTERED).offsets)
+    assert min(after - before for before, after in itertools.pairwise(offsets)) > tasks.PIECE
 
 
 @pytest.mark.parametrize("work", Work)
 def test_the_limit_passes_the_check_and_a_wrong_bit_does_not(workspace, bare, work):
-    job, memory = workspace.job(work), payload.huge_buffer(SIZE)
-    settings = limit.Settings(jobs.PIECE if job.offsets else 3 * MIB, 2)
-    contender = workspace.contender(job, bare.plan(settings, memory, job), memory)
+    task, memory = workspace.task(work), buffers.huge_buffer(SIZE)
+    settings = limit.Settings(tasks.PIECE if task.offsets else 3 * MIB, 2)
+    contender = workspace.contender(task, bare.plan(settings, memory, task), memory)
     timing.interleave({"limit": contender}, rounds=1)
 
     contender.prepare()
     contender.run()
-    memory[job.size - 1] ^= 1
+    memory[task.size - 1] ^= 1
     with pytest.raises(WrongBytesError):
         contender.finish()
 
 
 @pytest.mark.parametrize("work", [Work.READ, Work.OVERWRITE, Work.SCATTERED])
 def test_doing_nothing_after_an_honest_turn_is_caught(workspace, work):
-    job, memory = workspace.job(work), payload.huge_buffer(SIZE)
-    honest = limit.Limit().plan(limit.SCATTERED[0], memory, job)
-    timing.interleave({"honest": workspace.contender(job, honest, memory)}, rounds=1)
+    task, memory = workspace.task(work), buffers.huge_buffer(SIZE)
+    honest = limit.Limit().plan(limit.SCATTERED[0], memory, task)
+    timing.interleave({"honest": workspace.contender(task, honest, memory)}, rounds=1)
     with pytest.raises(WrongBytesError):
-        timing.interleave({"idle": workspace.contender(job, timing.nothing, memory)}, rounds=1)
+        timing.interleave({"idle": workspace.contender(task, timing.nothing, memory)}, rounds=1)
 
 
 def test_the_limit_reports_a_short_file(bare, tmp_path):
     path = tmp_path / "short"
     path.write_bytes(bytes(MIB))
-    run = bare.plan(limit.Settings(MIB, 4), payload.huge_buffer(SIZE), Job(Work.READ, path, SIZE))
+    run = bare.plan(limit.Settings(MIB, 4), buffers.huge_buffer(SIZE), Task(Work.READ, path, SIZE))
     with pytest.raises(OSError, match="short") as caught:
         run()
     assert caught.value.errno in (errno.EIO, None)

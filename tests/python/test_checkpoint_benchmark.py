@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from benchmarks.contenders import checkpoints as checkpoints_libraries
-from benchmarks.harness.jobs import WrongBytesError
+from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.suites.checkpoints import __main__ as checkpoints
 
 

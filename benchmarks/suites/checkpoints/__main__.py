@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.contenders.checkpoints import STOCK
 from benchmarks.contenders.limit import Limit
 from benchmarks.harness import memory, options, report, state_dicts, timing
-from benchmarks.harness.payload import MIB
+from benchmarks.harness.buffers import MIB
 from benchmarks.harness.report import ABSENT
 from benchmarks.suites.checkpoints import peak_memory
 from benchmarks.suites.checkpoints.peak_memory import ASYNC

@@ -6,10 +6,10 @@ from pathlib import Path
 import tensorferry.torch
 from benchmarks.contenders.checkpoints import OURS, STOCK
 from benchmarks.harness import state_dicts
-from benchmarks.harness.jobs import WrongBytesError
+from benchmarks.harness.buffers import MIB
 from benchmarks.harness.memory import forget_freed, peak_during, resident
-from benchmarks.harness.payload import MIB
 from benchmarks.harness.state_dicts import State
+from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.suites.checkpoints.race import SUFFIXES, remove
 
 ASYNC = "async"

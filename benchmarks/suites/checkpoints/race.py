@@ -14,10 +14,10 @@ import tensorferry.torch
 from benchmarks.contenders import checkpoints as libraries
 from benchmarks.contenders.checkpoints import OURS, STOCK, Load, Save
 from benchmarks.contenders.limit import SEQUENTIAL, Limit
-from benchmarks.harness import disk, memory, payload, state_dicts, timing
-from benchmarks.harness.jobs import Job, Work, WrongBytesError
-from benchmarks.harness.payload import MIB
+from benchmarks.harness import buffers, disk, memory, state_dicts, timing
+from benchmarks.harness.buffers import MIB
 from benchmarks.harness.state_dicts import State
+from benchmarks.harness.tasks import Task, Work, WrongBytesError
 from benchmarks.harness.timing import Contender, Sample
 
 # Keyed by format and library. The limit has no format.
@@ -40,8 +40,8 @@ class Races:
         self._directory, self._state, self._limit = directory, state, limit
         self._peers, self._rounds = peers, rounds
         self.size = state_dicts.nbytes(state)
-        self._bare = payload.huge_buffer(-(-self.size // MIB) * MIB)
-        payload.fill(self._bare)
+        self._bare = buffers.huge_buffer(-(-self.size // MIB) * MIB)
+        buffers.fill(self._bare)
         self._into = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
         self._lead_in = disk.LeadIn(directory, max(MIB, self.size // 8 // MIB * MIB))
         self._numbers = itertools.count()
@@ -125,7 +125,7 @@ class Races:
                     disk.drop_cache(each)
             memory.forget_freed()
             # For its tensors, and for the page cache if it reads through that.
-            payload.warm_free_memory(2 * self.size)
+            buffers.warm_free_memory(2 * self.size)
 
         def run() -> None:
             loaded.append(load(path, self._into))
@@ -149,25 +149,25 @@ class Races:
 
     def _copier(self) -> Contender:
         """One memcpy of as many bytes, between buffers that are already on huge pages."""
-        other = payload.huge_buffer(self.size)
+        other = buffers.huge_buffer(self.size)
         return Contender(
             lambda: ctypes.memmove(other.ctypes.data, self._bare.ctypes.data, self.size)
         )
 
     def _limit_contender(self, work: Work) -> Contender:
-        """The bare loop, with the settings that are fastest on the first part of the job."""
+        """The bare loop, with the settings that are fastest on the first part of the task."""
         path = self._directory / "limit"
         if work is Work.READ:
             disk.write_direct(path, self._bare)
         finish = path.unlink if work.writes else timing.nothing
-        trial = Job(work, path, min(self._bare.size, 128 * MIB))
+        trial = Task(work, path, min(self._bare.size, 128 * MIB))
         candidates = {
             each: Contender(self._limit.plan(each, self._bare, trial), finish=finish)
             for each in SEQUENTIAL
         }
         best = timing.fastest(candidates, before_each=lambda: disk.settle(self._directory))
-        job = Job(work, path, self._bare.size)
-        return Contender(self._limit.plan(best, self._bare, job), finish=finish)
+        task = Task(work, path, self._bare.size)
+        return Contender(self._limit.plan(best, self._bare, task), finish=finish)
 
 
 def _read_through_cache(path: Path) -> None:

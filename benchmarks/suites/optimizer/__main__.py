@@ -11,9 +11,9 @@ import torch
 
 from benchmarks.contenders import deepnvme, zero3
 from benchmarks.contenders.limit import Limit, Settings
-from benchmarks.harness import disk, memory, options, payload, report, timing
-from benchmarks.harness.jobs import Job, Run, Work, WrongBytesError
-from benchmarks.harness.payload import GIB, MIB
+from benchmarks.harness import buffers, disk, memory, options, report, timing
+from benchmarks.harness.buffers import GIB, MIB
+from benchmarks.harness.tasks import Run, Task, Work, WrongBytesError
 from benchmarks.harness.timing import Contender, Sample
 from benchmarks.suites.optimizer import peak_memory
 from tensorferry._native import parse_size
@@ -25,12 +25,12 @@ QUEUES = [Settings(MIB, 8), Settings(MIB, 32), Settings(4 * MIB, 4), Settings(4 
 
 
 def plan_limit(
-    limit: Limit, path: Path, data: payload.Bytes, settings: Settings, together: bool
+    limit: Limit, path: Path, data: buffers.Bytes, settings: Settings, together: bool
 ) -> Run:
     """Read a file and overwrite it: first the one and then the other, or both at once."""
     if not together:
         read, write = (
-            limit.plan(settings, data, Job(work, path, data.size))
+            limit.plan(settings, data, Task(work, path, data.size))
             for work in (Work.READ, Work.OVERWRITE)
         )
         return lambda: (read(), write())
@@ -39,7 +39,7 @@ def plan_limit(
 
     def plan_half(work: Work, start: int) -> Run:
         offsets = tuple(range(start, start + half, settings.block_size))
-        return limit.plan(settings, data[start : start + half], Job(work, path, half, offsets))
+        return limit.plan(settings, data[start : start + half], Task(work, path, half, offsets))
 
     phases = [(plan_half(Work.READ, at), plan_half(Work.OVERWRITE, half - at)) for at in (0, half)]
 
@@ -52,8 +52,8 @@ def plan_limit(
 
 
 def best_limit(path: Path, size: int) -> tuple[Run, str]:
-    limit, data = Limit(), payload.huge_buffer(size)
-    payload.fill(data)
+    limit, data = Limit(), buffers.huge_buffer(size)
+    buffers.fill(data)
     disk.write_direct(path, data)
     plan = functools.partial(plan_limit, limit, path)
     settings, together = timing.fastest(

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import memory
-from benchmarks.harness.payload import GIB
+from benchmarks.harness.buffers import GIB
 from tensorferry.optim import AdamW
 
 

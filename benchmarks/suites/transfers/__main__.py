@@ -12,9 +12,9 @@ import tensorferry as ferry
 from benchmarks.contenders import deepnvme, fio
 from benchmarks.contenders.limit import Limit
 from benchmarks.harness import disk, memory, options, report, timing
-from benchmarks.harness.jobs import Work, Workspace
-from benchmarks.harness.payload import GIB, MIB
+from benchmarks.harness.buffers import GIB, MIB
 from benchmarks.harness.report import ABSENT
+from benchmarks.harness.tasks import Work, Workspace
 from benchmarks.suites.transfers import peak_memory
 from benchmarks.suites.transfers.race import BUFFER, TENSOR, Race, Result
 from tensorferry._native import parse_size
