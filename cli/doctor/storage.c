@@ -1,9 +1,7 @@
 /* doctor: the directory and its file system. */
 #include <errno.h>
-#include <fcntl.h>
 #include <string.h>
 #include <sys/statvfs.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <tensorferry.h>
@@ -11,6 +9,7 @@
 #include "common/kernel_files.h"
 #include "common/text.h"
 #include "doctor/checks.h"
+#include "os/direct.h"
 
 #define LITTLE_SPACE (UINT64_C(1) << 30)
 
@@ -96,16 +95,13 @@ void check_file_system(findings *all, const scratch_file *file)
 
 static void describe_alignment(finding *found, int fd)
 {
-    /* struct statx as words, so that headers from before Linux 6.1 will do. */
-    enum { WORDS = 64, MASK = 0, MEMORY = 38, OFFSET = 39, WANT_ALIGNMENTS = 0x2000 };
-    _Alignas(uint64_t) uint32_t status[WORDS] = {0};
-    bool known = syscall(SYS_statx, fd, "", AT_EMPTY_PATH, WANT_ALIGNMENTS, status) == 0 &&
-                 (status[MASK] & WANT_ALIGNMENTS);
-    finding_number(found, "memory_alignment", known ? status[MEMORY] : UINT64_MAX);
-    finding_number(found, "offset_alignment", known ? status[OFFSET] : UINT64_MAX);
+    const ferry_direct_rules rules = ferry_direct_rules_of(fd);
+    const bool known = rules.confirmed;
+    finding_number(found, "memory_alignment", known ? rules.memory_alignment : UINT64_MAX);
+    finding_number(found, "offset_alignment", known ? rules.offset_alignment : UINT64_MAX);
     if (known)
-        finding_say(found, "available; memory aligns to %u bytes and offsets to %u", status[MEMORY],
-                    status[OFFSET]);
+        finding_say(found, "available; memory aligns to %u bytes and offsets to %u",
+                    rules.memory_alignment, rules.offset_alignment);
     else
         finding_say(found, "available; the kernel gives no alignment, so 4096 bytes is assumed");
 }

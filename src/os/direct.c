@@ -31,14 +31,19 @@ static bool lives_in_memory(int fd)
            (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
 }
 
-const char *ferry_direct_enable(int fd, uint64_t largest_alignment, ferry_direct_rules *rules)
+ferry_direct_rules ferry_direct_rules_of(int fd)
 {
     statx_alignments found = {0};
-    *rules = (ferry_direct_rules){FERRY_UNIT, FERRY_UNIT, false};
     if (statx(fd, "", AT_EMPTY_PATH, WANT_ALIGNMENTS, (struct statx *)&found) == 0 &&
         (found.mask & WANT_ALIGNMENTS))
-        *rules = (ferry_direct_rules){found.memory_alignment, found.offset_alignment, true};
-    else if (lives_in_memory(fd))
+        return (ferry_direct_rules){found.memory_alignment, found.offset_alignment, true};
+    return (ferry_direct_rules){FERRY_UNIT, FERRY_UNIT, false};
+}
+
+const char *ferry_direct_enable(int fd, uint64_t largest_alignment, ferry_direct_rules *rules)
+{
+    *rules = ferry_direct_rules_of(fd);
+    if (!rules->confirmed && lives_in_memory(fd))
         return "its file system lives in memory";
 
     if (!is_power_of_two(rules->memory_alignment) || !is_power_of_two(rules->offset_alignment))

@@ -12,6 +12,8 @@ typedef struct ferry_direct_rules {
     bool confirmed;
 } ferry_direct_rules;
 
+ferry_direct_rules ferry_direct_rules_of(int fd);
+
 /* Turn direct I/O on for fd. Returns NULL, or why the file can't have it. */
 const char *ferry_direct_enable(int fd, uint64_t largest_alignment, ferry_direct_rules *rules);
 
