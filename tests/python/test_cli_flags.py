@@ -37,7 +37,7 @@ def test_help_and_manual_cover_every_engine_knob(command):
     assert result.returncode == 0
     flags = set(re.findall(r"^  --([\w-]+)", result.stdout, re.M))
     assert {knob.replace("_", "-") for knob in knobs} < flags
-    pages = [REPOSITORY / f"docs/{name}.md" for name in ("cli", "tune")]
+    pages = [REPOSITORY / f"docs/reference/{name}.md" for name in ("cli", "tune")]
     manual = "".join(page.read_text() for page in pages).replace("_", "-")
     assert [flag for flag in flags if f"`--{flag}" not in manual] == []
 

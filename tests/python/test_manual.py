@@ -16,7 +16,10 @@ import tensorferry as ferry
 from tensorferry._formats.safetensors.header import CHECKSUM_KEY
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+DOCS = ROOT / "docs"
+PAGES = {"README": ROOT / "README.md"} | {
+    str(page.relative_to(DOCS).with_suffix("")): page for page in sorted(DOCS.rglob("*.md"))
+}
 LANGUAGES = {"python", "c", "sh", "ini", "json", "console", "text"}
 
 # What the pages assume that a reader already has.
@@ -61,8 +64,8 @@ def test_no_block_is_of_a_kind_that_nothing_checks():
 def test_python(page, tmp_path):
     require("torch")
     code = "\n".join([TRAINING, *examples(page, "python", tmp_path)])
-    if page in ("gpu.md", "deepspeed.md"):  # These change the whole process.
-        prelude = WITH_A_GPU if page == "gpu.md" else ""
+    if page.endswith(("/gpu", "/deepspeed")):  # These change the whole process.
+        prelude = WITH_A_GPU if page.endswith("/gpu") else ""
         child = run_python(prelude + code, FAKE_GPU_LIBRARIES=str(fake_gpu.libraries()))
         assert child.returncode == 0, child.stderr
     else:
@@ -112,7 +115,9 @@ def test_commands(page, tmp_path):
 
 
 def test_the_settings_file_and_its_error(tmp_path):
-    [settings], [error] = (examples("settings.md", kind, tmp_path) for kind in ("ini", "text"))
+    [settings], [error] = (
+        examples("reference/settings", kind, tmp_path) for kind in ("ini", "text")
+    )
     code = "from tensorferry._native import default_engine; print(default_engine().queue_depth)"
     Path("settings.conf").write_text(settings)
     assert run_python(code, TENSORFERRY_SETTINGS="settings.conf").stdout == "128\n"
@@ -122,7 +127,7 @@ def test_the_settings_file_and_its_error(tmp_path):
 
 def test_the_output_of_verify_and_the_checksum_key(tmp_path):
     np, ours = require("numpy"), require("tensorferry.numpy")
-    [session], [header] = blocks("cli.md", "console"), blocks("formats.md", "json")
+    [session], [header] = blocks("reference/cli", "console"), blocks("reference/formats", "json")
     command, *printed = session[1].splitlines()
     _, _, _, sound, foreign, damaged = command.split()
     Path(foreign).mkdir()

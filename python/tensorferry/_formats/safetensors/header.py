@@ -1,4 +1,4 @@
-"""The header of a safetensors file, and the checksums in it. docs/formats.md describes both."""
+"""The header of a safetensors file, and the checksums in it. See docs/reference/formats.md."""
 
 from __future__ import annotations
 
