@@ -62,7 +62,7 @@ soak: package needs-test
 	scripts/system-packages c-test
 	FERRY_TARGET=simulator scripts/cmake-build plain -DFERRY_TESTS=ON -DFERRY_WERROR=ON
 	cd build/plain && tests/simulator/simulator 100000
-	$(VENV)/python -m pytest --capture=no tests/python/soak.py $(ARGS)
+	$(VENV)/python -m pytest --capture=no tests/python/faults/soak.py $(ARGS)
 
 test-kernels: toolchain
 	scripts/system-packages emulation

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path[:0] = [str(ROOT), str(ROOT / "tests/python")]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests/python/support")]
 
 import fake_gpu  # noqa: E402
 

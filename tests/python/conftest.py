@@ -53,7 +53,8 @@ def may_mount():
 def _compile(name, tmp_path_factory):
     compiler = shutil.which(os.environ.get("CC", "cc")) or missing("a C compiler")
     library = tmp_path_factory.mktemp(name) / f"{name}.so"
-    command = [compiler, "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", library, HERE / f"{name}.c"]
+    source = HERE / f"support/{name}.c"
+    command = [compiler, "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", library, source]
     subprocess.run([*command, "-ldl"], check=True)
     return library
 

@@ -22,7 +22,7 @@ from tensorferry._formats.safetensors.writer import SafetensorsWriter
 from tensorferry.torch import load_file, safe_open, save_file
 from tensorferry.torch._safetensors.dtypes import DTYPES
 
-KEPT_FILE = Path(__file__).parent / "data" / "version_1.safetensors"
+KEPT_FILE = Path(__file__).parents[1] / "data" / "version_1.safetensors"
 NUMPY_DTYPES = ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8"]
 
 

@@ -37,7 +37,7 @@ def libraries(tmp_path_factory):
     stub = tmp_path_factory.mktemp("stub") / "libcuda.so.1"
 
     def build(*flags):
-        source = ROOT / "tests/python/stub_cuda.c"
+        source = ROOT / "tests/python/support/stub_cuda.c"
         result = compile_c(
             "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", stub, source, *flags
         )

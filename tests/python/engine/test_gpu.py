@@ -117,7 +117,7 @@ def test_unnamed_files_take_gpudirect_too(gpu, tmp_path, state):
 
 @pytest.mark.parametrize("protocol", ["rdma", "tcp"])
 def test_gpudirect_takes_nfs_only_over_rdma(tmp_path, protocol):
-    source = fake_gpu.ROOT / "tests/python/nfs_mount.c"
+    source = fake_gpu.ROOT / "tests/python/support/nfs_mount.c"
     assert fake_gpu.compile_c("-shared", "-fPIC", "-o", tmp_path / "nfs.so", source).returncode == 0
     device = tmp_path.stat().st_dev
     (tmp_path / "mountinfo").write_text(

@@ -7,7 +7,7 @@ from support import require
 
 import tensorferry as ferry
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 @pytest.mark.parametrize(("name", "items"), [("0.1.0.pt", 3), ("0.1.0-dcp", 4)])

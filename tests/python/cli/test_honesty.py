@@ -19,7 +19,7 @@ VISIBLE_IO = ("--backend=threads", "--no-direct", "--block-size=1M")
 def shim(tmp_path_factory):
     compiler = shutil.which(os.environ.get("CC", "cc")) or missing("a C compiler")
     library = tmp_path_factory.mktemp("shim") / "shim.so"
-    source = Path(__file__).with_name("cli_shim.c")
+    source = Path(__file__).parents[1] / "support/cli_shim.c"
     subprocess.run(
         [compiler, "-D_GNU_SOURCE", "-shared", "-fPIC", source, "-o", library], check=True
     )

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from support import missing, run_python
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 SOURCES = ROOT / "tests/fake_gpu"
 
 # The setting `gds`, as in fake_gpu.h.

@@ -18,6 +18,8 @@ import pytest
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 BACKENDS = ["uring", "aio", "threads"]
+# Where a new process finds the tests' modules, whose names are unique across these.
+TEST_FOLDERS = sorted({str(module.parent) for module in Path(__file__).parents[1].glob("*/*.py")})
 
 
 def missing(what):
@@ -90,7 +92,7 @@ def deny_io_uring(error):
 def run_python(code, *arguments, **variables):
     """Run code in a new interpreter whose TENSORFERRY_ variables are only those given."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TENSORFERRY_")}
-    search_path = [str(Path(__file__).parent), environment.get("PYTHONPATH")]
+    search_path = [*TEST_FOLDERS, environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     return subprocess.run(
         [sys.executable, "-c", inspect.cleandoc(code), *map(str, arguments)],

@@ -15,7 +15,7 @@ from support import require, run_python
 import tensorferry as ferry
 from tensorferry._formats.safetensors.header import CHECKSUM_KEY
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 DOCS = ROOT / "docs"
 PAGES = {"README": ROOT / "README.md"} | {
     str(page.relative_to(DOCS).with_suffix("")): page for page in sorted(DOCS.rglob("*.md"))

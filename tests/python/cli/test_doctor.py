@@ -8,7 +8,7 @@ import resource
 import fake_gpu
 import pytest
 from cli_support import assert_refused, preloading, run, with_tmpfs
-from test_engine import deny_io_uring
+from support import deny_io_uring
 
 
 def doctor(directory, *, fails_with=None, **options):

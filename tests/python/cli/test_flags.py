@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from cli_support import assert_refused, bench, run
 
-REPOSITORY = Path(__file__).parents[2]
+REPOSITORY = Path(__file__).parents[3]
 
 
 def test_version_is_the_headers():

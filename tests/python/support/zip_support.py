@@ -8,7 +8,7 @@ from support import memory_status
 
 from tensorferry._native import default_engine
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 def randn(*shape, seed=0):

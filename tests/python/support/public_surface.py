@@ -16,8 +16,8 @@ from pathlib import Path
 import cli_support
 from support import missing
 
-RECORD = Path(__file__).with_name("data") / "promises.txt"
-HEADER = Path(__file__).parents[2] / "include/tensorferry.h"
+RECORD = Path(__file__).parents[1] / "data" / "promises.txt"
+HEADER = Path(__file__).parents[3] / "include/tensorferry.h"
 MODULES = ["", ".dcp", ".deepspeed", ".numpy", ".optim", ".torch"]
 # What public calls give back, or DeepSpeed's builders hand out.
 REACHED = {

@@ -14,7 +14,7 @@ import torch
 from benchmarks.contenders.limit import Limit
 from examples import demo, gpt2
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 small_model = functools.partial(gpt2.generate, layers=2, width=100, vocabulary=5003, context=33)
 
 

@@ -102,7 +102,7 @@ def run_jobs(names, folder, variables, *, ranks=1, timeout=300):
 
 def old_release():
     """The folder that holds OLD_RELEASE, which is installed there on first use."""
-    folder = HERE.parents[1] / "build" / "old-deepspeed"
+    folder = HERE.parents[2] / "build" / "old-deepspeed"
     if not (folder / f"deepspeed-{OLD_RELEASE}.dist-info").exists():
         install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
         install += ["--upgrade", "--target", folder, f"deepspeed=={OLD_RELEASE}"]

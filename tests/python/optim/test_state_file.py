@@ -12,7 +12,7 @@ import tensorferry as ferry  # noqa: E402
 from tensorferry.optim import AdamW, offload  # noqa: E402
 
 # Written by trained(), offloaded, in format 1. Every later release has to read it.
-SAVED = Path(__file__).parent / "data" / "adamw_state_v1.safetensors"
+SAVED = Path(__file__).parents[1] / "data" / "adamw_state_v1.safetensors"
 
 
 def fresh(kind=torch.optim.AdamW, **options):

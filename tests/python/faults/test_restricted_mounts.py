@@ -40,7 +40,7 @@ ATOMIC_WHEN_NEW = ["no_replace", "no_replace,in_order"]
 def rig(tmp_path_factory):
     needs_mounts()
     program = tmp_path_factory.mktemp("rig") / "restricted_mount"
-    source = Path(__file__).with_name("restricted_mount.c")
+    source = Path(__file__).parents[1] / "support/restricted_mount.c"
     compiler = shutil.which(os.environ.get("CC", "cc")) or missing("a C compiler")
     if not os.path.exists("/usr/include/fuse3/fuse.h"):
         missing("libfuse3-dev")

@@ -185,8 +185,9 @@ STILL_HOLD = {
 
 def test_without_the_private_names_that_are_looked_up(tmp_path):
     tests = [
-        f"{Path(__file__).parent}/test_{file}.py::test_{name}"
+        f"{path}::test_{name}"
         for file, names in STILL_HOLD.items()
+        for path in [next(Path(__file__).parents[1].glob(f"*/test_{file}.py"))]
         for name in names
     ]
     child = run_python(WITHOUT_LOOKUPS, f"--basetemp={tmp_path}/inner", *tests)

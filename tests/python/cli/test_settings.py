@@ -9,7 +9,7 @@ from cli_support import run
 from support import MIB, run_python
 
 # As the first release wrote it. Every later one must read it the same.
-SAVED = Path(__file__).with_name("data") / "settings-1.conf"
+SAVED = Path(__file__).parents[1] / "data" / "settings-1.conf"
 TEXT = SAVED.read_text()
 EXPECTED = {
     "backend": "threads",

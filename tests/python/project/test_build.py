@@ -7,7 +7,7 @@ from pathlib import Path
 
 from support import missing
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 # Each is the machine's own header, less something that an early release lacked.
 OLD_URING = "#include_next <liburing.h>\n#undef IORING_FEAT_EXT_ARG\n"
 OLDER_URING = "#include_next <liburing.h>\n#define io_uring_ring_dontfork not_yet_written\n"
