@@ -15,7 +15,7 @@ from ._formats.kinds import shown
 from ._formats.safetensors.dtypes import NAMES
 from ._formats.safetensors.header import Entry
 from ._formats.safetensors.reader import SafetensorsReader
-from ._io.memory import SMALLEST_PLACED, place
+from ._io.memory import allocate_large
 
 _CODES = {name: code for code, name in NAMES.items()}
 
@@ -61,12 +61,8 @@ class NumPy:
 
     def load(self, reader: SafetensorsReader, entries: Sequence[Entry]) -> list[NDArray[Any]]:
         typed = [(entry, _dtype_of(entry, reader.path)) for entry in entries]
-        large = [(e.offset, e.size, t.itemsize) for e, t in typed if e.size >= SMALLEST_PLACED]
-        placed = iter(place(large))
-        arrays = [
-            np.ndarray(entry.shape, dtype, next(placed) if entry.size >= SMALLEST_PLACED else None)
-            for entry, dtype in typed
-        ]
+        large = iter(allocate_large([(e.offset, e.size, dtype.itemsize) for e, dtype in typed]))
+        arrays = [np.ndarray(entry.shape, dtype, next(large)) for entry, dtype in typed]
         reader.read(entries, arrays)
         return arrays
 

@@ -8,15 +8,20 @@ from .._native import allocate_arena
 
 PAGE = 4096
 # Anything smaller is staged with its neighbours, and is best left to the framework's allocator.
-SMALLEST_PLACED = 128 << 10
+_SMALLEST = 128 << 10
 
 
-def place(ranges: Sequence[tuple[int, int, int]]) -> list[memoryview]:
-    """Allocate memory for each (file offset, size, alignment), to be freed with its last view.
+def allocate_large(ranges: Sequence[tuple[int, int, int]]) -> list[memoryview | None]:
+    """Memory for each (file offset, size, alignment), freed with its last view. None if small.
 
-    Where the alignment allows, an address is congruent with its offset, so no copy is needed.
+    Where the alignment allows, an address lines up with its offset, so no copy is needed.
     The ranges share huge pages: apart, each would end in small ones, which cost far more to touch.
     """
-    leads = [0 if offset % alignment else offset % PAGE for offset, _, alignment in ranges]
-    arena = allocate_arena([lead + size for lead, (_, size, _) in zip(leads, ranges, strict=True)])
-    return [memoryview(each)[lead:] for lead, each in zip(leads, arena, strict=True)]
+    leads = {
+        index: 0 if offset % alignment else offset % PAGE
+        for index, (offset, size, alignment) in enumerate(ranges)
+        if size >= _SMALLEST
+    }
+    arena = allocate_arena([lead + ranges[index][1] for index, lead in leads.items()])
+    views = {at: memoryview(each)[leads[at] :] for at, each in zip(leads, arena, strict=True)}
+    return list(map(views.get, range(len(ranges))))

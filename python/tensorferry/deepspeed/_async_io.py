@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from .._io.memory import PAGE
 from .._native import Engine, default_engine
+from .._types import AnyPath
 from . import _pin_memory
-from ._files import Path
 from ._queue import Queue
 from ._utils import flat_bytes, require_tensor
 
 _SECTOR = 512
-_PAGE = 4096
 
 
 class aio_handle:
@@ -38,8 +38,8 @@ class aio_handle:
     def _engine_knobs(self) -> dict[str, Any]:
         """The handle's settings can raise the default engine's, and never slow it down."""
         default = default_engine()
-        block_size = min(-(-self._block_size // _PAGE) * _PAGE, 1 << 30)
-        threads = min(self._parallelism, 256, default.staging_bytes // _PAGE)
+        block_size = min(-(-self._block_size // PAGE) * PAGE, 1 << 30)
+        threads = min(self._parallelism, 256, default.staging_bytes // PAGE)
         return {
             "backend": default.backend,
             "block_size": max(default.block_size, block_size),
@@ -72,14 +72,14 @@ class aio_handle:
         """What DeepNVMe would need. Callers size their buffers by it; we need none."""
         return _SECTOR * self._parallelism
 
-    def read(self, buffer: Tensor, filename: Path, validate: bool, file_offset: int = 0) -> int:
+    def read(self, buffer: Tensor, filename: AnyPath, validate: bool, file_offset: int = 0) -> int:
         """Blocks, and leaves earlier operations for `wait` to count. Returns 0."""
         queue = self._queue
         with queue.lock:
             queue.complete(queue.read(buffer, filename, file_offset, validate))
         return 0
 
-    def write(self, buffer: Tensor, filename: Path, validate: bool, file_offset: int = 0) -> int:
+    def write(self, buffer: Tensor, filename: AnyPath, validate: bool, file_offset: int = 0) -> int:
         """Blocks, and leaves earlier operations for `wait` to count. Returns 0."""
         queue = self._queue
         with queue.lock:
@@ -89,7 +89,7 @@ class aio_handle:
     def pread(
         self,
         buffer: Tensor,
-        filename: Path,
+        filename: AnyPath,
         validate: bool,
         async_: bool | None = None,
         file_offset: int = 0,
@@ -101,7 +101,7 @@ class aio_handle:
     def pwrite(
         self,
         buffer: Tensor,
-        filename: Path,
+        filename: AnyPath,
         validate: bool,
         async_: bool | None = None,
         file_offset: int = 0,
@@ -110,22 +110,22 @@ class aio_handle:
         """As `async_pwrite` if the fourth argument, `async`, is true; else as `sync_pwrite`."""
         return self._write(buffer, filename, file_offset, validate, _is_async(async_, keywords))
 
-    def sync_pread(self, buffer: Tensor, filename: Path, file_offset: int = 0) -> int:
+    def sync_pread(self, buffer: Tensor, filename: AnyPath, file_offset: int = 0) -> int:
         """`async_pread`, then `wait`."""
         return self._read(buffer, filename, file_offset, False, False)
 
-    def sync_pwrite(self, buffer: Tensor, filename: Path, file_offset: int = 0) -> int:
+    def sync_pwrite(self, buffer: Tensor, filename: AnyPath, file_offset: int = 0) -> int:
         """`async_pwrite`, then `wait`."""
         return self._write(buffer, filename, file_offset, False, False)
 
-    def async_pread(self, buffer: Tensor, filename: Path, file_offset: int = 0) -> int:
+    def async_pread(self, buffer: Tensor, filename: AnyPath, file_offset: int = 0) -> int:
         """Start filling the buffer, which is complete after `wait`. Returns 0."""
         return self._read(buffer, filename, file_offset, False, True)
 
     def async_pwrite(
         self,
         buffer: Tensor,
-        filename: Path | int | None = None,
+        filename: AnyPath | int | None = None,
         file_offset: int = 0,
         *,
         fd: int | None = None,
@@ -153,7 +153,9 @@ class aio_handle:
     def is_pinned(self, buffer: Tensor) -> bool:
         return _pin_memory.is_pinned(buffer)
 
-    def _read(self, buffer: Tensor, path: Path, offset: int, validate: bool, is_async: bool) -> int:
+    def _read(
+        self, buffer: Tensor, path: AnyPath, offset: int, validate: bool, is_async: bool
+    ) -> int:
         queue = self._queue
         with queue.lock:
             queue.read_soon(buffer, path, offset, validate)
@@ -161,7 +163,7 @@ class aio_handle:
             return 0 if is_async else queue.wait()
 
     def _write(
-        self, buffer: Tensor, file: Path | int, offset: int, validate: bool, is_async: bool
+        self, buffer: Tensor, file: AnyPath | int, offset: int, validate: bool, is_async: bool
     ) -> int:
         in_place = not is_async or self._stays_until_wait(buffer)
         queue = self._queue
@@ -177,7 +179,7 @@ class aio_handle:
 
 def aio_read(
     buffer: Tensor,
-    filename: Path,
+    filename: AnyPath,
     block_size: int,
     queue_depth: int,
     single_submit: bool,
@@ -190,7 +192,7 @@ def aio_read(
 
 def aio_write(
     buffer: Tensor,
-    filename: Path,
+    filename: AnyPath,
     block_size: int,
     queue_depth: int,
     single_submit: bool,

@@ -8,8 +8,8 @@ from collections import deque
 from torch import Tensor
 
 from .._native import Engine, File, Request, default_engine
+from .._types import AnyPath
 
-Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 # A device and an inode, or the name of a file that was opened without looking those up.
 _Identity = tuple[int, int] | str | bytes
 
@@ -43,11 +43,11 @@ class OpenFiles:
         self._failure: Exception | None = None
         self._failure_count = 0
 
-    def by_path(self, path: Path, writable: bool) -> OpenFile:
+    def by_path(self, path: AnyPath, writable: bool) -> OpenFile:
         path = os.fspath(path)
         return self._get(path, path, writable)
 
-    def for_small_read(self, path: Path) -> OpenFile:
+    def for_small_read(self, path: AnyPath) -> OpenFile:
         """Looking up the inode costs a third of such a read, and matters only beside writes."""
         path = os.fspath(path)
         if self._has_writers or path in self._names:

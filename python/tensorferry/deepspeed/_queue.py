@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._native import SMALLEST_ZERO_COPY, Engine
 from .._torch_memory import copy_to_host, engine_reaches, use_torch
-from ._files import OpenFile, OpenFiles, Path
-from ._ranges import Ranges, extent
+from .._types import AnyPath
+from ._files import OpenFile, OpenFiles
+from ._ranges import Ranges, address_range
 from ._utils import require_tensor
 
 use_torch()
@@ -37,7 +38,7 @@ class Queue:
         if self._owner == os.getpid():
             self.wait()
 
-    def read(self, tensor: Tensor, path: Path, offset: int, validate: bool) -> OpenFile:
+    def read(self, tensor: Tensor, path: AnyPath, offset: int, validate: bool) -> OpenFile:
         """Start a read. Its request is the last of the file that is returned."""
         target = self._destination(tensor)
         opened = self._files.by_path(path, False)
@@ -50,7 +51,7 @@ class Queue:
         opened.requests.append(request)
         return opened
 
-    def read_soon(self, tensor: Tensor, path: Path, offset: int, validate: bool) -> None:
+    def read_soon(self, tensor: Tensor, path: AnyPath, offset: int, validate: bool) -> None:
         """As `read`, but deep in a run of small reads, start it along with later ones."""
         if (
             self.unreported >= _LONG_RUN
@@ -64,7 +65,7 @@ class Queue:
             self.read(tensor, path, offset, validate)
 
     def _destination(self, tensor: Tensor) -> Tensor:
-        begin, end = extent(require_tensor(tensor))
+        begin, end = address_range(require_tensor(tensor))
         if self._destinations.overlaps(begin, end) or self._sources.overlaps(begin, end):
             self._settle()
         self._destinations.add(begin, end)
@@ -72,10 +73,10 @@ class Queue:
         return tensor.data
 
     def write(
-        self, tensor: Tensor, file: Path | int, offset: int, validate: bool, *, in_place: bool
+        self, tensor: Tensor, file: AnyPath | int, offset: int, validate: bool, *, in_place: bool
     ) -> OpenFile:
         """Start a write, like a read. Unless `in_place`, the tensor is free to change at once."""
-        begin, end = extent(require_tensor(tensor))
+        begin, end = address_range(require_tensor(tensor))
         if operator.index(offset) < 0:
             raise ValueError(f"file_offset must not be negative, and is {offset}")
         size = tensor.nbytes

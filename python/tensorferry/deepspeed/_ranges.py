@@ -4,14 +4,15 @@ from bisect import bisect_left, bisect_right
 
 from torch import Tensor
 
+from .._io.strides import spanned_items
 
-def extent(tensor: Tensor) -> tuple[int, int]:
+
+def address_range(tensor: Tensor) -> tuple[int, int]:
     """The address of a tensor's first byte, and the one after its last."""
     begin = tensor.data_ptr()
     if tensor.is_contiguous():
         return begin, begin + tensor.nbytes
-    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return begin, begin + (last + 1) * tensor.element_size()
+    return begin, begin + spanned_items(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 class Ranges:

@@ -7,7 +7,7 @@ import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,17 +15,14 @@ from torch import Tensor
 from .._disk.tensor import DiskTensor, copy_on_disk
 from .._formats.zip.writer import LARGE
 from .._io.memory import PAGE
-from .._io.progress import expect, reporting
+from .._io.progress import reporting
 from .._native import Buffer, allocate_arena, copy_many, open_replacement
 from .._torch_memory import locate
+from .._types import AnyPath, Progress
 from ._background import queue
+from ._safetensors import checked_spec
 from ._safetensors import write_file as save_file
-from ._safetensors.dtypes import spec_of
-from ._zip.saving import content_of, pickle_apart, tensor_of, write_checkpoint
-
-if TYPE_CHECKING:
-    from .._io.progress import Progress
-    from .._native import _Path
+from ._zip.saving import pickle_apart, tensor_of, write_checkpoint
 
 _ALIGNMENT = 64
 _MOST_LINKS = 40
@@ -50,7 +47,7 @@ class _Copy(NamedTuple):
 
 def async_save(
     obj: object,
-    path: _Path,
+    path: AnyPath,
     pickle_module: Any = pickle,
     pickle_protocol: int = 2,
     *,
@@ -100,7 +97,7 @@ def async_save(
     return future
 
 
-def _follow_links(path: _Path) -> str:
+def _follow_links(path: AnyPath) -> str:
     """Now, since a link may be moved on while the save runs. One of /proc's has to stay."""
     target = queue.canonical(path)
     for _ in range(_MOST_LINKS):
@@ -126,8 +123,7 @@ def _as_zip(
 
     def write(copies: list[Tensor]) -> None:
         with reporting(progress), open_replacement(path, atomic=atomic, follow=True) as file:
-            expect(lambda: sum(copy.nbytes for copy in copies))
-            write_checkpoint(file, pickled, map(content_of, copies))
+            write_checkpoint(file, pickled, copies)
 
     return [tensor_of(storage) for storage in storages], write
 
@@ -142,11 +138,9 @@ def _as_safetensors(
     if not isinstance(obj, Mapping):
         raise TypeError(f"a safetensors file holds a dict of tensors, not a {type(obj).__name__}")
     for name, value in obj.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name!r} is a {type(value).__name__}, not a tensor")
-        if (value.is_cpu or value.is_meta) and not isinstance(value, DiskTensor):
+        checked_spec(name, value)
+        if value.is_cpu and not isinstance(value, DiskTensor):
             locate(value, False)  # Refuses what has no plain bytes to copy.
-        spec_of(name, value.dtype, value.shape)
     names, kept = list(obj), None if metadata is None else dict(metadata)
 
     def write(copies: list[Tensor]) -> None:

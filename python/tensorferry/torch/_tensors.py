@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._io.memory import SMALLEST_PLACED, place
+from .._io.memory import allocate_large
 
 CPU = torch.device("cpu")
 _WIDEST_ITEM = 16
@@ -20,18 +20,16 @@ def empty_tensors(
     alignment: int = 1,
 ) -> list[Tensor]:
     """A tensor with a storage of its own for each (dtype, shape, file offset) of one batch."""
-    placed: dict[int, tuple[int, int, int]] = {}
-    if device.type == "cpu":
-        for index, (dtype, shape, offset) in enumerate(wanted):
-            size = math.prod(shape) * dtype.itemsize
-            if size >= SMALLEST_PLACED:
-                placed[index] = (offset, size, max(alignment, dtype.itemsize))
-    memory = dict(zip(placed, place(list(placed.values())), strict=True))
+    ranges = [
+        (offset, math.prod(shape) * dtype.itemsize, max(alignment, dtype.itemsize))
+        for dtype, shape, offset in wanted
+    ]
+    large = allocate_large(ranges) if device.type == "cpu" else [None] * len(ranges)
     return [
-        tensor_over(memory[index], dtype, shape)
-        if index in memory
+        tensor_over(memory, dtype, shape)
+        if memory
         else torch.empty(shape, dtype=dtype, device=device)
-        for index, (dtype, shape, _) in enumerate(wanted)
+        for memory, (dtype, shape, _) in zip(large, wanted, strict=True)
     ]
 
 

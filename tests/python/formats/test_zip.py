@@ -27,8 +27,8 @@ from zip_support import (
 import tensorferry as ferry
 from tensorferry._formats.zip import outline as zip_outline
 from tensorferry._native import default_engine
-from tensorferry.torch import _zip, load, save, save_file
-from tensorferry.torch._zip import loading as _zip_load
+from tensorferry.torch import load, save, save_file
+from tensorferry.torch._zip import loading, saving
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(sparse|quantize|TypedStorage).*")
 WAYS = [(save, load), (save, torch.load), (torch.save, load)]
@@ -217,7 +217,7 @@ def test_records_are_bound_for_the_gpu_that_torch_would_choose(path, monkeypatch
         ("cuda:5", "cpu"),
         (lambda storage, location: storage, "cpu"),
     ]:
-        assert str(_zip_load._device_chooser(pickled, map_location, "")(record)) == expected
+        assert str(loading._device_chooser(pickled, map_location, "")(record)) == expected
 
 
 def test_weights_only_is_the_default(path, tmp_path, monkeypatch):
@@ -352,9 +352,9 @@ def test_transformers_loads_what_we_save(tmp_path):
 
 
 def test_a_small_record_is_written_as_it_was_checksummed(path, monkeypatch):
-    tensor, content_of = torch.ones(9), _zip.content_of
+    tensor, content_of = torch.ones(9), saving.content_of
     monkeypatch.setattr(
-        _zip, "content_of", lambda storage: (content_of(storage), tensor.zero_())[0]
+        saving, "content_of", lambda storage: (content_of(storage), tensor.zero_())[0]
     )
     save(tensor, path)
     assert_equal(load(path), torch.ones(9))

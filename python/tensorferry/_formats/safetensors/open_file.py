@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import Any, Generic, Self
 
-from ..._io.memory import SMALLEST_PLACED, place
+from ..._io.memory import allocate_large
 from ..._io.strides import dense_strides
 from ..._types import AnyPath
 from .framework import Array, Framework
@@ -18,12 +18,6 @@ def check_backend(backend: str) -> None:
     """The stock library's choice of how to read. The engine reads for both."""
     if backend not in ("mmap", "pread"):
         raise ValueError(f"backend must be 'mmap' or 'pread', not {backend!r}")
-
-
-def _allocate(offset: int, size: int, item_size: int) -> memoryview:
-    if size < SMALLEST_PLACED:
-        return memoryview(bytearray(size))
-    return place([(offset, size, item_size)])[0]
 
 
 class Slice(Generic[Array]):
@@ -53,7 +47,8 @@ class Slice(Generic[Array]):
         else:
             size = item_size * prod(lengths)
             first = sum(c[0] * stride for c, stride in zip(box, strides, strict=True) if c)
-            memory = _allocate(entry.offset + first, size, item_size)
+            [large] = allocate_large([(entry.offset + first, size, item_size)])
+            memory = large or memoryview(bytearray(size))
             if size:
                 read_box(
                     reader.file, entry.offset, strides, item_size, box, memory, framework.gather
@@ -63,7 +58,7 @@ class Slice(Generic[Array]):
         return picked
 
 
-class OpenFile(Generic[Array]):
+class OpenSafetensors(Generic[Array]):
     def __init__(self, path: AnyPath, framework: Framework[Array]) -> None:
         self._framework = framework
         self._open_reader: SafetensorsReader | None = SafetensorsReader(path)

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import struct
-from array import array
-from collections import deque
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from ..._io.batch import checksums_ahead, new_checksums, write_checksummed
+from ..._io.batch import Batcher, Checksum, checksums_ahead
 from ..._io.memory import PAGE
-from ..._io.progress import wait
-from ..._native import File, Request, crc32, crc32_combine
+from ..._native import SMALLEST_ZERO_COPY, File, crc32
 from ..._torch_memory import is_on_disk, pieces_of
+from ..._types import Memory
 from . import layout
 from .layout import MOST_16, MOST_32
 
-if TYPE_CHECKING:
-    from ..._native import _Memory
-
 # From here up a record may go straight to the device, and patching its CRC in costs little.
-LARGE = 256 << 10
+LARGE = SMALLEST_ZERO_COPY
 _ALIGNMENT = 64  # What torch's mmap loads give tensors.
 _BATCH_BYTES = 256 << 20
 _BATCH_COPIED_BYTES = 8 << 20
@@ -34,21 +29,13 @@ _CRC = struct.Struct("<I")
 class Content(NamedTuple):
     """A record's bytes. With no `crc`, the writer works it out."""
 
-    source: _Memory
+    source: Memory
     size: int
     crc: int | None
 
     @classmethod
     def of_bytes(cls, data: bytes | memoryview) -> Content:
         return cls(data, len(data), crc32(data))
-
-
-class _Unknown(NamedTuple):
-    """A CRC still to come: where it will appear, and the file offsets that it belongs at."""
-
-    checksums: array[int]
-    segment: int
-    places: list[int]
 
 
 class ZipWriter:
@@ -58,26 +45,22 @@ class ZipWriter:
         self._file = file
         self._can_patch = not file._in_order
         self._position = 0
-        self._batch: list[tuple[_Memory, int]] = []
-        self._batch_start = 0
-        self._batch_copied = 0  # In `bytes` objects, which only the batch may be keeping alive.
+        self._writes = Batcher(file, _BATCHES_IN_FLIGHT, writes=True)
         self._borrows = False
-        self._checksums = new_checksums(0)
-        self._in_flight: deque[Request] = deque()
-        self._unknown: list[_Unknown] = []
+        self._patches: list[tuple[Checksum, int]] = []  # CRCs still to come, with their offsets.
 
     def add_bytes(self, data: bytes | memoryview) -> tuple[int, int]:
         """Append bytes that belong to no archive. Gives their offset and size."""
         start = self._position
         self._append(data, len(data))
-        self._submit_if_full()
+        self._submit_if_full(_BATCH_BYTES)
         return start, len(data)
 
     def add_archive(self, records: Iterable[tuple[str, Content]]) -> tuple[int, int]:
         """Append a whole archive. Gives its offset and size."""
         start = self._position
         directory = bytearray()
-        unknown_in_directory = []
+        patches_in_directory = []
         count = 0
         for text, (source, size, crc) in records:
             if crc is None and not self._can_patch:
@@ -85,26 +68,23 @@ class ZipWriter:
             name, header_at = text.encode(), self._position
             header = _local_header(name, size, crc or 0, header_at)
             self._append(header, len(header))
-            if (
-                size >= LARGE
-            ):  # Batches that meet on a page's boundary need not wait for each other.
-                self._submit_if_full()
+            # Batches end before a large record if they can: those that meet on a page's boundary
+            # need not wait for each other.
+            self._submit_if_full(_BATCH_BYTES if size >= LARGE else 2 * _BATCH_BYTES)
+            checksum = Checksum() if crc is None else None
+            if checksum:
+                self._patches.append((checksum, header_at + layout.LOCAL_CRC_AT))
+                patches_in_directory.append((checksum, len(directory) + layout.CENTRAL_CRC_AT))
             if is_on_disk(source):
-                checksums, segment = array("I", [self._write_pieces(source)]), 0
+                for piece in pieces_of(source):
+                    self._append(piece, piece.nbytes, checksum)
+                    self.release_sources()
             else:
-                checksums, segment = self._checksums, len(self._batch)
-                self._append(source, size)
-            if crc is None:
-                places = [header_at + layout.LOCAL_CRC_AT]
-                self._unknown.append(_Unknown(checksums, segment, places))
-                unknown_in_directory.append((places, len(directory) + layout.CENTRAL_CRC_AT))
-            if size < LARGE:
-                self._submit_if_full(most_bytes=2 * _BATCH_BYTES)
+                self._append(source, size, checksum)
             directory += _central_header(name, size, crc or 0, header_at - start)
             count += 1
 
-        for places, offset in unknown_in_directory:
-            places.append(self._position + offset)
+        self._patches += ((each, self._position + at) for each, at in patches_in_directory)
         directory += _end_records(count, len(directory), self._position - start)
         self._append(bytes(directory), len(directory))
         return start, self._position - start
@@ -112,69 +92,36 @@ class ZipWriter:
     def release_sources(self) -> None:
         """Return once every source so far is free to change."""
         if self._borrows:
-            self._drain()
+            self._writes.drain()
+            self._borrows = False
 
     def finish(self) -> None:
         """Return once every byte has been written."""
-        self._drain()
-        patches = [
-            (_CRC.pack(checksums[segment]), place)
-            for checksums, segment, places in self._unknown
-            for place in places
-        ]
-        self._file.write_many(patches).wait()
+        self._writes.drain()
+        self._file.write_many([(_CRC.pack(each.value), at) for each, at in self._patches]).wait()
 
-    def _checksum_ahead(self, source: _Memory, size: int) -> int:
-        crc = 0
+    def _checksum_ahead(self, source: Memory, size: int) -> int:
+        checksum = Checksum()
         for piece in pieces_of(source):
             length = size if piece is source else piece.nbytes
-            crc = crc32_combine(crc, checksums_ahead(self._file, [piece], [length])[0], length)
-        return crc
+            checksum.add(checksums_ahead(self._file, [piece], [length])[0], length)
+        return checksum.value
 
-    def _write_pieces(self, source: _Memory) -> int:
-        """Stream a tensor from disk, and give its CRC."""
-        self._drain()
-        crc = 0
-        for piece in pieces_of(source):
-            (more,) = write_checksummed(self._file, [(piece, self._position)])
-            crc = crc32_combine(crc, more, piece.nbytes)
-            self._batch_start = self._position = self._position + piece.nbytes
-        return crc
-
-    def _append(self, source: _Memory, size: int) -> None:
-        self._batch.append((source, self._position))
+    def _append(self, source: Memory, size: int, checksum: Checksum | None = None) -> None:
+        is_copy = isinstance(source, bytes)
+        self._writes.append(source, self._position, size, checksum, held=is_copy)
         self._position += size
-        if isinstance(source, bytes):
-            self._batch_copied += size
-        else:
-            self._borrows = True
+        self._borrows |= not is_copy
 
-    def _drain(self) -> None:
-        self._submit()
-        while self._in_flight:
-            wait(self._in_flight.popleft())
-        self._borrows = False
-
-    def _submit_if_full(self, most_bytes: int = _BATCH_BYTES) -> None:
+    def _submit_if_full(self, most_bytes: int) -> None:
         """Batches let the device start early, and let go of sources that are temporary copies."""
-        size = self._position - self._batch_start
+        writes = self._writes
         if (
-            size >= most_bytes
-            or self._batch_copied >= _BATCH_COPIED_BYTES
-            or len(self._batch) >= _BATCH_SEGMENTS
+            writes.size >= most_bytes
+            or writes.held >= _BATCH_COPIED_BYTES
+            or len(writes.pairs) >= _BATCH_SEGMENTS
         ):
-            self._submit()
-
-    def _submit(self) -> None:
-        if self._unknown and self._unknown[-1].checksums is self._checksums:
-            self._checksums.extend(new_checksums(len(self._batch)))
-            self._in_flight.append(self._file._write_checksummed(self._batch, self._checksums))
-        else:
-            self._in_flight.append(self._file.write_many(self._batch))
-        self._batch, self._batch_start, self._checksums = [], self._position, new_checksums(0)
-        self._batch_copied = 0
-        if len(self._in_flight) > _BATCHES_IN_FLIGHT:
-            wait(self._in_flight.popleft())
+            writes.submit()
 
 
 def _zip64_field(*values: int) -> bytes:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._disk.tensor import DiskTensor, batches
 from ..._formats.safetensors.framework import Framework, load_all
 from ..._formats.safetensors.header import Spec
-from ..._formats.safetensors.open_file import OpenFile, check_backend
+from ..._formats.safetensors.open_file import OpenSafetensors, check_backend
 from ..._formats.safetensors.writer import SafetensorsWriter
 from ..._io.progress import reporting
 from ..._torch_memory import engine_reaches
@@ -57,7 +57,7 @@ def write_file(
     bounced: dict[str, Tensor] = {}
     on_disk: dict[str, DiskTensor] = {}
     for name, tensor in tensors.items():
-        specs.append(_spec(name, tensor))
+        specs.append(checked_spec(name, tensor))
         if isinstance(tensor, DiskTensor):
             on_disk[name] = tensor
         else:
@@ -82,7 +82,7 @@ def write_file(
         writer.fill(produce)
 
 
-def _spec(name: str, tensor: object) -> Spec:
+def checked_spec(name: str, tensor: object) -> Spec:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name!r} must be a tensor, not {type(tensor).__name__}")
     if tensor.is_meta:
@@ -106,7 +106,7 @@ def load_file(
         return load_all(filename, Torch(device))
 
 
-class safe_open(OpenFile[Any]):
+class safe_open(OpenSafetensors[Any]):
     """Open a safetensors file, to read tensors or parts of them as they are needed."""
 
     def __init__(

@@ -18,7 +18,7 @@ from ..._native import File, open_replacement
 from ..._types import AnyPath, Progress
 from .._background.queue import wait_for
 from .loading import load_archive, open_archive, use_weights_only
-from .saving import content_of, pickle_apart, size_of, write_checkpoint
+from .saving import pickle_apart, write_checkpoint
 
 MapLocation: TypeAlias = Callable[..., Any] | torch.device | str | dict[str, str] | None
 
@@ -76,9 +76,7 @@ def save(
             # First, so that what can't be pickled costs no file that is written in place.
             pickled, storages = pickle_apart(obj, pickle_module, pickle_protocol)
             with open_replacement(f, durable=durable, atomic=atomic, follow=True) as file:
-                expect(lambda: sum(map(size_of, storages)))
-                contents = map(content_of, storages)
-                write_checkpoint(file, pickled, contents, byte_order=not _disable_byteorder_record)
+                write_checkpoint(file, pickled, storages, not _disable_byteorder_record)
 
 
 def _is_stream(path: AnyPath) -> bool:

@@ -6,7 +6,7 @@ import ctypes
 import io
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from ..._compat.serialization import rebuild_tensor, storage_identity, unwrap_st
 from ..._disk.tensor import DiskTensor, load, view_of
 from ..._disk.view import memory_order, strides_like
 from ..._formats.zip.writer import LARGE, Content, ZipWriter
+from ..._io.progress import expect
 from ..._native import File
 from ..._torch_memory import engine_reaches, locate
 
@@ -24,7 +25,7 @@ _BYTE_ORDER = Content.of_bytes(sys.byteorder.encode())
 _VERSION = Content.of_bytes(b"3\n")
 
 # What a record holds: a storage's bytes, or the values of a tensor on disk in row-major order.
-Record = UntypedStorage | DiskTensor
+Source = UntypedStorage | DiskTensor
 
 
 class _ValuesOf(NamedTuple):
@@ -40,7 +41,7 @@ class _StorageTable:
     """Numbers the storages that a pickle refers to."""
 
     def __init__(self) -> None:
-        self.storages: list[Record] = []
+        self.storages: list[Source] = []
         self._known: dict[object, tuple[str, torch.dtype]] = {}
 
     def persistent_id(self, obj: TypedStorage | UntypedStorage | _ValuesOf) -> tuple[object, ...]:
@@ -62,11 +63,11 @@ class _StorageTable:
         return "storage", kind, key, torch.serialization.location_tag(storage), length
 
     def _number(
-        self, identity: object, record: Record, dtype: torch.dtype
+        self, identity: object, source: Source, dtype: torch.dtype
     ) -> tuple[str, torch.dtype]:
         known = self._known.setdefault(identity, (str(len(self._known)), dtype))
         if len(self._known) > len(self.storages):
-            self.storages.append(record)
+            self.storages.append(source)
         return known
 
 
@@ -80,7 +81,7 @@ def _reduce_on_disk(tensor: DiskTensor) -> Any:
     return rebuild_tensor, (storage, *layout, tensor.requires_grad, OrderedDict(), values.dtype)
 
 
-def pickle_apart(obj: object, module: Any, protocol: int) -> tuple[bytes, list[Record]]:
+def pickle_apart(obj: object, module: Any, protocol: int) -> tuple[bytes, list[Source]]:
     """Pickle all but the storages, which the pickle refers to by their place in the list."""
     table = _StorageTable()
     stream = io.BytesIO()
@@ -102,14 +103,10 @@ def pickle_apart(obj: object, module: Any, protocol: int) -> tuple[bytes, list[R
     return stream.getvalue(), table.storages
 
 
-def tensor_of(record: UntypedStorage | Tensor) -> Tensor:
-    if isinstance(record, Tensor):
-        return record
-    return torch.empty(0, dtype=torch.uint8, device=record.device).set_(record)
-
-
-def size_of(record: Record) -> int:
-    return record.nbytes if isinstance(record, Tensor) else record.nbytes()
+def tensor_of(source: UntypedStorage | Tensor) -> Tensor:
+    if isinstance(source, Tensor):
+        return source
+    return torch.empty(0, dtype=torch.uint8, device=source.device).set_(source)
 
 
 def content_of(source: UntypedStorage | Tensor) -> Content:
@@ -148,8 +145,9 @@ def records(
 
 
 def write_checkpoint(
-    file: File, pickled: bytes, storages: Iterable[Content], byte_order: bool = True
+    file: File, pickled: bytes, sources: Sequence[UntypedStorage | Tensor], byte_order: bool = True
 ) -> None:
+    expect(lambda: sum(tensor_of(source).nbytes for source in sources))
     writer = ZipWriter(file)
-    writer.add_archive(records(pickled, storages, byte_order))
+    writer.add_archive(records(pickled, map(content_of, sources), byte_order))
     writer.finish()
