@@ -433,8 +433,7 @@ static void file_dealloc(file_object *self)
 void files_drain_at_exit(void)
 {
     /* Set apart, since other threads may open and close files during each wait. */
-    ferry_link due;
-    ferry_list_init(&due);
+    ferry_link due = FERRY_EMPTY_LIST(due);
     while (!ferry_list_empty(&open_files))
         ferry_list_move_to_back(&due, open_files.next);
     while (!ferry_list_empty(&due)) {

@@ -169,8 +169,7 @@ bool transfers_done_before(const ferry_link *owners_list, uint64_t serial)
 int transfers_end_done_loans(ferry_link *owners_list)
 {
     /* Choose first, since ending a loan lets other threads change the owner's list. */
-    ferry_link done;
-    ferry_list_init(&done);
+    ferry_link done = FERRY_EMPTY_LIST(done);
     FERRY_LIST_EACH (node, owners_list) {
         if (ferry_request_done(FERRY_OWNER(node, struct transfer, in_owner)->request))
             ferry_list_move_to_back(&done, node);

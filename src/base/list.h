@@ -16,6 +16,8 @@ typedef struct ferry_link {
     for (ferry_link * (link) = (head)->next, *link##_after = (link)->next; (link) != (head);       \
          (link) = link##_after, link##_after = (link)->next)
 
+#define FERRY_EMPTY_LIST(name) ((ferry_link){&(name), &(name)})
+
 static inline void ferry_list_init(ferry_link *link)
 {
     link->previous = link->next = link;

@@ -75,8 +75,7 @@ static void retire(ferry_worker *worker, ferry_job *job)
 {
     if (job->staging)
         ferry_staging_give_back(&worker->resources.staging, job->staging, job->staging_size);
-    ferry_link finished;
-    ferry_list_init(&finished);
+    ferry_link finished = FERRY_EMPTY_LIST(finished);
     pthread_mutex_lock(&worker->engine->lock);
     publish_stats(worker, job);
     ferry_schedule_return(job, &finished);

@@ -25,50 +25,50 @@ static int prepare(ferry_copier *copier, int gpu)
     return rc;
 }
 
-static CUresult copy_pitched(bool to_gpu, const ferry_gpu_rows *rows, CUstream stream)
+static CUresult copy_pitched(bool to_gpu, const ferry_rows *rows, CUstream stream)
 {
     CUDA_MEMCPY2D copy = {.WidthInBytes = rows->run, .Height = (size_t)rows->count};
     if (to_gpu) {
         copy.srcMemoryType = CU_MEMORYTYPE_HOST;
-        copy.srcHost = rows->host;
-        copy.srcPitch = (size_t)rows->host_stride;
+        copy.srcHost = rows->packed;
+        copy.srcPitch = (size_t)rows->packed_stride;
         copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
-        copy.dstDevice = (uintptr_t)rows->device;
+        copy.dstDevice = (uintptr_t)rows->data;
         copy.dstPitch = (size_t)rows->stride;
     } else {
         copy.srcMemoryType = CU_MEMORYTYPE_DEVICE;
-        copy.srcDevice = (uintptr_t)rows->device;
+        copy.srcDevice = (uintptr_t)rows->data;
         copy.srcPitch = (size_t)rows->stride;
         copy.dstMemoryType = CU_MEMORYTYPE_HOST;
-        copy.dstHost = rows->host;
-        copy.dstPitch = (size_t)rows->host_stride;
+        copy.dstHost = rows->packed;
+        copy.dstPitch = (size_t)rows->packed_stride;
     }
     return ferry_cuda.cuMemcpy2DAsync_v2(&copy, stream);
 }
 
-static CUresult copy_rows(bool to_gpu, const ferry_gpu_rows *rows, CUstream stream)
+static CUresult copy_rows(bool to_gpu, const ferry_rows *rows, CUstream stream)
 {
-    if (rows->count > 1 && rows->stride <= INT32_MAX && rows->host_stride <= INT32_MAX)
+    if (rows->count > 1 && rows->stride <= INT32_MAX && rows->packed_stride <= INT32_MAX)
         return copy_pitched(to_gpu, rows, stream);
     CUresult result = CUDA_SUCCESS;
     for (int64_t i = 0; i < rows->count && result == CUDA_SUCCESS; i++) {
-        const CUdeviceptr device = (uintptr_t)(rows->device + i * rows->stride);
-        char *host = rows->host + i * rows->host_stride;
+        const CUdeviceptr device = (uintptr_t)(rows->data + i * rows->stride);
+        char *host = rows->packed + i * rows->packed_stride;
         result = to_gpu ? ferry_cuda.cuMemcpyHtoDAsync_v2(device, host, rows->run, stream)
                         : ferry_cuda.cuMemcpyDtoHAsync_v2(host, device, rows->run, stream);
     }
     return result;
 }
 
-int ferry_copier_start(ferry_copier *copier, bool to_gpu, const ferry_gpu_rows *rows)
+int ferry_copier_start(ferry_copier *copier, int gpu, bool to_gpu, const ferry_rows *rows)
 {
-    int rc = ferry_cuda_enter(rows->gpu);
+    int rc = ferry_cuda_enter(gpu);
     if (rc < 0)
         return rc;
-    rc = prepare(copier, rows->gpu);
+    rc = prepare(copier, gpu);
     if (rc == 0) {
-        copier->unmarked |= (uint64_t)1 << rows->gpu;
-        rc = ferry_cuda_check(copy_rows(to_gpu, rows, copier->streams[rows->gpu]),
+        copier->unmarked |= (uint64_t)1 << gpu;
+        rc = ferry_cuda_check(copy_rows(to_gpu, rows, copier->streams[gpu]),
                               to_gpu ? "copy to the GPU" : "copy from the GPU");
     }
     ferry_cuda_leave();

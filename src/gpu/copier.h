@@ -14,17 +14,15 @@ typedef struct ferry_copier {
     CUstream streams[FERRY_MAX_GPUS];
 } ferry_copier;
 
-/* count runs of GPU memory, and their places in host memory. */
-typedef struct ferry_gpu_rows {
-    int gpu;
-    const char *device;
-    char *host;
-    int64_t stride, host_stride;
+/* count runs of GPU memory, and on the host. With more than one, no stride is less than a run. */
+typedef struct ferry_rows {
+    char *data, *packed;
+    int64_t stride, packed_stride;
     size_t run;
     int64_t count;
-} ferry_gpu_rows;
+} ferry_rows;
 
-int ferry_copier_start(ferry_copier *copier, bool to_gpu, const ferry_gpu_rows *rows);
+int ferry_copier_start(ferry_copier *copier, int gpu, bool to_gpu, const ferry_rows *rows);
 
 /* Add fences after the copies that were started since the last call. */
 int ferry_copier_mark(ferry_copier *copier, ferry_fence **fences);

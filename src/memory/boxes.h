@@ -6,15 +6,8 @@
 #ifndef FERRY_MEMORY_BOXES_H
 #define FERRY_MEMORY_BOXES_H
 
+#include "gpu/copier.h"
 #include "memory/strided.h"
-
-/* count runs of bytes. With more than one, neither stride is less than a run. */
-typedef struct ferry_rows {
-    char *data, *packed;
-    int64_t stride, packed_stride;
-    size_t run;
-    int64_t count;
-} ferry_rows;
 
 typedef int ferry_row_visitor(void *context, const ferry_rows *rows);
 

@@ -1,12 +1,11 @@
 #include "os/direct.h"
 
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <stddef.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 
 #include "base/arithmetic.h"
+#include "os/file_system.h"
 
 /* The part of struct statx that we read, so that headers from before Linux 6.1 will do. */
 typedef struct {
@@ -24,13 +23,6 @@ static bool is_power_of_two(uint32_t value)
     return value && !(value & (value - 1));
 }
 
-static bool lives_in_memory(int fd)
-{
-    struct statfs system;
-    return fstatfs(fd, &system) == 0 &&
-           (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
-}
-
 ferry_direct_rules ferry_direct_rules_of(int fd)
 {
     statx_alignments found = {0};
@@ -43,7 +35,7 @@ ferry_direct_rules ferry_direct_rules_of(int fd)
 const char *ferry_direct_enable(int fd, uint64_t largest_alignment, ferry_direct_rules *rules)
 {
     *rules = ferry_direct_rules_of(fd);
-    if (!rules->confirmed && lives_in_memory(fd))
+    if (!rules->confirmed && ferry_fd_is_in_memory(fd))
         return "its file system lives in memory";
 
     if (!is_power_of_two(rules->memory_alignment) || !is_power_of_two(rules->offset_alignment))

@@ -8,18 +8,9 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
-enum {
-    EXT4 = 0xEF53,
-    XFS = 0x58465342,
-    NFS = 0x6969,
-    LUSTRE = 0x0BD00BD0,
-    WEKA = 0x18031977,
-    GPFS = 0x47504653,
-    BEEGFS = 0x19830326
-};
+#include "os/file_system.h"
 
 static bool starts_with(const char *text, const char *start)
 {
@@ -70,19 +61,19 @@ ferry_storage ferry_storage_under(int fd)
     if (fstatfs(fd, &system) < 0 || fstat(fd, &status) < 0)
         return FERRY_STORAGE_OTHER;
     switch (system.f_type) {
-    case EXT4:
-    case XFS:
+    case EXT4_SUPER_MAGIC:
+    case FERRY_XFS_MAGIC:
         return is_nvme(status.st_dev) ? FERRY_STORAGE_NVME : FERRY_STORAGE_OTHER;
-    case NFS:
+    case NFS_SUPER_MAGIC:
         return is_mounted_over_rdma(status.st_dev) ? FERRY_STORAGE_NFS_OVER_RDMA
                                                    : FERRY_STORAGE_OTHER;
-    case LUSTRE:
+    case FERRY_LUSTRE_MAGIC:
         return FERRY_STORAGE_LUSTRE;
-    case WEKA:
+    case FERRY_WEKA_MAGIC:
         return FERRY_STORAGE_WEKA;
-    case GPFS:
+    case FERRY_GPFS_MAGIC:
         return FERRY_STORAGE_GPFS;
-    case BEEGFS:
+    case FERRY_BEEGFS_MAGIC:
         return FERRY_STORAGE_BEEGFS;
     default:
         return FERRY_STORAGE_OTHER;

@@ -2,25 +2,15 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <stdint.h>
 #include <stdio.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/arithmetic.h"
 #include "os/descriptor.h"
+#include "os/file_system.h"
 #include "os/process.h"
 #include "os/temporary.h"
-
-/* Not in the headers of every kernel. */
-#define XFS_TYPE 0x58465342
-#define ZFS_TYPE 0x2fc12fc1
-#define BCACHEFS_TYPE 0xca451a4e
-#define LUSTRE_TYPE 0x0bd00bd0
-#define GPFS_TYPE 0x47504653
-#define CEPH_TYPE 0x00c36400
-#define BEEGFS_TYPE 0x19830326
 
 int ferry_mount_kind_of(int directory)
 {
@@ -30,20 +20,20 @@ int ferry_mount_kind_of(int directory)
         return ferry_is_refusal(rc) ? FERRY_MOUNT_OTHER : rc;
     switch ((uint32_t)system.f_type) {
     case EXT4_SUPER_MAGIC:
-    case XFS_TYPE:
+    case FERRY_XFS_MAGIC:
     case BTRFS_SUPER_MAGIC:
     case F2FS_SUPER_MAGIC:
-    case ZFS_TYPE:
-    case BCACHEFS_TYPE:
+    case FERRY_ZFS_MAGIC:
+    case FERRY_BCACHEFS_MAGIC:
     case TMPFS_MAGIC:
     case RAMFS_MAGIC:
     case OVERLAYFS_SUPER_MAGIC:
         return FERRY_MOUNT_LOCAL;
     case NFS_SUPER_MAGIC:
-    case LUSTRE_TYPE:
-    case GPFS_TYPE:
-    case CEPH_TYPE:
-    case BEEGFS_TYPE:
+    case FERRY_LUSTRE_MAGIC:
+    case FERRY_GPFS_MAGIC:
+    case FERRY_CEPH_MAGIC:
+    case FERRY_BEEGFS_MAGIC:
         return FERRY_MOUNT_CLUSTER;
     default:
         return FERRY_MOUNT_OTHER;

@@ -20,7 +20,7 @@ typedef enum ferry_memory_kind {
 /* One of the caller's segments. */
 typedef struct ferry_region {
     char *data;
-    uint64_t begin, end; /* In the file. */
+    uint64_t begin, end; /* In the file. Those of a slice cover the whole, and may wrap below 0. */
     ferry_memory_kind kind;
     ferry_strided *strided;
     uint32_t *checksum; /* The caller's, or NULL. */

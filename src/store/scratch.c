@@ -2,9 +2,7 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <linux/magic.h>
 #include <sys/statvfs.h>
-#include <sys/vfs.h>
 
 #include "base/error.h"
 #include "os/descriptor.h"
@@ -53,11 +51,4 @@ uint64_t ferry_scratch_disk_bytes(const ferry_file *file)
     return fstat(ferry_file_get_facts(file).fd, &status) < 0
                ? 0
                : (uint64_t)status.st_blocks * S_BLKSIZE;
-}
-
-bool ferry_scratch_is_in_memory(const ferry_file *file)
-{
-    struct statfs system;
-    return fstatfs(ferry_file_get_facts(file).fd, &system) == 0 &&
-           (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
 }

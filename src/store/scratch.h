@@ -11,6 +11,5 @@ int ferry_scratch_allocate(ferry_file *file, uint64_t offset, uint64_t size);
 bool ferry_scratch_punch(ferry_file *file, uint64_t offset, uint64_t size);
 
 uint64_t ferry_scratch_disk_bytes(const ferry_file *file);
-bool ferry_scratch_is_in_memory(const ferry_file *file);
 
 #endif

@@ -13,6 +13,7 @@
 #include "engine/api/engine.h"
 #include "engine/api/request.h"
 #include "engine/core/callbacks.h"
+#include "os/file_system.h"
 #include "os/wait.h"
 #include "store/reservation.h"
 #include "store/scratch.h"
@@ -361,8 +362,8 @@ int ferry_store_get_stats(ferry_store *store, ferry_store_stats *out)
         const ferry_volume *volume = &store->space.volumes[i];
         stats.disk_bytes += ferry_scratch_disk_bytes(volume->paged.file) +
                             ferry_scratch_disk_bytes(volume->packed.file);
-        stats.directories_in_memory |= (uint64_t)ferry_scratch_is_in_memory(volume->paged.file)
-                                       << i;
+        const int fd = ferry_file_get_facts(volume->paged.file).fd;
+        stats.directories_in_memory |= (uint64_t)ferry_fd_is_in_memory(fd) << i;
     }
     return leave(store, ferry_sized_export(out, &stats, sizeof stats, "ferry_store_stats"));
 }

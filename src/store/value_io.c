@@ -8,7 +8,6 @@
 #include "engine/api/group.h"
 #include "engine/api/request.h"
 #include "engine/api/submit.h"
-#include "store/slice.h"
 
 int ferry_value_io_check(const ferry_segment *memory, bool is_destination)
 {
@@ -32,25 +31,6 @@ int ferry_value_io_check(const ferry_segment *memory, bool is_destination)
     return rc;
 }
 
-static int submit_part(const ferry_area *area, ferry_intent intent, const ferry_segment *memory,
-                       uint64_t skip, uint64_t size, uint64_t offset, ferry_request **part)
-{
-    if (intent != FERRY_READING && !area->is_packed)
-        intent = FERRY_WRITING_PADDED;
-    if (!memory->layout || size == memory->size) {
-        const ferry_segment run = {(char *)memory->data + skip, size, offset, memory->layout};
-        return ferry_submit(area->file, intent, &run, 1, NULL, part);
-    }
-    ferry_segment *segments;
-    size_t count;
-    int rc = ferry_slice(memory, skip, size, offset, &segments, &count);
-    if (rc < 0)
-        return rc;
-    rc = ferry_submit(area->file, intent, segments, count, NULL, part);
-    free(segments);
-    return rc;
-}
-
 int ferry_value_io_start(ferry_engine *engine, ferry_intent intent, const ferry_place *place,
                          const ferry_segment *memory, ferry_request *put, ferry_request **request)
 {
@@ -69,7 +49,9 @@ int ferry_value_io_start(ferry_engine *engine, ferry_intent intent, const ferry_
          extent = extent->next) {
         const uint64_t size = ferry_min(extent->size - lead, total - done);
         ferry_request *part;
-        rc = submit_part(extent->area, intent, memory, done, size, extent->offset + lead, &part);
+        const bool pads = intent != FERRY_READING && !extent->area->is_packed;
+        rc = ferry_submit_slice(extent->area->file, pads ? FERRY_WRITING_PADDED : intent, memory,
+                                (ferry_slice){done, size, extent->offset + lead}, &part);
         if (rc < 0)
             break;
         ferry_group_add(group, part);

@@ -308,6 +308,30 @@ static void a_cancelled_request_leaves_no_copy_behind(void **state)
     fake_gpu_free(data);
 }
 
+static void a_store_stripes_gpu_memory_on_either_path(void **state)
+{
+    (void)state;
+    for (size_t path = 0; path < 2; path++) {
+        ferry_engine *engine = engine_with(both_paths[path]);
+        ferry_store *store;
+        assert_ok(ferry_store_create(engine, (const char *[]){".", ".", "."}, 3, NULL, &store));
+        char *source = random_gpu_bytes(0, SIZE, 1), *target = random_gpu_bytes(0, SIZE, 2);
+        ferry_request *request;
+        assert_ok(
+            ferry_store_put(store, "k", 1, &(ferry_segment){source, SIZE, 0, ON_GPU(NULL)}, NULL));
+        assert_ok(ferry_store_get(store, "k", 1, &(ferry_segment){target, SIZE, 0, ON_GPU(NULL)},
+                                  &request));
+        assert_ok(finish(request));
+        assert_true(gpu_holds(target, fake_gpu_peek(source), SIZE));
+        assert_int_equal(stats_of(engine).written_bytes, SIZE);
+        assert_int_equal(stats_of(engine).gds_bytes > 0, both_paths[path] != FERRY_OFF);
+        ferry_store_free(store);
+        ferry_engine_free(engine);
+        fake_gpu_free(source);
+        fake_gpu_free(target);
+    }
+}
+
 static void checksums_are_kept_on_either_path(void **state)
 {
     (void)state;
@@ -469,6 +493,7 @@ int main(void)
         GPU_TEST(cancelling_calls_the_driver_outside_the_engines_lock),
         GPU_TEST(later_work_on_the_stream_is_not_waited_for),
         GPU_TEST(a_cancelled_request_leaves_no_copy_behind),
+        GPU_TEST(a_store_stripes_gpu_memory_on_either_path),
         GPU_TEST(checksums_are_kept_on_either_path),
         GPU_TEST(strided_memory_moves_as_it_does_on_the_host),
         GPU_TEST(a_permuted_tensor_takes_a_few_copies),

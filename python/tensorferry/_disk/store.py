@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from .._io.memory import PAGE
-from .._native import Engine, Request, Store, parse_size
+from .._native import SMALLEST_ZERO_COPY, Engine, Request, Store, parse_size
 from .storage import Backing, DiskStorage, Span, host_bytes
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _SMALLEST_MEMORY_LIMIT = 64 << 10
 # A store moves only whole values, so a storage is cut into values of this size.
 CHUNK_BYTES = 4 << 20
 # A small storage is padded to whole pages, so that writing it needs no read first.
-_LARGEST_PADDED = 256 << 10
+_LARGEST_PADDED = SMALLEST_ZERO_COPY
 
 _keys = itertools.count()
 

@@ -182,8 +182,7 @@ void ferry_file_abort(ferry_file *file)
 {
     if (!file)
         return;
-    ferry_link finished;
-    ferry_list_init(&finished);
+    ferry_link finished = FERRY_EMPTY_LIST(finished);
     pthread_mutex_lock(&file->engine->lock);
     const bool is_ours = file->state == FERRY_FILE_OPEN;
     if (is_ours)

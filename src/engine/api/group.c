@@ -89,8 +89,7 @@ static void cancel_parts(const ferry_request *request, ferry_link *finished)
 
 static void settle(ferry_request *request)
 {
-    ferry_link finished;
-    ferry_list_init(&finished);
+    ferry_link finished = FERRY_EMPTY_LIST(finished);
     pthread_mutex_lock(&request->engine->lock);
     /* Another worker may be late to say so, and a read must not seem to overtake its write. */
     if (request->group->source)
@@ -110,8 +109,7 @@ void ferry_group_start(ferry_request *request, int status)
 {
     const ferry_group *group = request->group;
     if (status) {
-        ferry_link finished;
-        ferry_list_init(&finished);
+        ferry_link finished = FERRY_EMPTY_LIST(finished);
         pthread_mutex_lock(&request->engine->lock);
         fail(request, status);
         cancel_parts(request, &finished);
@@ -135,8 +133,7 @@ uint64_t ferry_group_bytes_moved(const ferry_request *request)
 
 bool ferry_group_cancel(ferry_request *request)
 {
-    ferry_link finished;
-    ferry_list_init(&finished);
+    ferry_link finished = FERRY_EMPTY_LIST(finished);
     pthread_mutex_lock(&request->engine->lock);
     const bool was_running = has_running_part(request->group);
     if (was_running) {

@@ -1,15 +1,15 @@
 /* Open, transfer, wait and close in one call. */
-#include "base/error.h"
-#include "engine/api/submit.h"
+#include "tensorferry.h"
 
-static int transfer(ferry_engine *engine, const char *path, unsigned flags, ferry_intent intent,
+static int transfer(ferry_engine *engine, const char *path, unsigned flags,
                     const ferry_segment *segment, const ferry_transfer_options *options)
 {
     ferry_file *file;
     ferry_request *request = NULL;
     int rc = ferry_file_open(engine, path, flags, &file);
     if (rc == 0)
-        rc = ferry_submit(file, intent, segment, 1, options, &request);
+        rc = (flags & FERRY_OPEN_REPLACE ? ferry_write_many : ferry_read_many)(file, segment, 1,
+                                                                               options, &request);
     if (rc == 0)
         rc = ferry_request_wait(request, FERRY_FOREVER);
     if (rc == 0)
@@ -24,12 +24,12 @@ int ferry_read_file(ferry_engine *engine, const char *path, void *into, size_t s
                     uint64_t offset, const ferry_transfer_options *options)
 {
     ferry_segment segment = {into, size, offset, NULL};
-    return transfer(engine, path, FERRY_OPEN_READ, FERRY_READING, &segment, options);
+    return transfer(engine, path, FERRY_OPEN_READ, &segment, options);
 }
 
 int ferry_write_file(ferry_engine *engine, const char *path, const void *source, size_t size,
                      unsigned flags, const ferry_transfer_options *options)
 {
     ferry_segment segment = {(void *)source, size, 0, NULL};
-    return transfer(engine, path, FERRY_OPEN_REPLACE | flags, FERRY_WRITING, &segment, options);
+    return transfer(engine, path, FERRY_OPEN_REPLACE | flags, &segment, options);
 }

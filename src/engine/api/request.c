@@ -46,8 +46,7 @@ bool ferry_request_cancel(ferry_request *request)
         return false;
     if (request->group)
         return ferry_group_cancel(request);
-    ferry_link finished;
-    ferry_list_init(&finished);
+    ferry_link finished = FERRY_EMPTY_LIST(finished);
     pthread_mutex_lock(&request->engine->lock);
     bool was_running = request->phase != FERRY_FINISHED;
     if (was_running) {

@@ -105,12 +105,17 @@ static int apply_options(ferry_request *request, const ferry_transfer_options *g
 }
 
 static int build(ferry_request *request, const ferry_segment *segments, size_t count,
-                 const ferry_transfer_options *options)
+                 const ferry_transfer_options *options, const ferry_slice *slice)
 {
     request->spans = count > 1 ? calloc(count, sizeof *request->spans) : &request->only_span;
     int rc = request->spans ? apply_options(request, options) : ferry_no_memory();
     for (size_t i = 0; rc == 0 && i < count; i++)
         rc = add_segment(request, &segments[i]);
+    if (rc == 0 && slice) {
+        request->spans->end = request->spans->begin + slice->size;
+        request->regions->begin -= slice->skip;
+        request->regions->end -= slice->skip;
+    }
     return rc < 0 ? rc : arrange_spans(request);
 }
 
@@ -127,8 +132,7 @@ static void note_write(ferry_file *file, ferry_request *request)
 
 static int enqueue(ferry_file *file, ferry_request *request)
 {
-    ferry_link finished;
-    ferry_list_init(&finished);
+    ferry_link finished = FERRY_EMPTY_LIST(finished);
     pthread_mutex_lock(&file->engine->lock);
     int rc = ferry_file_require_open(file);
     if (rc == 0 && ferry_request_writes(request) && !file->is_writable)
@@ -146,8 +150,10 @@ static int enqueue(ferry_file *file, ferry_request *request)
     return rc;
 }
 
-int ferry_submit(ferry_file *file, ferry_intent intent, const ferry_segment *segments, size_t count,
-                 const ferry_transfer_options *options, ferry_request **out)
+/* slice is NULL, or the bytes of the only segment that take effect. */
+static int submit(ferry_file *file, ferry_intent intent, const ferry_segment *segments,
+                  size_t count, const ferry_transfer_options *options, const ferry_slice *slice,
+                  ferry_request **out)
 {
     if (out)
         *out = NULL;
@@ -164,7 +170,7 @@ int ferry_submit(ferry_file *file, ferry_intent intent, const ferry_segment *seg
         return ferry_no_memory();
     request->file = file;
 
-    rc = build(request, segments, count, options);
+    rc = build(request, segments, count, options, slice);
     if (rc == 0)
         rc = enqueue(file, request);
     if (rc < 0)
@@ -176,16 +182,23 @@ int ferry_submit(ferry_file *file, ferry_intent intent, const ferry_segment *seg
     return rc;
 }
 
+int ferry_submit_slice(ferry_file *file, ferry_intent intent, const ferry_segment *whole,
+                       ferry_slice slice, ferry_request **request)
+{
+    const ferry_segment placed = {whole->data, whole->size, slice.offset, whole->layout};
+    return submit(file, intent, &placed, 1, NULL, &slice, request);
+}
+
 int ferry_read_many(ferry_file *file, const ferry_segment *segments, size_t count,
                     const ferry_transfer_options *options, ferry_request **request)
 {
-    return ferry_submit(file, FERRY_READING, segments, count, options, request);
+    return submit(file, FERRY_READING, segments, count, options, NULL, request);
 }
 
 int ferry_write_many(ferry_file *file, const ferry_segment *segments, size_t count,
                      const ferry_transfer_options *options, ferry_request **request)
 {
-    return ferry_submit(file, FERRY_WRITING, segments, count, options, request);
+    return submit(file, FERRY_WRITING, segments, count, options, NULL, request);
 }
 
 int ferry_read(ferry_file *file, void *into, size_t size, uint64_t offset, ferry_request **request)

@@ -5,11 +5,16 @@
 #include "plan/plan.h"
 #include "tensorferry.h"
 
+/* A segment's row-major bytes [skip, skip + size), and where they lie in the file. Not empty. */
+typedef struct ferry_slice {
+    uint64_t skip, size, offset;
+} ferry_slice;
+
 /*
- * As ferry_read_many() and ferry_write_many(). FERRY_WRITING_PADDED is for a caller that owns
- * the rest of every unit that it touches.
+ * Read or write part of a segment, whatever its layout. FERRY_WRITING_PADDED is for a caller that
+ * owns the rest of every unit that it touches.
  */
-int ferry_submit(ferry_file *file, ferry_intent intent, const ferry_segment *segments, size_t count,
-                 const ferry_transfer_options *options, ferry_request **request);
+int ferry_submit_slice(ferry_file *file, ferry_intent intent, const ferry_segment *whole,
+                       ferry_slice slice, ferry_request **request);
 
 #endif

@@ -41,7 +41,11 @@ int ferry_claim_release(ferry_file *file, ferry_claim *claim, int status)
     return rc < 0 ? rc : status;
 }
 
-int ferry_claim_surely_reaches(ferry_file *file, uint64_t end)
+/*
+ * Whether the file is sure to be at least end bytes long, without holding its size: another
+ * writer's padding may show for a moment. Returns 1 if so, 0 if not, or an error.
+ */
+static int surely_reaches(ferry_file *file, uint64_t end)
 {
     if (file->is_private)
         return end <= file->allocated;
@@ -52,4 +56,19 @@ int ferry_claim_surely_reaches(ferry_file *file, uint64_t end)
     /* Padding fills a unit that holds at least one real byte. */
     const uint64_t unit = ferry_max(FERRY_UNIT, file->geometry.alignment);
     return end <= (size && size % unit == 0 ? size - unit + 1 : size);
+}
+
+int ferry_claim_size_if_short(ferry_job *job, uint64_t end)
+{
+    ferry_file *file = job->request->file;
+    int rc = surely_reaches(file, end);
+    if (rc != 0)
+        return rc;
+    rc = ferry_claim_try(file, &job->size, FERRY_SIZE_CLAIM);
+    if (rc <= 0)
+        return rc;
+    rc = ferry_fd_size(file->fd, file->path, &job->true_size);
+    if (rc < 0 || job->true_size >= end)
+        rc = ferry_claim_release(file, &job->size, rc);
+    return rc < 0 ? rc : 1;
 }

@@ -16,10 +16,7 @@ int ferry_claim_try(ferry_file *file, ferry_claim *claim, uint64_t offset);
 /* Does nothing unless it is held. Returns status, unless releasing fails. */
 int ferry_claim_release(ferry_file *file, ferry_claim *claim, int status);
 
-/*
- * Whether the file is sure to be at least end bytes long, without holding its size: another
- * writer's padding may show for a moment. Returns 1 if so, 0 if not, or an error.
- */
-int ferry_claim_surely_reaches(ferry_file *file, uint64_t end);
+/* If the file ends before end, claim its size and note it. Returns as ferry_claim_try(). */
+int ferry_claim_size_if_short(ferry_job *job, uint64_t end);
 
 #endif

@@ -9,27 +9,12 @@ static uint64_t unit_end(const ferry_job *job)
     return job->block.offset + job->block.length;
 }
 
-static int claim_size_if_needed(ferry_job *job)
-{
-    ferry_file *file = job->request->file;
-    int rc = ferry_claim_surely_reaches(file, unit_end(job));
-    if (rc != 0)
-        return rc;
-    rc = ferry_claim_try(file, &job->size, FERRY_SIZE_CLAIM);
-    if (rc <= 0)
-        return rc;
-    rc = ferry_fd_size(file->fd, file->path, &job->true_size);
-    if (rc < 0 || job->true_size >= unit_end(job))
-        rc = ferry_claim_release(file, &job->size, rc);
-    return rc < 0 ? rc : 1;
-}
-
 int ferry_edge_claim(ferry_job *job)
 {
     ferry_file *file = job->request->file;
     int rc = ferry_claim_try(file, &job->edge, job->block.offset);
     if (rc > 0)
-        rc = claim_size_if_needed(job);
+        rc = ferry_claim_size_if_short(job, unit_end(job));
     return rc > 0 ? rc : ferry_claim_release(file, &job->edge, rc);
 }
 

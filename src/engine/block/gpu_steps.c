@@ -90,9 +90,7 @@ typedef struct {
 static int copy_rows(void *context, const ferry_rows *rows)
 {
     const copy_order *order = context;
-    const ferry_gpu_rows copy = {order->gpu,          rows->data, rows->packed, rows->stride,
-                                 rows->packed_stride, rows->run,  rows->count};
-    return ferry_copier_start(order->copier, order->to_gpu, &copy);
+    return ferry_copier_start(order->copier, order->gpu, order->to_gpu, rows);
 }
 
 int ferry_gpu_copy_piece(ferry_job *job, bool to_gpu, const ferry_span *piece, char *packed)

@@ -85,16 +85,9 @@ int ferry_sizing_run(ferry_job *job)
     if (!file->is_private && !file->has_locks)
         return learn_size(request);
 
-    int rc = ferry_claim_surely_reaches(file, request->end);
-    if (rc != 0)
+    int rc = ferry_claim_size_if_short(job, request->end);
+    if (rc <= 0 || !job->size.is_held)
         return rc;
-    rc = ferry_claim_try(file, &job->size, FERRY_SIZE_CLAIM);
-    if (rc <= 0)
-        return rc;
-    uint64_t size;
-    rc = ferry_fd_size(file->fd, file->path, &size);
-    if (rc == 0 && size < request->end)
-        rc = grow(request, size);
-    rc = ferry_claim_release(file, &job->size, rc);
+    rc = ferry_claim_release(file, &job->size, grow(request, job->true_size));
     return rc < 0 ? rc : 1;
 }

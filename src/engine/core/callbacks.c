@@ -61,8 +61,7 @@ void ferry_unlock_running_callbacks(pthread_mutex_t *lock)
     if (--locks_held || ferry_list_empty(&deferred))
         return;
     /* A callback may take such a lock again, which starts the thread's list anew. */
-    ferry_link due;
-    ferry_list_init(&due);
+    ferry_link due = FERRY_EMPTY_LIST(due);
     FERRY_LIST_EACH (link, &deferred)
         ferry_list_push_back(&due, link);
     /* Nor may its failure replace the one that the caller is about to return. */

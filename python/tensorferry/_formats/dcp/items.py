@@ -11,12 +11,12 @@ from ..._errors import ChecksumError, FormatError
 from ..._io.batch import in_groups
 from ..._io.memory import PAGE
 from ..._io.window import read_ahead
-from ..._native import File, Request, crc32, empty
+from ..._native import SMALLEST_ZERO_COPY, File, Request, crc32, empty
 from ..zip.layout import LOCAL_MAGIC
 from ..zip.reader import Archive, Extent
 
 # Smaller items are read whole. Of others, only the ends, where all but the tensor's bytes are.
-_SMALL = 256 << 10
+_SMALL = SMALLEST_ZERO_COPY
 _END_BYTES = 2 * PAGE
 _GROUP_BYTES = 4 << 20
 
