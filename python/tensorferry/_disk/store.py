@@ -10,11 +10,13 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 from .._io.memory import PAGE
+from .._io.window import Window
 from .._native import SMALLEST_ZERO_COPY, Engine, Request, Store, parse_size
 from .storage import Backing, DiskStorage, Span, host_bytes
 
@@ -115,8 +117,12 @@ class Swap:
             )
 
 
+def is_padded(nbytes: int) -> bool:
+    return nbytes <= _LARGEST_PADDED
+
+
 def stored_size(nbytes: int) -> int:
-    return nbytes + -nbytes % PAGE if nbytes <= _LARGEST_PADDED else nbytes
+    return nbytes + -nbytes % PAGE if is_padded(nbytes) else nbytes
 
 
 def _chunks(nbytes: int, start: int = 0, end: int | None = None) -> Iterator[tuple[int, int]]:
@@ -142,55 +148,32 @@ class StoreBacking(Backing):
             yield move((storage.key, begin), memory[begin:end])
 
     def read(self, spans: Sequence[Span]) -> None:
-        self._transfer(spans, writing=False)
+        with Window(counted=False) as window:
+            for key, part, chunk, skip, _ in _by_chunk(spans, window):
+                copy = (
+                    [partial(part.copy_, chunk[skip : skip + len(part)])]
+                    if chunk is not part
+                    else []
+                )
+                window.add(self._get(key, chunk), then=copy)
+            window.drain()
 
     def write(self, spans: Sequence[Span]) -> None:
-        self._transfer(spans, writing=True)
+        with Window(counted=False) as window:
+            for key, part, chunk, skip, is_all in _by_chunk(spans, window):
+                if not is_all:
+                    window.add(self._get(key, chunk))
+                    window.drain()
+                if chunk is not part:
+                    chunk[skip : skip + len(part)] = part
+                window.add(map(self._store.put, [key], [chunk]))
+            window.drain()
 
-    def _transfer(self, spans: Sequence[Span], *, writing: bool) -> None:
-        requests: list[Request] = []
-        copies: list[tuple[Tensor, Tensor]] = []  # Due once the requests have finished.
-
-        def fetch(key: tuple[int, int], chunk: Tensor) -> None:
-            if key in self._store:
-                requests.append(self._store.get(key, chunk))
-            else:
-                chunk.zero_()
-
-        def finish() -> None:
-            for request in requests:
-                request.wait()
-            for into, source in copies:
-                into.copy_(source)
-            requests.clear()
-            copies.clear()
-
-        bounced = 0
-        try:
-            for storage, offset, memory in spans:
-                for begin, end in _chunks(storage.nbytes, offset, offset + len(memory)):
-                    key, skip = (storage.key, begin), max(offset - begin, 0)
-                    part = chunk = memory[max(begin - offset, 0) : end - offset]
-                    if len(part) < end - begin:
-                        if (bounced := bounced + end - begin) > 2 * CHUNK_BYTES:
-                            finish()
-                            bounced = end - begin
-                        chunk = host_bytes(end - begin)
-                    if not writing:
-                        fetch(key, chunk)
-                        if chunk is not part:
-                            copies.append((part, chunk[skip : skip + len(part)]))
-                        continue
-                    if chunk is not part:
-                        if len(part) < min(end, storage.nbytes) - begin:
-                            fetch(key, chunk)
-                            finish()
-                        chunk[skip : skip + len(part)] = part
-                    requests.append(self._store.put(key, chunk))
-            finish()
-        except BaseException:
-            stop(requests)
-            raise
+    def _get(self, key: tuple[int, int], chunk: Tensor) -> Iterator[Request]:
+        if key in self._store:
+            yield self._store.get(key, chunk)
+        else:
+            chunk.zero_()
 
     def release(self, key: Any, nbytes: int) -> None:
         for begin, _ in _chunks(nbytes):
@@ -198,10 +181,26 @@ class StoreBacking(Backing):
                 del self._store[key, begin]
 
 
-def stop(requests: Sequence[Request]) -> None:
-    for request in requests:
-        request._start_cancel()
-    for request in requests:
-        # Waiting for a failed write keeps the store from reporting it a second time.
-        with suppress(OSError):
-            request.wait()
+class _Part(NamedTuple):
+    """A span's share of one chunk."""
+
+    key: tuple[int, int]
+    memory: Tensor
+    chunk: Tensor  # Memory for the whole chunk: the same, or a bounce buffer.
+    skip: int  # Where in the chunk it starts.
+    is_all: bool  # Padding aside.
+
+
+def _by_chunk(spans: Sequence[Span], window: Window) -> Iterator[_Part]:
+    """Drains the window whenever its bounce buffers have added up."""
+    bounced = 0
+    for storage, offset, memory in spans:
+        for begin, end in _chunks(storage.nbytes, offset, offset + len(memory)):
+            part = chunk = memory[max(begin - offset, 0) : end - offset]
+            if len(part) < end - begin:
+                if bounced > CHUNK_BYTES:
+                    window.drain()
+                    bounced = 0
+                chunk, bounced = host_bytes(end - begin), bounced + end - begin
+            is_all = len(part) >= min(end, storage.nbytes) - begin
+            yield _Part((storage.key, begin), part, chunk, max(offset - begin, 0), is_all)

@@ -8,42 +8,48 @@ from __future__ import annotations
 import json
 import math
 import numbers
-from collections.abc import Callable, Hashable, Iterable
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from .._compat.tensors import sparse_parts
+from .._disk.file import FileBacking
+from .._disk.nested import Route, leaves, mapped
+from .._disk.sharding import Sharding, is_sharded, local_shard
+from .._disk.storage import DiskStorage, Scratch
+from .._disk.tensor import DiskTensor, wrap
+from .._disk.view import View
 from .._errors import FormatError
 from .._formats.safetensors.reader import SafetensorsReader
-from .._formats.safetensors.writer import SafetensorsWriter
 from .._io.progress import expect
-from .._io.whole_file import wait_or_cancel
-from ..torch._safetensors.dtypes import describe, spec_of
-from ._swapping import is_sharded, local_shard
+from ..torch._safetensors import write_file
+from ..torch._safetensors.dtypes import describe
 
 if TYPE_CHECKING:
-    from .._native import _Memory, _Path
+    from .._io.progress import Progress
+    from .._native import _Path
 
 _ENTRY = "tensorferry.optimizer"
 _VERSION = 1
-
-# The keys and indices that lead from the top of a state dict to a value.
-_Route = tuple[Hashable, ...]
-
-
-class OnDisk(NamedTuple):
-    """Stands for a tensor in a parameter's state that is written or read in pieces."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
+# Beside "state": how each tensor is sharded that is not sharded like its parameter.
+_SHARDINGS = "shardings"
 
 
-def _address(route: _Route) -> tuple[Hashable, Hashable]:
-    """How callers name a streamed tensor: its index, and its key or a tuple of nested keys."""
-    return route[1], route[2] if len(route) == 3 else route[2:]
+def params_by_index(packed: dict[str, Any], groups: list[dict[str, Any]]) -> dict[Any, Tensor]:
+    """The parameter that each key of a state dict's "state" stands for."""
+    saved_groups = packed["param_groups"]
+    ours, theirs = ([len(group["params"]) for group in each] for each in (groups, saved_groups))
+    if ours != theirs:
+        raise ValueError(
+            f"the state is for groups of {theirs} parameters, and the optimizer has {ours}"
+        )
+    return {
+        index: param
+        for saved, group in zip(saved_groups, groups, strict=True)
+        for index, param in zip(saved["params"], group["params"], strict=True)
+    }
 
 
 def _owner(params: Iterable[Tensor]) -> str:
@@ -54,102 +60,73 @@ def _owner(params: Iterable[Tensor]) -> str:
     return f"the shards of rank {rank} of {size}"
 
 
-class StateWriter:
-    """A context manager. The file takes the path's place if the block ends with all written."""
+def write_state(
+    path: _Path,
+    packed: dict[str, Any],
+    params: Mapping[Any, Tensor],
+    atomic: bool | None,
+    progress: Progress,
+) -> None:
+    shardings = {
+        (index, route): sharding and sharding.describe()
+        for index, param in params.items()
+        for route, leaf in leaves(packed["state"].get(index))
+        if isinstance(leaf, Tensor) and leaf.dim()
+        if (sharding := Sharding.of(leaf)) != Sharding.of(param)
+    }
+    tensors: dict[str, Tensor] = {}
+    root = _encode(packed | {_SHARDINGS: shardings} if shardings else packed, (), tensors)
+    contents = {"version": _VERSION, "of": _owner(params.values()), "root": root}
+    metadata = {"format": "pt", _ENTRY: json.dumps(contents, separators=(",", ":"))}
+    write_file(tensors, path, metadata, atomic=atomic, progress=progress)
 
-    def __init__(
-        self,
-        path: _Path,
-        state_dict: dict[str, Any],
-        params: Iterable[Tensor] = (),
-        *,
-        atomic: bool | None = None,
-    ) -> None:
-        self._tensors: dict[str, Tensor | OnDisk] = {}
-        self._names: dict[tuple[Hashable, Hashable], str] = {}
-        contents = {"version": _VERSION, "of": _owner(params), "root": self._encode(state_dict, ())}
-        self._file = SafetensorsWriter(
-            path,
-            [spec_of(name, each.dtype, tuple(each.shape)) for name, each in self._tensors.items()],
-            {"format": "pt", _ENTRY: json.dumps(contents, separators=(",", ":"))},
-            atomic=atomic,
-        )
 
-    def _encode(self, value: Any, route: _Route) -> Any:
-        if value is None or isinstance(value, bool | str):
-            return value
-        if isinstance(value, numbers.Integral):
-            return int(value)
-        if isinstance(value, numbers.Real):
-            return float(value) if math.isfinite(value) else {"float": str(float(value))}
-        if isinstance(value, Tensor) and value.is_sparse:
-            parts = [*sparse_parts(value), list(value.shape)]
-            return {"sparse": self._encode(parts, route)}
-        if isinstance(value, Tensor | OnDisk):
-            return self._add_tensor(value, route)
-        if isinstance(value, torch.dtype):
-            return {"dtype": str(value).removeprefix("torch.")}
-        if isinstance(value, dict):
-            pairs = [
-                [self._encode(k, route), self._encode(v, (*route, k))] for k, v in value.items()
-            ]
-            return {"dict": pairs}
-        if isinstance(value, list | tuple):
-            items = [self._encode(item, (*route, at)) for at, item in enumerate(value)]
-            return items if isinstance(value, list) else {"tuple": items}
-        place = "".join(f"[{step!r}]" for step in route)
-        raise TypeError(f"a state file can't hold the {type(value).__name__} at state_dict{place}")
-
-    def _add_tensor(self, tensor: Tensor | OnDisk, route: _Route) -> dict[str, str]:
+def _encode(value: Any, route: Route, tensors: dict[str, Tensor]) -> Any:
+    """As JSON, which names the tensors that it adds to `tensors`."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else {"float": str(float(value))}
+    if isinstance(value, Tensor) and value.is_sparse:
+        return {"sparse": _encode([*sparse_parts(value), list(value.shape)], route, tensors)}
+    if isinstance(value, Tensor):
         name = ".".join(map(str, route))
-        while name in self._tensors:
+        while name in tensors:
             name += "_"
-        if isinstance(tensor, OnDisk):
-            self._names[_address(route)] = name
-            self._tensors[name] = tensor
-        else:
-            self._tensors[name] = local_shard(tensor).detach().cpu()
+        tensors[name] = local_shard(value)
         return {"tensor": name}
-
-    def fill(self, produce: Callable[[], object]) -> None:
-        """Call `produce`, maybe twice. It gives `write` each OnDisk, its pieces in a row."""
-
-        def produce_all() -> None:
-            produce()
-            self._file.write(
-                [each for each in self._tensors.items() if isinstance(each[1], Tensor)]
-            )
-
-        self._file.fill(produce_all)
-
-    def write(self, pieces: Iterable[tuple[Hashable, Hashable, _Memory]]) -> None:
-        """Write each (index, key, memory) as the next bytes of that tensor, in one request."""
-        self._file.write([(self._names[index, key], memory) for index, key, memory in pieces])
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._file.__exit__(kind, error, traceback)
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, Mapping):
+        pairs = [
+            [_encode(key, route, tensors), _encode(item, (*route, key), tensors)]
+            for key, item in value.items()
+        ]
+        return {"dict": pairs}
+    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
+        items = [_encode(item, (*route, at), tensors) for at, item in enumerate(value)]
+        return {"tuple": items} if isinstance(value, tuple) else items
+    place = "".join(f"[{step!r}]" for step in route)
+    raise TypeError(f"a state file can't hold the {type(value).__name__} at state_dict{place}")
 
 
 class StateReader:
     """An open state file that has been checked whole, so that a bad one costs the caller nothing.
 
-    In `state_dict`, each tensor of a parameter's state is OnDisk unless it has no dimensions.
+    In `state_dict`, each tensor of a parameter's state is a DiskTensor unless it has no dimensions.
     """
 
-    def __init__(self, path: _Path, params: Iterable[Tensor] = ()) -> None:
+    def __init__(self, path: _Path, groups: list[dict[str, Any]], scratch: Scratch) -> None:
+        params = [param for group in groups for param in group["params"]]
         self._file = SafetensorsReader(path)
-        self._offsets: dict[tuple[Hashable, Hashable], int] = {}
         self._small: dict[str, Tensor] = {}
         try:
+            self._backing = FileBacking(self._file.file, scratch)
             self.state_dict = self._parse(_owner(params))
+            if any(map(is_sharded, params)):
+                self._shard(params_by_index(self.state_dict, groups))
             expect(lambda: 2 * self._file.file.size)
             self._file.check()
             self._load(self._small)
@@ -179,7 +156,7 @@ class StateReader:
             raise ValueError(f"{path}: the state is for {saved_owner}, not for {owner}")
         return state_dict
 
-    def _decode(self, value: Any, route: _Route) -> Any:
+    def _decode(self, value: Any, route: Route) -> Any:
         match value:
             case list():
                 return [self._decode(item, (*route, at)) for at, item in enumerate(value)]
@@ -206,12 +183,12 @@ class StateReader:
         dtype, shape = describe(self._file.entries[name], self._file.path)
         return torch.empty(shape, dtype=dtype, device="cpu")
 
-    def _find_tensor(self, name: str, route: _Route) -> Tensor | OnDisk:
+    def _find_tensor(self, name: str, route: Route) -> Tensor:
         entry = self._file.entries[name]
         if entry.shape and len(route) > 2 and route[0] == "state":
             dtype, shape = describe(entry, self._file.path)
-            self._offsets[_address(route)] = entry.offset
-            return OnDisk(dtype, tuple(shape))
+            storage = DiskStorage(self._backing, entry.offset, entry.size)
+            return wrap(View.over(storage, dtype, shape, torch.device("cpu")))
         if name not in self._small:
             self._small[name] = self._allocate(name)
         return self._small[name]
@@ -219,10 +196,25 @@ class StateReader:
     def _load(self, tensors: dict[str, Tensor]) -> None:
         self._file.read([self._file.entries[name] for name in tensors], tensors.values())
 
-    def read(self, pieces: Iterable[tuple[Hashable, Hashable, _Memory, int]]) -> None:
-        """Fill each (index, key, memory, offset) from that byte of that tensor, in one request."""
-        pairs = [(into, self._offsets[index, key] + skip) for index, key, into, skip in pieces]
-        wait_or_cancel(self._file.file.read_many(pairs))
+    def _shard(self, params: Mapping[Any, Any]) -> None:
+        """Make DTensors of this rank's shards."""
+        described = self.state_dict.pop(_SHARDINGS, {})
+
+        def around(route: Route, leaf: Any) -> Any:
+            param, place = params.get(route[0]), (route[0], route[1:])
+            if not (isinstance(leaf, DiskTensor) and (sharding := Sharding.of(param))):
+                return leaf
+            try:
+                if place not in described:
+                    return sharding.around(leaf)
+                if described[place] is None:
+                    return leaf
+                return Sharding.described(described[place], sharding.mesh).around(leaf)
+            except (TypeError, ValueError) as error:
+                reason = f"the sharding of parameter {route[0]} is damaged: {error}"
+                raise FormatError(f"{self._file.path}: {reason}") from error
+
+        self.state_dict["state"] = mapped(self.state_dict["state"], around)
 
     def __enter__(self) -> Self:
         return self

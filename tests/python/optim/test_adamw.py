@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import functools
 import os
 import tempfile
 import threading
@@ -116,8 +117,9 @@ def test_float32_gradients_for_a_bfloat16_parameter(on_disk):
     assert_close(optimizer.state_dict()["state"][0]["exp_avg"], reference.state[theirs]["exp_avg"])
 
 
+@pytest.mark.parametrize("fused", [None, True])
 @pytest.mark.parametrize("unscale_first", [False, True])
-def test_gradient_scaling_and_overflow(on_disk, unscale_first):
+def test_gradient_scaling_and_overflow(on_disk, unscale_first, fused):
     def run(make):
         params = make_params()
         optimizer = make(params, lr=0.01, eps=1.0)  # so that a gradient's scale matters
@@ -134,7 +136,15 @@ def test_gradient_scaling_and_overflow(on_disk, unscale_first):
         assert optimizer.state[params[0]]["step"] == 5
         return params
 
-    assert_close(run(on_disk), run(torch.optim.AdamW))
+    assert_close(run(functools.partial(on_disk, fused=fused)), run(torch.optim.AdamW))
+
+
+def test_float16_gradients_are_unscaled_in_the_step(on_disk):
+    (param,) = params = make_params([(4,)], torch.float16)
+    optimizer, scaler = on_disk(params), torch.amp.GradScaler("cpu", init_scale=8)
+    scaler.scale(param.float().sum()).backward()
+    scaler.step(optimizer)
+    assert_close(optimizer.state[param]["exp_avg"], torch.full((4,), 0.1))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -329,7 +339,7 @@ def test_a_failed_copy_back_stops_training(on_disk):
 @pytest.mark.parametrize("cause", ["rate", "hook"])
 def test_a_step_that_raises_leaves_no_scale_behind(on_disk, cause):
     (param,) = params = make_params([(4,)])
-    optimizer, scaler = on_disk(params), torch.amp.GradScaler("cpu")
+    optimizer, scaler = on_disk(params, fused=True), torch.amp.GradScaler("cpu")
     scaler.scale(param.sum()).backward()
     optimizer.param_groups[0]["lr"] = float("nan")
     with (

@@ -64,6 +64,10 @@ def check_fsdp(directory):
         assert_close(*([param.full_tensor() for param in m.parameters()] for m, _ in runs))
 
     train_and_compare([0, 1, 2])
+    for each in (ours, theirs):
+        each.state[each.param_groups[0]["params"][0]]["exp_avg"].mul_(0.5)
+    norms = [next(iter(each.state.values()))["exp_avg"].norm() for each in (ours, theirs)]
+    assert_close(*(norm.full_tensor() for norm in norms))
     state, other_state = ours.state_dict(), theirs.state_dict()
     assert state["state"][0]["exp_avg"].to_local().shape == (151 - dist.get_rank(), 500)
     ours.load_state_dict(other_state)

@@ -184,7 +184,7 @@ def test_assigned_state_is_adopted(on_disk, dtype, used):
     train(first, second, seeds=[4])
     assert_equal(params_of(second), params_of(first))
     assert_equal(second.state_dict()["state"], first.state_dict()["state"])
-    in_memory = {k for s in second.state.values() for k, v in s.items() if torch.is_tensor(v)}
+    in_memory = {k for s in second.state.values() for k, v in s.items() if type(v) is torch.Tensor}
     assert in_memory == {"step"}
 
 
@@ -204,16 +204,12 @@ def test_state_can_be_moved_exchanged_and_partly_replaced(on_disk):
 
 
 def test_assigned_state_that_cannot_be_used_is_refused(on_disk):
-    optimizer, other = (on_disk(make_params([(5,), (5,)])) for _ in range(2))
+    optimizer = on_disk(make_params([(5,), (5,)]))
     a, b = params_of(optimizer)
-    train(optimizer, other)
-    stale = optimizer.state.pop(a)
     train(optimizer)
     own, before = optimizer.state[a], optimizer.state_dict()["state"]
     for state, words in [
-        (stale, "out of date"),
-        (other.state[params_of(other)[0]], "placeholder"),
-        (own | {"exp_avg": own["exp_avg_sq"]}, "placeholder"),
+        (own | {"exp_avg": own["exp_avg_sq"]}, "has it twice"),
         (dict(optimizer.state[b]), "another parameter has it too"),
         (own | {"exp_avg": torch.ones(6)}, r"shape \(6,\)"),
         ({"step": own["step"]}, "lacks"),
@@ -231,7 +227,7 @@ def test_a_load_reserves_room_once_for_each_parameter(on_disk):
     train(first)
     frozen = on_disk([torch.zeros(5)])
     frozen.load_state_dict(first.state_dict())
-    assert [place.number for place in frozen._disk.places.values()] == [0]
+    assert [slot.number for slot in frozen._pipeline.slots.values()] == [0]
 
 
 def test_offload_leaves_out_the_master_weights(on_disk, tmp_path, path):

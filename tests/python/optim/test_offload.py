@@ -68,7 +68,7 @@ def assert_identical(a, b):
 
 
 def live_bytes(optimizer):
-    return optimizer._shelf.store.stats()["live_bytes"]
+    return optimizer._swap.store.stats()["live_bytes"]
 
 
 def build(name, dtype=torch.float32):
@@ -85,7 +85,7 @@ def test_bit_identical_to_the_plain_optimizer_across_a_saved_state(name, tmp_pat
     train(plain, range(4))
     train(swapped, range(4))
     assert_identical(swapped, plain)
-    in_memory = [t for s in swapped.state.values() for t in s.values() if torch.is_tensor(t)]
+    in_memory = [t for s in swapped.state.values() for t in s.values() if type(t) is torch.Tensor]
     assert all(tensor.dim() == 0 for tensor in in_memory)
 
     swapped.save_state(path)

@@ -1,6 +1,7 @@
 """offload() under faults, in bounded memory, and on two ranks. Each process imports torch anew."""
 
 import errno
+import gc
 import os
 import signal
 import threading
@@ -15,8 +16,8 @@ torch = require("torch")
 from older_torch import let_fsdp_run_on_cpus  # noqa: E402
 from test_offload import KINDS, assert_identical, build, make_params, params_of, train  # noqa: E402
 
+from tensorferry._disk.sharding import local_shard  # noqa: E402
 from tensorferry.optim import offload  # noqa: E402
-from tensorferry.optim._swapping import local_shard  # noqa: E402
 
 
 @in_new_process
@@ -45,7 +46,8 @@ def test_a_step_that_ends_early_is_followed_by_refusals(device, tmp_path, path):
     check_refusal_and_recover("OSError")
 
     # Here only a write fails, which is the last thing that a step does.
-    lone = offload(KINDS["SGD"](make_params([(9,)])), tmp_path)
+    (tmp_path / "lone").mkdir()  # The device fails at offset 0, so it needs files of its own.
+    lone = offload(KINDS["SGD"](make_params([(9,)])), tmp_path / "lone")
     params_of(lone)[0].grad = torch.ones(9)
     device.errno = errno.EIO
     with pytest.raises(OSError, match="cannot write"):
@@ -170,9 +172,14 @@ def run_rank(rank, directory):
         fit(model, swapped, [3])
         for ours, theirs in zip(params_of(swapped), params_of(plain), strict=True):
             assert torch.equal(local_shard(ours), local_shard(theirs)), (parallel, name)
+        if name == "Adam":
+            for ours, theirs in zip(swapped.state.values(), plain.state.values(), strict=True):
+                assert torch.equal(ours["exp_avg"].full_tensor(), theirs["exp_avg"].full_tensor())
         if name == "SGD":
             whole = sum(param.numel() * 4 for param in params_of(swapped))
-            assert 0.45 < swapped._shelf.store.stats()["live_bytes"] / whole < 0.55
+            assert 0.45 < swapped._swap.store.stats()["live_bytes"] / whole < 0.55
+        del swapped, inner  # The next one shares its files.
+        gc.collect()
         distributed.barrier()
     distributed.destroy_process_group()
 

@@ -1,76 +1,57 @@
 """AdamW's state on disk, by torch parameter: the thin layer over ferry_adamw."""
 
+from __future__ import annotations
+
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._native import Guard, Store
-from .._access import DEFERRING_SIGNALS
-from .._swapping import local_shard
+from ... import _native
+from ..._disk.access import DEFERRING_SIGNALS
+from ..._disk.sharding import local_shard, sharded_like
+from ..._disk.storage import Backing, DiskStorage, Span
+from ..._disk.store import Swap
+from ..._disk.tensor import fill, view_of, wrap
+from ..._disk.view import View, move_to_scratch
+from ..._native import Guard
+from .._base import REMEDY, SUBJECT
 from .bounce import Bounce, is_plain
 
 if TYPE_CHECKING:
-    from ..._native import AdamW as Pipeline
     from ..._native import _Range, _Settings, _Update
-else:
-    from ..._native import AdamW as Pipeline
 
 # These mirror the enums of tensorferry.h.
 PARTS = {"exp_avg": 0, "exp_avg_sq": 1, "max_exp_avg_sq": 2, "master_weight": 3}
 FLOAT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 AMSGRAD, MAXIMIZE, FORGET = 1, 2, 4
 
-_SMALLEST_BATCH, _LARGEST_BATCH = 1 << 20, 64 << 20
-
-
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Stored:
-    """Takes the place, in the optimizer's state, of an array that is on disk."""
-
-    number: int  # of its Place
-
-    def __repr__(self) -> str:
-        return "<torch.float32 tensor on disk>"
-
 
 @dataclass(eq=False)
-class Place:
+class Slot:
+    """The room for one parameter's state."""
+
     number: int
     elements: int
-    parts: dict[str, Stored] = field(default_factory=dict)  # those filled by a step or a load
-
-    def mark_filled(self, key: str) -> Stored:
-        self.parts[key] = Stored(self.number)
-        return self.parts[key]
+    # The parts that may not be zeros, each with its storage unless no tensor has that any more.
+    parts: dict[str, weakref.ref[DiskStorage]] = field(default_factory=dict)
 
 
 class Update(NamedTuple):
     param: Tensor
-    values: Tensor  # this rank's shard, as is the gradient
+    values: Tensor  # This rank's shard, as is the gradient.
     gradient: Tensor
     step: int
     flags: int
-    settings: "_Settings"
+    settings: _Settings
 
-
-class Array(NamedTuple):
-    """One tensor of state, which a state dict holds as ["state"][position][key]."""
-
-    param: Tensor
-    position: Any
-    key: str
-
-
-class Window(NamedTuple):
-    """Host memory for an array's elements from `first` on."""
-
-    array: Array
-    first: int
-    floats: Tensor
+    def parts(self) -> list[str]:
+        keys = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(self.flags & AMSGRAD)
+        return keys + ["master_weight"] * (self.values.dtype is not torch.float32)
 
 
 def float_type(tensor: Tensor, role: str) -> int:
@@ -84,15 +65,24 @@ def float_type(tensor: Tensor, role: str) -> int:
     return FLOAT_TYPES[tensor.dtype]
 
 
-class DiskState:
-    def __init__(self, swap_dir: Any, memory_limit: int) -> None:
+def slot_of(key: str, tensor: Tensor) -> Slot | None:
+    """For all of a pipeline's storage: its slot, if it is that part just as a step would use it."""
+    view = view_of(local_shard(tensor))
+    slot, part = view.storage.key
+    is_as_made = view.meta.dtype is torch.float32 and view.meta.is_contiguous()
+    return slot if part == key and is_as_made else None
+
+
+class Pipeline(Backing):
+    """A storage's key is its slot, and the name of a part."""
+
+    def __init__(self, swap: Swap) -> None:
+        super().__init__(swap, SUBJECT, REMEDY)
         # The last quarter is for the bounce buffers, or for a batch and its converted copy.
-        self._batch_bytes = min(max(memory_limit // 12, _SMALLEST_BATCH), _LARGEST_BATCH)
-        self._pipeline = Pipeline(
-            Store(swap_dir), min(memory_limit, 1 << 62) // 4 * 3, torch.get_num_threads()
-        )
-        self.places: dict[Tensor, Place] = {}
-        self._numbered: dict[int, Place] = {}
+        limit = min(swap.memory_limit, 1 << 62) // 4 * 3
+        self._native = _native.AdamW(swap.store, limit, torch.get_num_threads())
+        self.slots: dict[Tensor, Slot] = {}
+        self._all_slots: list[Slot] = []
 
     def admit(self, params: Iterable[tuple[Tensor, int]]) -> None:
         """Reserve room for those that have none, given each with its flags."""
@@ -102,22 +92,54 @@ class DiskState:
         kinds = defaultdict(list)
         for param, flags in wanted.items():
             elements = local_shard(param).numel()
-            if param not in self.places or self.places[param].elements != elements:
+            if param not in self.slots or self.slots[param].elements != elements:
                 kinds[float_type(param, "a parameter"), flags & AMSGRAD].append((param, elements))
         for kind, members in kinds.items():
-            first = self._pipeline.add([elements for _, elements in members], *kind)
+            first = self._native.add([elements for _, elements in members], *kind)
             for number, (param, elements) in enumerate(members, first):
-                self.places[param] = self._numbered[number] = Place(number, elements)
+                self._all_slots.append(Slot(number, elements))
+                self.slots[param] = self._all_slots[-1]
 
-    def place_of(self, key: str, stored: Stored) -> Place | None:
-        """None if it is another optimizer's or another key's, or its array is overwritten."""
-        place = self._numbered.get(stored.number)
-        return place if place and place.parts.get(key) is stored else None
+    def hand_over(self, owners: Mapping[Slot, Tensor]) -> None:
+        if any(self.slots.get(param) is not slot for slot, param in owners.items()):
+            kept = {param: slot for param, slot in self.slots.items() if slot not in owners}
+            self.slots = kept | {param: slot for slot, param in owners.items()}
 
-    def hand_over(self, owners: Mapping[Place, Tensor]) -> None:
-        if any(self.places.get(param) is not place for place, param in owners.items()):
-            kept = {param: place for param, place in self.places.items() if place not in owners}
-            self.places = kept | {param: place for place, param in owners.items()}
+    def tensor_for(self, param: Tensor, key: str) -> Tensor:
+        """Over a part that has been vacated."""
+        slot, shard = self.slots[param], local_shard(param)
+        storage = DiskStorage(self, (slot, key), 4 * slot.elements)
+        slot.parts[key] = weakref.ref(storage)
+        return sharded_like(
+            param, wrap(View.over(storage, torch.float32, shard.shape, shard.device))
+        )
+
+    def vacate(self, parts: Iterable[tuple[Slot, str]], *, keep_values: bool = True) -> None:
+        """Before parts are put to new use. A tensor that someone still holds moves elsewhere."""
+        found = (slot.parts[key]() for slot, key in parts if key in slot.parts)
+        held = [each for each in found if each is not None and each.backing is self]
+        if keep_values:
+            move_to_scratch(held)
+            return
+        for storage in held:
+            storage.swap_with(self.scratch.allocate(storage.nbytes))
+            storage.backing.integrity.spoil("its optimizer's step or load failed")
+
+    def assign(
+        self, sources: Mapping[tuple[Tensor, str], Tensor]
+    ) -> dict[tuple[Tensor, str], Tensor]:
+        """Copy a shard to each (parameter, part), and give the tensors that are there now."""
+        self.vacate((self.slots[param], key) for param, key in sources)
+        made = {where: self.tensor_for(*where) for where in sources}
+        fill([(view_of(local_shard(made[where])), sources[where]) for where in sources])
+        return made
+
+    def reset(self, *, keep_values: bool) -> None:
+        parts = [(slot, key) for slot in self._all_slots for key in slot.parts]
+        self.vacate(parts, keep_values=keep_values)
+        self._native.reset()
+        for slot in self._all_slots:
+            slot.parts.clear()
 
     def step(self, updates: Sequence[Update]) -> None:
         items: list[_Update] = []
@@ -128,7 +150,7 @@ class DiskState:
                 bounced[index] = values, gradient
             items.append(
                 (
-                    self.places[param].number,
+                    self.slots[param].number,
                     step,
                     values if direct else None,
                     FLOAT_TYPES[values.dtype],
@@ -138,53 +160,21 @@ class DiskState:
                     settings,
                 )
             )
-        self._pipeline.step(items, Bounce(self._pipeline.chunk_elements(), bounced))
-        for update in updates:
-            place = self.places[update.param]
-            if update.flags & FORGET:
-                place.parts.clear()
-            keys = ["exp_avg", "exp_avg_sq"]
-            if update.flags & AMSGRAD:
-                keys.append("max_exp_avg_sq")
-            if update.values.dtype is not torch.float32:
-                keys.append("master_weight")
-            for key in keys:
-                if key not in place.parts:
-                    place.mark_filled(key)
+        self._native.step(items, Bounce(self._native.chunk_elements(), bounced))
 
     def is_sound(self) -> bool:
-        return self._pipeline.is_sound()
+        return self._native.is_sound()
 
-    def reset(self) -> None:
-        self._pipeline.reset()
-        for place in self._numbered.values():
-            place.parts.clear()
+    def read(self, spans: Sequence[Span]) -> None:
+        with Guard(DEFERRING_SIGNALS):  # A handler's save would need the pipeline too.
+            self._native.read(_ranges(spans))
 
-    def batches(self, arrays: Iterable[Array]) -> Iterator[list[Window]]:
-        """Cover the arrays with windows. Every batch uses the same memory."""
-        buffer = torch.empty(self._batch_bytes // 4, dtype=torch.float32, device="cpu")
-        batch, free = [], buffer
-        for array in arrays:
-            first, elements = 0, self.places[array.param].elements
-            while first < elements:
-                count = min(elements - first, len(free))
-                batch.append(Window(array, first, free[:count]))
-                first, free = first + count, free[count:]
-                if not len(free):
-                    yield batch
-                    batch, free = [], buffer
-        if batch:
-            yield batch
+    def write(self, spans: Sequence[Span]) -> None:
+        self._native.write(_ranges(spans))
 
-    def read(self, windows: Iterable[Window]) -> None:
-        with Guard(DEFERRING_SIGNALS):  # A handler's save would need the pipeline's buffers too.
-            self._pipeline.read(self._ranges(windows))
 
-    def write(self, windows: Iterable[Window]) -> None:
-        self._pipeline.write(self._ranges(windows))
-
-    def _ranges(self, windows: Iterable[Window]) -> list["_Range"]:
-        return [
-            (self.places[array.param].number, PARTS[array.key], first, floats)
-            for array, first, floats in windows
-        ]
+def _ranges(spans: Sequence[Span]) -> list[_Range]:
+    return [
+        (storage.key[0].number, PARTS[storage.key[1]], offset // 4, memory)
+        for storage, offset, memory in spans
+    ]

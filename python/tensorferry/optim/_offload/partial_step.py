@@ -1,8 +1,7 @@
-"""Making a torch optimizer step some of its parameters at a time, and knowing when it can't."""
+"""Making a torch optimizer step some of its parameters at a time."""
 
 from __future__ import annotations
 
-import inspect
 import numbers
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -13,99 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._compat.optim import step_pre_hooks
 from ..._native import Guard
-
-Group = dict[str, Any]
-
-_MEMBERS = ("params", "param_names")
-_ACROSS = "its update of one parameter depends on all the others"
-_WRAPS = "it runs another optimizer itself"
-_REFUSED = {
-    "LBFGS": _ACROSS,
-    "FusedLAMB": _ACROSS,
-    "FusedMixedPrecisionLamb": _ACROSS,
-    "Prodigy": _ACROSS,
-    "ZeroRedundancyOptimizer": _WRAPS,
-    "PostLocalSGDOptimizer": _WRAPS,
-    "AcceleratedOptimizer": _WRAPS,
-}
-
-
-def refusal(optimizer: Optimizer, reason: str) -> TypeError:
-    return TypeError(f"{type(optimizer).__name__} can't be offloaded: {reason}")
-
-
-def check_per_parameter(optimizer: Optimizer) -> None:
-    """Refuse what can be known before a step."""
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"expected a torch optimizer, not {type(optimizer).__name__}")
-    for kind in type(optimizer).__mro__:
-        if kind.__name__ in _REFUSED:
-            raise refusal(optimizer, _REFUSED[kind.__name__])
-        if kind.__module__.startswith("tensorferry.optim."):
-            raise refusal(optimizer, "its state is on disk already")
-    if any(isinstance(hook, _Barrier) for hook in step_pre_hooks(optimizer)):
-        raise refusal(optimizer, "its state is on disk already")
-    try:
-        inspect.signature(type(optimizer).step).bind(optimizer)
-    except TypeError:
-        raise refusal(optimizer, "its step() needs a closure or other arguments") from None
-    for group in optimizer.param_groups:
-        check_group(optimizer, group)
-    _check_state_keys(optimizer, optimizer.state)
-
-
-def check_group(optimizer: Optimizer, group: Group) -> None:
-    if group.get("differentiable"):
-        raise refusal(optimizer, "with differentiable=True, autograd needs its state in memory")
-
-
-def _check_state_keys(optimizer: Optimizer, state: Mapping[Any, Any]) -> None:
-    for key in state:
-        if not isinstance(key, Tensor):
-            raise refusal(optimizer, f"its state[{key!r}] belongs to no one parameter")
-
-
-def _is_torchs_own(optimizer: Optimizer) -> bool:
-    return type(optimizer).__module__.startswith("torch.optim")
-
-
-def probe_state(optimizer: Optimizer, group: Group) -> dict[str, bool]:
-    """The tensors that one of torch's own optimizers will keep for each parameter of a group.
-
-    True for those with the parameter's shape. Of any other optimizer, nothing is assumed.
-    """
-    kind: Any = type(optimizer)
-    if not _is_torchs_own(optimizer):
-        return {}
-    param = torch.ones(2, 3, dtype=torch.float32, device="cpu")
-    param.grad = param.to_sparse() if kind is torch.optim.SparseAdam else param.clone()
-    options = {key: value for key, value in group.items() if key not in _MEMBERS}
-    options |= {"params": [param], "fused": None, "foreach": False, "capturable": False}
-    try:
-        trial = kind([options])
-        trial.step()
-    except (RuntimeError, TypeError, ValueError, KeyError):
-        return {}
-    return {key: t.shape == param.shape for key, t in trial.state[param].items() if _is_array(t)}
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
-
-
-class _Barrier:
-    """A hook that keeps an offloaded optimizer from being used behind its wrapper's back."""
-
-    is_lifted = False
-
-    def __call__(self, optimizer: Optimizer, *arguments: object) -> None:
-        if not self.is_lifted:
-            raise RuntimeError(
-                f"this {type(optimizer).__name__} has its state on disk; "
-                "use the optimizer that offload() returned"
-            )
+from .checks import MEMBERS, Barrier, Group, check_state_keys, is_torchs_own, refusal
 
 
 class Piecewise:
@@ -113,7 +21,7 @@ class Piecewise:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self._barrier = _Barrier()
+        self._barrier = Barrier()
         optimizer.register_step_pre_hook(self._barrier)
         optimizer.register_state_dict_pre_hook(self._barrier, prepend=True)
         optimizer.register_load_state_dict_pre_hook(self._barrier, prepend=True)
@@ -181,16 +89,16 @@ class Step:
     ) -> dict[Tensor, Any]:
         """Step the parameters at these places in these groups, and give their new state."""
         # torch's own never look from one group to another, so they are spared the empty ones.
-        shown = members if _is_torchs_own(self._piecewise.optimizer) else range(len(self._groups))
+        shown = members if is_torchs_own(self._piecewise.optimizer) else range(len(self._groups))
         pieces = {at: _piece_of(self._groups[at], members.get(at, ())) for at in shown}
         optimizer = self._piecewise.optimizer
         with self._piecewise.lent(list(pieces.values()), state):
             self._rewind()
             self._method()
-            _check_state_keys(optimizer, optimizer.state)
+            check_state_keys(optimizer, optimizer.state)
             self._compare(None, self._numbers())
             for at, piece in pieces.items():
-                options = {k: v for k, v in piece.items() if k not in _MEMBERS}
+                options = {k: v for k, v in piece.items() if k not in MEMBERS}
                 if at in members:
                     self._compare(at, options)
                 else:
@@ -227,7 +135,7 @@ def _copy_of(value: Any) -> Any:
 
 def _piece_of(group: Group, places: Sequence[int]) -> Group:
     piece = {k: _copy_of(v) for k, v in group.items()}
-    return piece | {key: [group[key][at] for at in places] for key in _MEMBERS if key in group}
+    return piece | {key: [group[key][at] for at in places] for key in MEMBERS if key in group}
 
 
 def _are_equal(a: Any, b: Any) -> bool:

@@ -3,131 +3,182 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
+from ..._disk.heap import HeapTrimmer
+from ..._disk.nested import leaves_of_kind, replaced
+from ..._disk.sharding import Sharding, local_shard, sharded_like
+from ..._disk.storage import DiskStorage, host_bytes
+from ..._disk.store import StoreBacking, is_padded, stored_size
+from ..._disk.tensor import view_of, wrap
+from ..._disk.view import View, bytes_of, is_dense, tensor_in
+from ..._io.memory import PAGE
+from ..._io.window import Window
 from ..._native import Request
-from .._offload_heap import HeapWatch
-from .._offload_shelf import Arrival, Shelf, Swapped
-
-_Subject = TypeVar("_Subject")
+from ..._torch_memory import engine_reaches
+from .._base import storage_in
+from .state import belongs_on_disk
 
 _LARGEST_BATCH = 16 << 20
 _BATCHES_IN_LIMIT = 8
 _BATCHES_AHEAD = 4
 
 
-class Item(NamedTuple, Generic[_Subject]):
-    """One parameter's state."""
-
-    subject: _Subject
-    wanted: Sequence[Swapped]
-    size: int  # The memory that it will take, or a guess.
+class Item(NamedTuple):
+    param: Tensor
+    group: int
+    places: list[int]  # In the group. More than one if it lists the parameter twice.
+    size: int  # The memory that its state will take, or a guess.
     weight: int  # Decides where batches end. The same on every rank, for their collectives' sake.
 
 
-@dataclass
-class Batch(Generic[_Subject]):
-    shelf: Shelf
-    items: list[Item[_Subject]]
-    arrivals: dict[Swapped, Arrival] = field(default_factory=dict)
-    requests: list[Request] = field(default_factory=list)
-    size: int = 0
-
-    def stow(self, tensor: Tensor, earlier: Swapped | None = None) -> Swapped:
-        swapped, request = self.shelf.stow(tensor, self.arrivals[earlier] if earlier else None)
-        self.requests.append(request)
-        self.size += swapped.stored_bytes
-        return swapped
-
-    def wait(self) -> None:
-        for request in self.requests:
-            request.wait()
-        self.requests.clear()
+class _Fetched(NamedTuple):
+    on_disk: Tensor  # As `state` holds it.
+    view: View
+    memory: Tensor
 
 
-class Conveyor:
-    def __init__(self, shelf: Shelf, memory_limit: int) -> None:
-        self._shelf = shelf
-        self._memory_limit = memory_limit
+class Batch:
+    def __init__(self, items: list[Item], backing: StoreBacking) -> None:
+        self.items = items
+        self.size = sum(item.size for item in items)
+        self._backing = backing
+        self._fetched: dict[int, _Fetched] = {}  # By the identity of the tensor on disk.
+        self._lent: dict[int, tuple[Tensor, _Fetched]] = {}  # By that of the one in memory.
+        self.unwritten: list[tuple[DiskStorage, Tensor]] = []
 
-    def run(self, items: Iterable[Item[_Subject]], work: Callable[[Batch[_Subject]], None]) -> None:
-        """Call `work` on each batch in turn, once its tensors have arrived.
+    def fetched_bytes(self) -> int:
+        return sum(len(each.memory) for each in self._fetched.values())
 
-        Whatever it stows is on disk when this returns. However it ends, no request is left running.
-        """
-        waiting = deque(self._batches(items))
-        reading: deque[Batch[_Subject]] = deque()
-        writing: deque[Batch[_Subject]] = deque()
-        heap = HeapWatch()
-        try:
-            while waiting or reading:
-                self._read_ahead(waiting, reading, writing)
-                reading[0].wait()
-                self._read_ahead(waiting, reading, writing)
-                writing.append(reading.popleft())
-                writing[-1].size = 0
-                work(writing[-1])
-                writing[-1].arrivals.clear()
-                arriving = sum(each.stored_bytes for batch in reading for each in batch.arrivals)
-                heap.tidy(arriving + sum(batch.size for batch in writing))
-            for batch in writing:
-                batch.wait()
-        except BaseException:
-            _stop([request for batch in (*writing, *reading) for request in batch.requests])
-            raise
+    def start_reading(self, state: Mapping[Tensor, Any]) -> Iterator[Request]:
+        """Host tensors share a buffer of huge pages, which goes with the last of them."""
+        tensors = leaves_of_kind([state.get(item.param) for item in self.items], Tensor)
+        wanted = [(t, view_of(local_shard(t))) for t in tensors if storage_in(self._backing, t)]
+        rest = host_bytes(sum(_in_pages(v.storage.nbytes) for _, v in wanted if _goes_by_host(v)))
+        for tensor, view in wanted:
+            size = stored_size(view.storage.nbytes)
+            if _goes_by_host(view):
+                memory, rest = rest[:size], rest[_in_pages(size) :]
+            else:
+                memory = torch.empty(size, dtype=torch.uint8, device=view.device)
+            self._fetched[id(tensor)] = _Fetched(tensor, view, memory)
+            yield from self._backing.start(view.storage, memory, writing=False)
 
-    def _batches(self, items: Iterable[Item[_Subject]]) -> Iterable[Batch[_Subject]]:
-        most = min(self._memory_limit // _BATCHES_IN_LIMIT, _LARGEST_BATCH)
-        batches: list[Batch[_Subject]] = []
-        weight = 0
-        for item in items:
-            if not batches or weight + item.weight > most:
-                batches.append(Batch(self._shelf, []))
-                weight = 0
-            batches[-1].items.append(item)
-            batches[-1].size += item.size
-            weight += item.weight
-        return batches
+    def lend(self, state: Any) -> Any:
+        """A parameter's state in memory, once it has been read."""
 
-    def _read_ahead(
-        self,
-        waiting: deque[Batch[_Subject]],
-        reading: deque[Batch[_Subject]],
-        writing: deque[Batch[_Subject]],
-    ) -> None:
-        while writing and all(request.done() for request in writing[0].requests):
-            writing[0].wait()
-            writing.popleft()
+        def in_memory(tensor: Tensor) -> Tensor:
+            if not (fetched := self._fetched.pop(id(tensor), None)):
+                return tensor
+            _, view, memory = fetched
+            lent = sharded_like(tensor, _alone(memory, view.meta).to(view.device))
+            self._lent[id(lent)] = lent, fetched
+            return lent
+
+        return replaced(state, Tensor, in_memory)
+
+    def write_back(self, param: Tensor, state: Any) -> Any:
+        """A parameter's state as it will be on disk. What was updated in place stays the same."""
+        return replaced(state, Tensor, lambda t: self._put(t) if belongs_on_disk(t, param) else t)
+
+    def _put(self, tensor: Tensor) -> Tensor:
+        shard = local_shard(tensor).resolve_conj().resolve_neg()
+        shard = shard if is_dense(shard) else shard.contiguous()
+        _, old = self._lent.pop(id(tensor), (None, None))
+        if old and _layout(old.view.meta, old.view.device, old.on_disk) == _layout(
+            shard, shard.device, tensor
+        ):
+            on_disk, storage = old.on_disk, old.view.storage
+        else:
+            storage = self._backing.allocate(shard.nbytes)
+            view = View.over(storage, shard.dtype, shard.shape, shard.device, shard.stride())
+            old, on_disk = None, sharded_like(tensor, wrap(view))
+        if old and shard.data_ptr() == old.memory.data_ptr():
+            memory = old.memory
+        elif is_padded(shard.nbytes):
+            memory = host_bytes(stored_size(shard.nbytes))
+            tensor_in(memory, shard).copy_(shard)
+        else:
+            memory = bytes_of(shard)
+        self.unwritten.append((storage, memory))
+        return on_disk
+
+
+def _layout(shard: Tensor, device: torch.device, whole: Tensor) -> object:
+    return shard.dtype, shard.shape, shard.stride(), device, Sharding.of(whole)
+
+
+def _in_pages(size: int) -> int:
+    return size + -size % PAGE
+
+
+def _goes_by_host(view: View) -> bool:
+    device = view.device
+    return device.type == "cpu" or is_padded(view.storage.nbytes) or not engine_reaches(device)
+
+
+def _alone(memory: Tensor, like: Tensor) -> Tensor:
+    """A tensor in this memory, whose storage holds nothing of its neighbours'."""
+    if not like.numel():
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
+    return tensor_in(from_dlpack(memory), like).detach()
+
+
+def run_in_batches(
+    items: Iterable[Item],
+    state: Mapping[Tensor, Any],
+    backing: StoreBacking,
+    work: Callable[[Batch], None],
+) -> None:
+    """Call `work` on each batch in turn, once its state has been read.
+
+    What it writes back is on disk when this returns. However it ends, no request is left running.
+    """
+    limit, heap = backing.scratch.memory_limit, HeapTrimmer()
+    waiting = deque(Batch(each, backing) for each in _split(items, limit))
+    reading: deque[Batch] = deque()
+
+    def read_ahead() -> None:
+        writes.retire_done()
         while waiting and len(reading) <= _BATCHES_AHEAD:
-            if self._fits([*writing, *reading, waiting[0]]):
+            # One batch may be of any size. A quarter of the limit is left for temporaries.
+            sizes = [*writes.sizes, *(batch.size for batch in reading), waiting[0].size]
+            if sum(sizes) - max(sizes) <= limit * 3 // 4:
                 reading.append(waiting.popleft())
-                self._start(reading[-1])
+                reads.add(reading[-1].start_reading(state))
             elif reading:
                 return
             else:
-                writing[0].wait()
-                writing.popleft()
+                writes.retire()
 
-    def _fits(self, batches: Sequence[Batch[_Subject]]) -> bool:
-        """One batch may be of any size. A quarter of the limit is left for temporaries."""
-        sizes = [batch.size for batch in batches]
-        return sum(sizes) - max(sizes) <= self._memory_limit * 3 // 4
+    def finish(batch: Batch) -> None:
+        work(batch)
+        requests = (r for each in batch.unwritten for r in backing.start(*each, writing=True))
+        writes.add(requests, size=sum(len(memory) for _, memory in batch.unwritten))
 
-    def _start(self, batch: Batch[_Subject]) -> None:
-        for arrival in self._shelf.fetch([each for item in batch.items for each in item.wanted]):
-            batch.requests.append(arrival.request)
-            batch.arrivals[arrival.swapped] = arrival
+    with Window(counted=False) as writes, Window(counted=False) as reads:
+        while waiting or reading:
+            read_ahead()
+            reads.retire()
+            read_ahead()
+            finish(reading.popleft())
+            heap.trim(sum(writes.sizes) + sum(batch.fetched_bytes() for batch in reading))
+        writes.drain()
 
 
-def _stop(requests: Sequence[Request]) -> None:
-    for request in requests:
-        request._start_cancel()
-    for request in requests:
-        # Waiting for a failed write keeps the store from reporting it a second time.
-        with suppress(OSError):
-            request.wait()
+def _split(items: Iterable[Item], memory_limit: int) -> list[list[Item]]:
+    most = min(memory_limit // _BATCHES_IN_LIMIT, _LARGEST_BATCH)
+    batches: list[list[Item]] = []
+    weight = 0
+    for item in items:
+        if not batches or weight + item.weight > most:
+            batches.append([])
+            weight = 0
+        batches[-1].append(item)
+        weight += item.weight
+    return batches
