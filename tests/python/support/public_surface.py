@@ -94,7 +94,8 @@ def object_facts(label, thing, is_made_by_users=True):
         is_torchs = base in thing.__bases__ and base.__module__.startswith("torch")
         if is_torchs or issubclass(base, BaseException):
             yield f"{label} is a {base.__name__}"
-    if is_made_by_users and not issubclass(thing, BaseException) and thing.__name__ != "Request":
+    is_made_by_users &= thing.__name__ not in ("DiskTensor", "Request")
+    if is_made_by_users and not issubclass(thing, BaseException):
         yield from call_facts(label, thing)
     for name in {name for base in filter(_is_ours, thing.__mro__) for name in vars(base)}:
         if not name.startswith("_"):
