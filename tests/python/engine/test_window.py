@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import zlib
 from contextlib import closing
 from functools import partial
 
@@ -10,6 +11,7 @@ from interrupts import at_every_line, noting, press_ctrl_c
 from support import KIB, MIB, eventually, in_new_process, is_borrowed, noise
 
 import tensorferry as ferry
+from tensorferry._io.batch import Batcher, Checksum, in_groups
 from tensorferry._io.window import Window, buffers, read_ahead
 
 PIECE = 64 * KIB
@@ -134,3 +136,30 @@ def test_the_store_does_not_raise_an_abandoned_failure_again(device, tmp_path):
             window.add(requests)
             window.drain()
         device.errno = 0
+
+
+def test_a_batcher_checksums_ranges_across_batches(path):
+    data, written, read, heard = noise(5 * PIECE), Checksum(), Checksum(), []
+    into = memoryview(bytearray(len(data)))
+    with ferry.File(path, "w") as file, Batcher(file, 1, writes=True) as writes:
+        writes.append(b"unchecked", len(data), 9, None)
+        for at in range(0, len(data), PIECE):
+            writes.append(data[at : at + PIECE], at, PIECE, written)
+            if writes.size > PIECE * 2:
+                writes.submit()
+        writes.drain()
+    with ferry.File(path) as file, Batcher(file, 1) as reads:
+        for at in range(0, len(data), PIECE):
+            reads.submit()
+            reads.append(into[at : at + PIECE], at, PIECE, read)
+            reads.then(lambda: heard.append(read.value))
+        reads.drain()
+    assert path.read_bytes() == bytes(into) + b"unchecked" == data + b"unchecked"
+    assert heard == [zlib.crc32(data[: n * PIECE]) for n in range(1, 6)]
+    assert written.value == zlib.crc32(data)
+
+
+def test_groups_keep_within_both_limits():
+    sizes = [9, 1, 1, 1, 1, 4, 1, 0]
+    assert list(in_groups(sizes, int, 5, 3)) == [[9], [1, 1, 1], [1, 4], [1, 0]]
+    assert list(in_groups([], int, 5)) == []
