@@ -234,8 +234,8 @@ enum {
     FERRY_OPEN_IN_PLACE = 1 << 6,    /**< With REPLACE: always write in place. Not with ATOMIC. */
     /**
      * With REPLACE: treat the path as fopen(3) would. A symlink stays, and its target is
-     * replaced. A file that may not be written is refused. One that is empty, or that this
-     * process has open for writing, is written in place.
+     * replaced. A file that may not be written is refused. One that this process has open for
+     * writing is written in place, and so is an empty local one that any process has open.
      */
     FERRY_OPEN_FOLLOW = 1 << 7,
     /** With REPLACE: writes go nowhere, for their checksums' sake. The path is only a label. */

@@ -11,6 +11,8 @@
 #include "os/temporary.h"
 
 #define COPIED_AT_ONCE FERRY_MIB
+/* A byte that no file has, and that the engine never locks. */
+#define SAVE_CLAIM ((uint64_t)INT64_MAX - 2)
 
 /* O_TRUNC is the one way to empty a file that every mount has. */
 static int open_emptied(const ferry_target *target, int flags)
@@ -40,6 +42,22 @@ int ferry_in_place_open(ferry_target *target)
     (void)fcntl(fd, F_SETFL, 0);
     ferry_mark_as_save(fd);
     return fd;
+}
+
+int ferry_in_place_claim(const ferry_target *target)
+{
+    const int fd = FERRY_SYSCALL(
+        openat(target->directory, target->name, O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+    if (fd < 0)
+        return fd;
+    (void)fcntl(fd, F_SETFL, 0);
+    ferry_mark_as_save(fd);
+    struct stat now;
+    if (ferry_fd_try_lock(fd, target->path, SAVE_CLAIM) != 0 && fstat(fd, &now) == 0 &&
+        now.st_ino == target->old.st_ino && now.st_size == target->old.st_size)
+        return fd;
+    close(fd);
+    return -EAGAIN;
 }
 
 void ferry_in_place_undo(const ferry_target *target)

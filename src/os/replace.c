@@ -120,17 +120,21 @@ static int begin_in_place(ferry_replacement *replacement)
                 "this process maps it, so its new contents must wait elsewhere, but "
                 "%s takes no unnamed file (set TMPDIR, or drop the mapping)",
                 place);
+        close_holder(replacement);
         replacement->method = FERRY_BY_COPY;
         replacement->holder = fd;
         return 0;
     }
     if (empties_old)
         replacement->before_emptying(replacement->context, target);
-    const int fd = ferry_in_place_open(target);
-    if (fd < 0)
-        return fd;
+    if (replacement->holder < 0 || FERRY_SYSCALL(ftruncate(replacement->holder, 0)) < 0) {
+        close_holder(replacement);
+        const int fd = ferry_in_place_open(target);
+        if (fd < 0)
+            return fd;
+        replacement->holder = fd;
+    }
     replacement->method = FERRY_IN_PLACE;
-    replacement->holder = fd;
     replacement->is_unfinished = true;
     return 0;
 }
@@ -181,10 +185,25 @@ static int begin_beside(ferry_replacement *replacement)
 static bool is_awaited(const ferry_replacement *replacement)
 {
     const ferry_target *target = &replacement->target;
-    if (!target->has_old || target->old.st_size > 0 || (target->is_link && !target->is_descriptor))
+    if (!target->has_old || target->old.st_size > 0 || target->is_link)
         return false;
-    return (replacement->flags & FERRY_OPEN_FOLLOW) || target->is_descriptor ||
-           ferry_target_is_open(target, false);
+    if (FERRY_SYSCALL(faccessat(target->directory, target->name, W_OK, AT_EACCESS)) < 0)
+        return false;
+    const bool looks_further =
+        (replacement->flags & FERRY_OPEN_FOLLOW) && replacement->mount == FERRY_MOUNT_LOCAL;
+    return looks_further ? ferry_target_is_open_anywhere(target)
+                         : ferry_target_is_open(target, false);
+}
+
+/* Of saves that could rename instead, only one at a time is written in place, or they would mix. */
+static bool has_rival(ferry_replacement *replacement)
+{
+    if (replacement->mount != FERRY_MOUNT_LOCAL)
+        return false;
+    const int fd = ferry_in_place_claim(&replacement->target);
+    if (fd >= 0)
+        replacement->holder = fd;
+    return fd == -EAGAIN;
 }
 
 static int begin(ferry_replacement *replacement)
@@ -210,12 +229,13 @@ static int begin(ferry_replacement *replacement)
     }
     if (flags & FERRY_OPEN_ATOMIC)
         return begin_beside(replacement);
-    if (is_awaited(replacement) &&
-        FERRY_SYSCALL(faccessat(target->directory, target->name, W_OK, AT_EACCESS)) == 0)
-        return begin_in_place(replacement);
-    if ((flags & FERRY_OPEN_FOLLOW) && target->has_old && ferry_target_is_open(target, true))
-        return fall_back(replacement, &held_open, held_open.code);
-    return begin_beside(replacement);
+    const bool is_silent = is_awaited(replacement);
+    const bool is_held = is_silent || ((flags & FERRY_OPEN_FOLLOW) && target->has_old &&
+                                       ferry_target_is_open(target, true));
+    if (!is_held || has_rival(replacement))
+        return begin_beside(replacement);
+    return is_silent ? begin_in_place(replacement)
+                     : fall_back(replacement, &held_open, held_open.code);
 }
 
 static int open_duplicate(ferry_replacement *replacement, const char *path)

@@ -172,6 +172,20 @@ bool ferry_target_is_open(const ferry_target *target, bool for_writing)
     return is_open;
 }
 
+bool ferry_target_is_open_anywhere(const ferry_target *target)
+{
+    const int fd = FERRY_SYSCALL(
+        openat(target->directory, target->name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+    if (fd < 0)
+        return true;
+    /* Only a file's sole opener gets this lease. Breaking it would send SIGIO, which kills. */
+    const bool is_alone = fcntl(fd, F_SETSIG, SIGURG) == 0 && fcntl(fd, F_SETLEASE, F_WRLCK) == 0;
+    if (is_alone) /* Closing would leave it to any forked child. */
+        (void)fcntl(fd, F_SETLEASE, F_UNLCK);
+    close(fd);
+    return !is_alone;
+}
+
 bool ferry_target_is_mapped(const ferry_target *target, bool is_local)
 {
     /* Btrfs and overlayfs list another device than stat gives. */

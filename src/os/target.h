@@ -41,6 +41,9 @@ const ferry_obstacle *ferry_target_obstacle(const ferry_target *target);
 /* Whether this process has the old file open, or open for writing. */
 bool ferry_target_is_open(const ferry_target *target, bool for_writing);
 
+/* Whether any process may have it open. Only for a local file system. */
+bool ferry_target_is_open_anywhere(const ferry_target *target);
+
 /* Keep a descriptor from counting there: another thread's save has it open for a moment. */
 void ferry_mark_as_save(int fd);
 

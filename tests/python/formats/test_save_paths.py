@@ -5,6 +5,7 @@ import errno
 import io
 import logging
 import os
+import signal
 import subprocess
 import tempfile
 import warnings
@@ -246,6 +247,43 @@ def test_an_open_empty_file_gets_the_checkpoint(tmp_path, name):
         FILES[name].save(file.name, 1)
         (tmp_path / "copy").write_bytes(file.read())
     assert (FILES[name].load(str(tmp_path / "copy")), warned) == (1, [])
+
+
+def test_an_empty_file_that_only_another_process_has_open(path):
+    with path.open("w+b") as file:
+        fork(lambda: (file.close(), ours.save(tensors(1), path)))()
+        assert edition_of(torch.load(io.BytesIO(file.read()))) == 1
+
+
+class Calls:
+    """Calls a function while it is pickled, which in the legacy format is during the writing."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __reduce__(self):
+        self.function()
+        return int, ()
+
+
+def test_an_empty_file_that_nobody_has_open_is_replaced_atomically(path):
+    path.touch()
+    die = Calls(lambda: os.kill(os.getpid(), signal.SIGKILL))
+    inode = path.stat().st_ino
+    fork(lambda: FOLLOWING["legacy"](["a" * (80 << 20), die], path))(-signal.SIGKILL)
+    assert path.stat().st_size == 0
+    ours.save(tensors(1), path)
+    assert (load(path), path.stat().st_ino == inode) == (1, False)
+
+
+@pytest.mark.parametrize("old", [b"", b"old"])
+def test_two_processes_that_save_to_an_open_file_do_not_mix(path, old):
+    path.write_bytes(old)
+    rival = Calls(lambda: fork(lambda: ours.save(tensors(2), path))())
+    with path.open("r+b") as file, in_place_warnings():
+        FOLLOWING["legacy"]([rival, tensors(1)], path)
+        assert edition_of(torch.load(io.BytesIO(file.read()), weights_only=False)[1]) == 1
+    assert load(path) == 2
 
 
 def test_ft_save_to_a_file_that_is_open_for_writing(tmp_path):
