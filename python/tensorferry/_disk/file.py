@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
-from .._io.whole_file import wait_or_cancel
+from .._io.progress import skip
+from .._io.window import Window
 from .._native import File
-from .storage import Backing, Scratch, Span, transfer
+from .storage import Backing, Scratch, Span, write_spans
 from .view import move_to_scratch
 
 
@@ -17,11 +19,12 @@ class FileBacking(Backing):
         super().__init__(scratch, "a tensor in a file", "open the file again")
         self._file = file
 
-    def read(self, spans: Sequence[Span]) -> None:
+    def read(self, spans: Sequence[Span], window: Window) -> None:
         pairs = [(memory, storage.key + offset) for storage, offset, memory in spans]
-        wait_or_cancel(self._file.read_many(pairs))
+        as_progress = partial(skip, sum(len(memory) for memory, _ in pairs))
+        window.add(map(self._file.read_many, [pairs]), then=[as_progress])
 
     def write(self, spans: Sequence[Span]) -> None:
         """An edited storage moves to the scratch space first."""
         move_to_scratch(list({span.storage for span in spans}))
-        transfer(spans, writing=True)
+        write_spans(spans)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .._io.window import Window
 from .._native import Guard, empty
 from .access import Access, Integrity
 
@@ -44,12 +45,12 @@ class Backing(ABC):
         self.integrity = Integrity(subject, remedy)
 
     @abstractmethod
-    def read(self, spans: Sequence[Span]) -> None:
-        """Returns, or raises, with no transfer left running in the spans' memory."""
+    def read(self, spans: Sequence[Span], window: Window) -> None:
+        """The spans are filled once the window is drained, with the bytes that they have now."""
 
     @abstractmethod
     def write(self, spans: Sequence[Span]) -> None:
-        """As read(). The spans don't overlap."""
+        """Returns, or raises, with no transfer left running. The spans don't overlap."""
 
     def release(self, key: Any, nbytes: int) -> None:  # noqa: B027
         """Told of a storage that has gone. It may be called at any moment, on any thread."""
@@ -77,13 +78,24 @@ class DiskStorage:
             self.backing.release(self.key, self.nbytes)
 
 
-def transfer(spans: Iterable[Span], *, writing: bool) -> None:
-    """Each backing gets all of its spans in one call."""
-    by_backing = defaultdict(list)
+def _by_backing(spans: Iterable[Span]) -> dict[Backing, list[Span]]:
+    groups = defaultdict(list)
     for span in spans:
-        by_backing[span.storage.backing].append(span)
-    for backing, own in by_backing.items():
-        (backing.write if writing else backing.read)(own)
+        groups[span.storage.backing].append(span)
+    return groups
+
+
+def read_spans(spans: Iterable[Span], window: Window | None = None) -> None:
+    """With a window, they are filled only once that is drained."""
+    with Window(counted=False) as own:
+        for backing, group in _by_backing(spans).items():
+            backing.read(group, own if window is None else window)
+        own.drain()
+
+
+def write_spans(spans: Iterable[Span]) -> None:
+    for backing, group in _by_backing(spans).items():
+        backing.write(group)
 
 
 def locked(read: Iterable[DiskStorage], changed: Iterable[DiskStorage] = ()) -> Guard:

@@ -147,16 +147,11 @@ class StoreBacking(Backing):
         for begin, end in _chunks(storage.nbytes):
             yield move((storage.key, begin), memory[begin:end])
 
-    def read(self, spans: Sequence[Span]) -> None:
-        with Window(counted=False) as window:
-            for key, part, chunk, skip, _ in _by_chunk(spans, window):
-                copy = (
-                    [partial(part.copy_, chunk[skip : skip + len(part)])]
-                    if chunk is not part
-                    else []
-                )
-                window.add(self._get(key, chunk), then=copy)
-            window.drain()
+    def read(self, spans: Sequence[Span], window: Window) -> None:
+        for key, part, chunk, skip, _ in _by_chunk(spans, window):
+            window.add(self._get(key, chunk))
+            if chunk is not part:
+                window.then(partial(part.copy_, chunk[skip : skip + len(part)]))
 
     def write(self, spans: Sequence[Span]) -> None:
         with Window(counted=False) as window:

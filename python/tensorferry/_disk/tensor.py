@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy as copying
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from .._compat.operators import decompose, split_foreach
 from .._compat.tensors import NO_TORCH_FUNCTION, make_wrapper
-from .._io.strides import Index
 from . import operations
 from . import view as views
 from .nested import leaves_of_kind, replaced
@@ -175,11 +175,11 @@ def batches(tensors: Sequence[DiskTensor]) -> Iterator[list[tuple[int, Tensor]]]
     storages = [source.storage for source in sources]
     limit = min((each.backing.scratch.memory_limit for each in storages), default=0)
     storages = list({each.backing: each for each in storages}.values())
-    remaining = views.batches(sources, limit)
-    while True:
-        with locked(storages):
-            check_sound(storages)
-            batch: list[tuple[int, Index, Tensor]] | None = next(remaining, None)
-        if batch is None:
-            return
-        yield [(at, values) for at, _, values in batch]
+    with closing(views.batches(sources, limit)) as remaining:
+        while True:
+            with locked(storages):
+                check_sound(storages)
+                batch = next(remaining, None)
+            if batch is None:
+                return
+            yield [(at, values) for at, _, values in batch]

@@ -5,8 +5,10 @@ Nothing here locks: that is the caller's job.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -14,7 +16,8 @@ from torch import Tensor
 
 from .._compat.tensors import with_lazy_signs
 from .._io.strides import Index, cut, dense_strides, spanned_items
-from .storage import UNIT, DiskStorage, Span, host_bytes, transfer
+from .._io.window import Window
+from .storage import UNIT, DiskStorage, Span, host_bytes, read_spans, write_spans
 
 # The most of one tensor that an operation holds at once.
 PIECE_BYTES = 8 << 20
@@ -115,16 +118,17 @@ def aligned(operands: Sequence[Any], order: Sequence[int]) -> list[Any]:
     return [each.with_meta(meta) if isinstance(each, View) else meta for each, meta in pairs]
 
 
-def read(pairs: Iterable[tuple[View, Tensor]]) -> None:
+def read(pairs: Iterable[tuple[View, Tensor]], window: Window | None = None) -> None:
     """Fill each plain tensor from a view of its shape. It may have any dtype, strides or device."""
-    _transfer(pairs, writing=False)
+    read_spans(_spans(pairs, writing=False), window)
 
 
 def write(pairs: Iterable[tuple[View, Tensor]]) -> None:
-    _transfer(pairs, writing=True)
+    write_spans(_spans(pairs, writing=True))
 
 
-def _transfer(pairs: Iterable[tuple[View, Tensor]], *, writing: bool) -> None:
+def _spans(pairs: Iterable[tuple[View, Tensor]], *, writing: bool) -> list[Span]:
+    """Of the pairs that are the same run of bytes. The others are moved at once."""
     spans = []
     for view, plain in pairs:
         start, end = view.byte_range()
@@ -134,7 +138,7 @@ def _transfer(pairs: Iterable[tuple[View, Tensor]], *, writing: bool) -> None:
             spans.append(Span(view.storage, start, bytes_of(plain)))
         else:
             _transfer_through_buffer(view, plain, writing=writing)
-    transfer(spans, writing=writing)
+    return spans
 
 
 def _are_alike(meta: Tensor, plain: Tensor) -> bool:
@@ -164,12 +168,12 @@ def _transfer_through_buffer(view: View, plain: Tensor, *, writing: bool) -> Non
         exact, (start, end) = block.byte_range(), _widened(block)
         span = Span(view.storage, start, buffer[: end - start])
         if not (writing and exact == (start, end) and is_dense(block.meta)):
-            transfer([span], writing=False)
+            read_spans([span])
         values = with_lazy_signs(tensor_in(buffer[exact[0] - start :], block.meta), block.meta)
         if writing:
             once = _without_repeats(values)
             values[once].copy_(plain[index][once])
-            transfer([span], writing=True)
+            write_spans([span])
         else:
             plain[index].copy_(values)
 
@@ -195,39 +199,54 @@ def load(views: Sequence[View], device: torch.device | None = None) -> list[Tens
     ]
 
 
+Block = tuple[int, Index, Tensor]  # Which source, which part of it, and host memory for that.
+
+
 def batches(
     sources: Sequence[Operand], memory_limit: int, dtypes: Sequence[torch.dtype] | None = None
-) -> Iterator[list[tuple[int, Index, Tensor]]]:
-    """Each source's values in row-major order, as (which source, which block, host tensor).
+) -> Generator[list[Block], None, None]:
+    """Each source's values in row-major order. While one batch is in use, the next is read.
 
-    Every batch uses the same memory, which is a small share of the limit.
+    Finish with a batch before taking the next, and close the result if it may be left unfinished.
     """
     dtypes = dtypes or [meta_of(source).dtype for source in sources]
-    sizes = [meta_of(each).numel() * d.itemsize for each, d in zip(sources, dtypes, strict=True)]
+    arrived: list[Block] = []
+    with Window(counted=False) as window:
+        for batch in _empty_batches([*map(meta_of, sources)], dtypes, memory_limit):
+            window.drain()
+            pairs: list[tuple[Any, Tensor]] = [(sources[at][part], to) for at, part, to in batch]
+            read((pair for pair in pairs if isinstance(pair[0], View)), window)
+            for source, into in pairs:
+                if isinstance(source, Tensor):
+                    into.copy_(source.detach())
+            if arrived:
+                yield arrived
+            arrived = batch
+        window.drain()
+    if arrived:
+        yield arrived
+
+
+def _empty_batches(
+    likes: Sequence[Tensor], dtypes: Sequence[torch.dtype], memory_limit: int
+) -> Iterator[list[Block]]:
+    """They take turns in two buffers, which are a small share of the limit."""
     most = max(min(memory_limit // 12, _LARGEST_BATCH) // PIECE_BYTES, 1) * PIECE_BYTES
-    buffer = host_bytes(min(most, sum(sizes) + len(sizes) * _WIDEST_ITEM))
-    batch: list[tuple[int, Index, Tensor]] = []
-    used = 0
-
-    def filled() -> list[tuple[int, Index, Tensor]]:
-        pairs: list[tuple[Any, Tensor]] = [(sources[at][index], into) for at, index, into in batch]
-        read(pair for pair in pairs if isinstance(pair[0], View))
-        for source, into in pairs:
-            if isinstance(source, Tensor):
-                into.copy_(source.detach())
-        return batch
-
-    for at, (source, dtype) in enumerate(zip(sources, dtypes, strict=True)):
-        for index in cut(meta_of(source).shape, most // dtype.itemsize):
-            shape = meta_of(source)[index].shape
+    total = sum(t.numel() * d.itemsize + _WIDEST_ITEM for t, d in zip(likes, dtypes, strict=True))
+    buffers = cycle(host_bytes(min(most, total)) for _ in range(2))
+    batch: list[Block] = []
+    free = next(buffers)
+    for at, (like, dtype) in enumerate(zip(likes, dtypes, strict=True)):
+        for index in cut(like.shape, most // dtype.itemsize):
+            shape = like[index].shape
             size = shape.numel() * dtype.itemsize
-            if used + size > len(buffer):
-                yield filled()
-                batch, used = [], 0
-            batch.append((at, index, buffer[used : used + size].view(dtype).view(shape)))
-            used += size + -size % _WIDEST_ITEM
+            if size > len(free):
+                yield batch
+                batch, free = [], next(buffers)
+            batch.append((at, index, free[:size].view(dtype).view(shape)))
+            free = free[size + -size % _WIDEST_ITEM :]
     if batch:
-        yield filled()
+        yield batch
 
 
 def copy(pairs: Sequence[tuple[View, Operand]]) -> None:
@@ -237,8 +256,9 @@ def copy(pairs: Sequence[tuple[View, Operand]]) -> None:
     both = [aligned(pair, memory_order(pair[0].meta)) for pair in pairs]
     targets, sources = [target for target, _ in both], [source for _, source in both]
     limit = targets[0].storage.backing.scratch.memory_limit
-    for batch in batches(sources, limit, [target.meta.dtype for target in targets]):
-        write((targets[at][index], values) for at, index, values in batch)
+    with closing(batches(sources, limit, [target.meta.dtype for target in targets])) as remaining:
+        for batch in remaining:
+            write((targets[at][index], values) for at, index, values in batch)
 
 
 def empty_like(view: View) -> View:

@@ -18,6 +18,7 @@ from ..._disk.storage import Backing, DiskStorage, Span
 from ..._disk.store import Swap
 from ..._disk.tensor import fill, view_of, wrap
 from ..._disk.view import View, move_to_scratch
+from ..._io.window import Window
 from ..._native import Guard
 from .._base import REMEDY, SUBJECT
 from .bounce import Bounce, is_plain
@@ -78,7 +79,7 @@ class Pipeline(Backing):
 
     def __init__(self, swap: Swap) -> None:
         super().__init__(swap, SUBJECT, REMEDY)
-        # The last quarter is for the bounce buffers, or for a batch and its converted copy.
+        # The last quarter is for the bounce buffers, or for two batches.
         limit = min(swap.memory_limit, 1 << 62) // 4 * 3
         self._native = _native.AdamW(swap.store, limit, torch.get_num_threads())
         self.slots: dict[Tensor, Slot] = {}
@@ -165,7 +166,8 @@ class Pipeline(Backing):
     def is_sound(self) -> bool:
         return self._native.is_sound()
 
-    def read(self, spans: Sequence[Span]) -> None:
+    def read(self, spans: Sequence[Span], window: Window) -> None:
+        """At once: the C side reads ahead by itself."""
         with Guard(DEFERRING_SIGNALS):  # A handler's save would need the pipeline too.
             self._native.read(_ranges(spans))
 
