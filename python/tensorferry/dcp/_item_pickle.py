@@ -26,7 +26,7 @@ class RecordView(NamedTuple):
     strides: tuple[int, ...]
 
 
-def is_dense(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     return (
         type(tensor) is Tensor
         and tensor.layout is torch.strided

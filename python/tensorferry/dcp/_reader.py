@@ -34,7 +34,7 @@ from .._native import File
 from .._types import AnyPath, Progress
 from ..torch._zip.loading import is_plain, load_archive
 from ._fill import Filler
-from ._item_pickle import is_dense, view_in
+from ._item_pickle import is_ordinary, view_in
 from ._location import local_folder
 
 _LONGEST_PLAIN_PICKLE = 4096
@@ -123,7 +123,7 @@ def _load_tensor(filler: Filler, extent: Extent, item: ReadItem, planner: LoadPl
         raise ValueError(f"{extent.label}: cannot load {item.lengths} into {target.shape}")
 
     plain, stored = is_plain(archive), None
-    if plain and is_dense(target) and archive.record("data.pkl").size <= _LONGEST_PLAIN_PICKLE:
+    if plain and is_ordinary(target) and archive.record("data.pkl").size <= _LONGEST_PLAIN_PICKLE:
         stored = view_in(bytes(archive.read("data.pkl")))
     if stored:
         _check_shape(extent, item, stored.shape)

@@ -29,7 +29,7 @@ from .._io.progress import expect, reporting
 from .._native import crc32, open_replacement
 from .._types import AnyPath, Progress
 from ..torch._zip.saving import content_of, pickle_apart, records
-from ._item_pickle import is_dense, row_major_pickle
+from ._item_pickle import is_ordinary, row_major_pickle
 from ._location import local_folder
 
 
@@ -175,10 +175,10 @@ def _add(writer: ZipWriter, file_name: str, data: Tensor | io.BytesIO) -> Any:
         return place
 
     tensor = data.detach()
-    if (is_dense(tensor) or isinstance(tensor, DiskTensor)) and rebuild_tensor:
+    if (is_ordinary(tensor) or isinstance(tensor, DiskTensor)) and rebuild_tensor:
         pickled, contents = row_major_pickle(tensor.dtype, tensor.shape), [content_of(tensor)]
     else:
         # A view would take all of its storage along.
-        pickled, storages = pickle_apart(tensor.to("cpu", copy=is_dense(tensor)), pickle, 2)
+        pickled, storages = pickle_apart(tensor.to("cpu", copy=is_ordinary(tensor)), pickle, 2)
         contents = [content_of(storage) for storage in storages]
     return storage_info(file_name, *writer.add_archive(records(pickled, contents)))

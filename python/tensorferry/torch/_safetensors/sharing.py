@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._disk.view import is_dense
+from ..._io.strides import spanned_items
+
 
 class Footprint(NamedTuple):
     """The addresses that a tensor's items lie between."""
@@ -79,10 +82,5 @@ def _has_plain_memory(tensor: Tensor) -> bool:
 
 
 def _footprint(name: str, tensor: Tensor) -> Footprint:
-    items, is_dense = 1, True
-    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if length > 1:
-            is_dense = is_dense and stride == items
-            items += (length - 1) * stride
-    begin = tensor.data_ptr()
-    return Footprint(str(tensor.device), begin, begin + items * tensor.itemsize, is_dense, name)
+    begin, size = tensor.data_ptr(), spanned_items(tensor.shape, tensor.stride()) * tensor.itemsize
+    return Footprint(str(tensor.device), begin, begin + size, is_dense(tensor), name)
