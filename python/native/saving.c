@@ -1,5 +1,6 @@
 #include "saving.h"
 
+#include "borrow.h"
 #include "errors.h"
 #include "parts.h"
 #include "waiting.h"
@@ -56,7 +57,19 @@ static PyObject *is_local(PyObject *Py_UNUSED(module), PyObject *path)
     return result;
 }
 
+static PyObject *check_source(PyObject *Py_UNUSED(module), PyObject *source)
+{
+    struct loan loan = {0};
+    ferry_segment segment = {0};
+    const int rc = borrow_memory(source, false, &loan, &segment);
+    segment_free_layout(&segment);
+    loans_end(&loan, 1);
+    return rc < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static PyMethodDef functions[] = {
+    {"check_source", check_source, METH_O,
+     "check_source(source, /)\n--\n\nRaise if this is nothing that can be written."},
     {"is_local", is_local, METH_O,
      "is_local(directory, /)\n--\n\n"
      "Whether only this host can use a directory, so that its locks bind every user."},

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import _thread
 
-from ._native import Guard, empty
+from ._native import Guard, check_source, empty
 
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
 if TYPE_CHECKING:
@@ -39,6 +39,15 @@ def engine_reaches(device: torch.device) -> bool:
 def is_on_disk(source: object) -> bool:
     """Whether it is a DiskTensor, whose module needs torch."""
     return hasattr(type(source), "_read_pieces")
+
+
+def refuse_bad_source(source: Any) -> None:
+    """Raise what writing it would, before a save in place has emptied the old file."""
+    is_copied = type(source) in _plain_types and not (
+        source.is_meta or engine_reaches(source.device)
+    )
+    if not (is_copied or is_on_disk(source)):
+        check_source(source)
 
 
 def pieces_of(source: Any) -> Iterable[Any]:

@@ -70,11 +70,22 @@ int ferry_fd_resize(int fd, const char *path, uint64_t size)
                   : 0;
 }
 
+static bool is_not_offered(int rc)
+{
+    return rc == -EINVAL || rc == -EOPNOTSUPP || rc == -ENOSYS;
+}
+
+/* By a sandbox or a server. It never means that the drive has failed. */
+static bool is_forbidden(int rc)
+{
+    return rc == -EPERM || rc == -EACCES;
+}
+
 int ferry_fd_allocate(int fd, uint64_t offset, uint64_t size)
 {
     int rc = FERRY_SYSCALL(fallocate(fd, FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size));
     /* There the writes take their own space. Some, like ext3, can still punch holes. */
-    return rc == -EOPNOTSUPP || rc == -ENOSYS || rc == -EINVAL ? 0 : rc;
+    return is_not_offered(rc) || is_forbidden(rc) || rc == -ENODEV ? 0 : rc;
 }
 
 int ferry_fd_grow(int fd, const char *path, uint64_t old_size, uint64_t start, uint64_t new_size)
@@ -100,15 +111,10 @@ int ferry_fd_sync(int fd, const char *path)
     return rc < 0 ? ferry_errno_error(rc, path, "cannot sync") : 0;
 }
 
-static bool means_no_sync(int rc)
-{
-    return rc == -EINVAL || rc == -EOPNOTSUPP || rc == -ENOSYS;
-}
-
 int ferry_fd_sync_if_offered(int fd, const char *path)
 {
     int rc = FERRY_SYSCALL(fsync(fd));
-    return rc < 0 && !means_no_sync(rc) ? ferry_errno_error(rc, path, "cannot sync") : 0;
+    return rc < 0 && !is_not_offered(rc) ? ferry_errno_error(rc, path, "cannot sync") : 0;
 }
 
 int ferry_fd_close(int fd, const char *path)
@@ -143,10 +149,10 @@ int ferry_open_parent(const char *name, const char *path)
 int ferry_sync_directory(int directory, int member, const char *path)
 {
     int rc = FERRY_SYSCALL(fsync(directory));
-    if (rc == -EBADF) /* Opened with O_PATH. */
-        rc = FERRY_SYSCALL(syncfs(member));
-    return rc < 0 && !means_no_sync(rc) ? ferry_errno_error(rc, path, "cannot sync its directory")
-                                        : 0;
+    if (rc == -EBADF || is_forbidden(rc)) /* The first, if it was opened with O_PATH. */
+        rc = FERRY_SYSCALL(syncfs(member >= 0 ? member : directory));
+    return rc < 0 && !is_not_offered(rc) ? ferry_errno_error(rc, path, "cannot sync its directory")
+                                         : 0;
 }
 
 int ferry_sync_name(int fd, const char *path)

@@ -45,7 +45,7 @@ int ferry_copy_permissions(int fd, const char *path, const struct stat *old)
     if (rc == 0 || rc == -EOPNOTSUPP)
         rc = FERRY_SYSCALL(fchmod(fd, old->st_mode & ACCESSPERMS));
     /* Some file systems have no permissions to keep. */
-    if (rc < 0 && rc != -EPERM && rc != -EOPNOTSUPP && rc != -ENOSYS)
+    if (rc < 0 && !is_not_offered(rc))
         return ferry_errno_error(rc, path, "cannot keep its permissions");
     return 0;
 }

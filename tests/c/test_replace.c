@@ -111,6 +111,22 @@ static void errors_at_sync_close_and_rename_keep_the_old_file(void **state)
     assert_fails(save("file", "new"), EIO, "cannot sync its directory");
 }
 
+static void a_forbidden_call_that_a_save_can_do_without_is_no_error(void **state)
+{
+    (void)state;
+    const int codes[] = {EPERM, EACCES, EINVAL, EOPNOTSUPP, ENOSYS};
+    const char *calls[] = {"fallocate", "fchmod", "fchown", "fsync"};
+    for (size_t i = 0; i < COUNT_OF(calls); i++) {
+        for (size_t j = 0; j < COUNT_OF(codes); j++) {
+            put_cold_file("file", "old", 3);
+            fail_call(calls[i], strcmp(calls[i], "fsync") == 0, codes[j]); /* The directory's. */
+            assert_ok(save("file", "new"));
+            assert_true(stop_failing());
+            assert_file_holds("file", "new", 3);
+        }
+    }
+}
+
 static bool die_while_writing(void *argument)
 {
     (void)argument;
@@ -221,6 +237,9 @@ static void in_place_a_failure_leaves_no_new_file_and_no_gap(void **state)
     device.write_error = -ENOSPC;
     assert_fails(save_with(FERRY_OPEN_IN_PLACE, "fresh", "new"), ENOSPC, "fresh: cannot write");
     assert_int_equal(count_entries("."), 1);
+    assert_fails(ferry_write_file(engine, "file", NULL, 3, FERRY_OPEN_IN_PLACE, NULL), EINVAL,
+                 "3 bytes at address");
+    assert_file_holds("file", "old", 3);
 
     ferry_file *file = open_file(engine, "file", FERRY_OPEN_REPLACE | FERRY_OPEN_IN_PLACE);
     assert_fails(write_now(file, "new", 3, 0), ENOSPC, "cannot write");
@@ -305,6 +324,7 @@ int main(void)
         TEST(nothing_shows_until_the_close),
         TEST(a_failed_or_cancelled_write_is_never_published),
         TEST(errors_at_sync_close_and_rename_keep_the_old_file),
+        TEST(a_forbidden_call_that_a_save_can_do_without_is_no_error),
         TEST(permissions_come_from_the_old_file_or_the_umask),
         TEST(an_access_list_is_kept),
         TEST(only_regular_files_and_symlinks_are_replaced),

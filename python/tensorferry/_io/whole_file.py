@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .. import _not_atomic  # noqa: F401  (The extension calls it, perhaps when imports fail.)
 from .._native import Engine, File, Request, open_replacement
-from .._torch_memory import is_on_disk, pieces_of
+from .._torch_memory import is_on_disk, pieces_of, refuse_bad_source
 from .._types import AnyPath, Memory, Progress
 from .progress import expect, reporting, wait
 
@@ -49,6 +49,7 @@ def write(
     Where it has to be written in place, this warns once; `atomic=True` refuses instead, and
     `atomic=False` always writes in place. `durable=False` skips the fsyncs, and nothing else.
     """
+    refuse_bad_source(source)
     with (
         reporting(progress),
         open_replacement(path, durable=durable, atomic=atomic, engine=engine) as file,

@@ -1,4 +1,5 @@
 /* Open, transfer, wait and close in one call. */
+#include "base/error.h"
 #include "tensorferry.h"
 
 static int transfer(ferry_engine *engine, const char *path, unsigned flags,
@@ -30,6 +31,9 @@ int ferry_read_file(ferry_engine *engine, const char *path, void *into, size_t s
 int ferry_write_file(ferry_engine *engine, const char *path, const void *source, size_t size,
                      unsigned flags, const ferry_transfer_options *options)
 {
+    if (size && !source) /* Now, since opening may empty the old file. */
+        return ferry_argument_error(-EINVAL, path, "there can't be %zu bytes at address NULL",
+                                    size);
     ferry_segment segment = {(void *)source, size, 0, NULL};
     return transfer(engine, path, FERRY_OPEN_REPLACE | flags, &segment, options);
 }

@@ -12,6 +12,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from fork_server import in_forked_process
 from mounts import formatted, mounted, needs_root
@@ -360,6 +361,17 @@ def test_in_place_what_cannot_be_pickled_costs_nothing(path):
     with pytest.raises(TypeError, match="pickle"):
         ours.save((each for each in ()), path, atomic=False)
     assert load(path) == 1
+
+
+def test_in_place_a_bad_source_costs_nothing(path):
+    path.write_bytes(b"old")
+    (freed := torch.ones(3)).untyped_storage().resize_(0)
+    for source in (123, "text", np.array([None]), torch.empty(3, device="meta"), freed):
+        with pytest.raises((TypeError, ValueError)):
+            ferry.write(path, source, atomic=False)
+        with pytest.raises((TypeError, ValueError)):
+            ours.save_file({"good": torch.ones(3), "bad": source}, path, atomic=False)
+        assert path.read_bytes() == b"old"
 
 
 def test_a_tensor_that_changes_after_its_checksum_was_written(path):

@@ -32,7 +32,7 @@ _DATA_NAME = r"__\d+_\d+\.distcp"  # Ours and torch's alike.
 _MARKED_NAME = re.compile(rf"__\d+_(\d{{{owner.MARK_DIGITS}}})\.distcp")
 # What a replacement is called just before its rename, on a local file system.
 _TEMPORARY_NAME = re.compile(r"\.tensorferry-[0-9a-f]{16}-\d+\.tmp")
-_NO_DIRECTORY_SYNC = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
+_NO_DIRECTORY_SYNC = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM, errno.EACCES)
 # It follows the pickle, where pickle.load never looks.
 _TRAILER_MAGIC = b"\ntensorferry crc32 "
 _TRAILER_SIZE = len(_TRAILER_MAGIC) + 8
