@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
-from .._io.progress import skip
 from .._io.window import Window
 from .._native import File
 from .storage import Backing, Scratch, Span, write_spans
@@ -21,8 +19,7 @@ class FileBacking(Backing):
 
     def read(self, spans: Sequence[Span], window: Window) -> None:
         pairs = [(memory, storage.key + offset) for storage, offset, memory in spans]
-        as_progress = partial(skip, sum(len(memory) for memory, _ in pairs))
-        window.add(map(self._file.read_many, [pairs]), then=[as_progress])
+        window.add(map(self._file.read_many, [pairs]), counted=True)
 
     def write(self, spans: Sequence[Span]) -> None:
         """An edited storage moves to the scratch space first."""

@@ -19,6 +19,7 @@ class _Batch(NamedTuple):
     requests: list[Request]
     actions: list[Callable[[], object]]
     size: int
+    counted: bool
 
 
 class Window:
@@ -30,7 +31,7 @@ class Window:
     def __init__(self, depth: int | None = None, *, counted: bool = True) -> None:
         """`add` leaves at most `depth` batches in flight. `counted` bytes show as progress."""
         self._depth = depth
-        self._wait: Callable[[Request], int] = wait if counted else Request.wait
+        self._counted = counted
         self._batches: deque[_Batch] = deque()
 
     def __len__(self) -> int:
@@ -47,9 +48,10 @@ class Window:
         *,
         size: int = 0,
         then: Iterable[Callable[[], object]] = (),
+        counted: bool = False,
     ) -> None:
         """Add a batch, with the actions that follow it. An iterator may start the requests."""
-        batch = _Batch([], list(then), size)
+        batch = _Batch([], list(then), size, counted or self._counted)
         self._batches.append(batch)  # First, so that an iterator that fails loses none of them.
         batch.requests.extend(requests)
         while self._depth is not None and len(self._batches) > self._depth:
@@ -64,8 +66,9 @@ class Window:
 
     def retire(self) -> None:
         """Wait for the oldest batch, and call its actions or raise its failure."""
-        for request in self._batches[0].requests:
-            self._wait(request)
+        batch = self._batches[0]
+        for request in batch.requests:
+            wait(request) if batch.counted else request.wait()
         for action in self._batches.popleft().actions:
             action()
 
