@@ -107,6 +107,7 @@ lint-c: toolchain
 lint-python: needs-lint
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
+	PYTHONPATH=python $(VENV)/lint-imports --no-cache --no-logo
 	$(VENV)/mypy
 
 format: needs-lint
