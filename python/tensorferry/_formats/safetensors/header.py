@@ -11,9 +11,10 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ..._errors import ChecksumError, FormatError
+from ..._io.batch import read_bytes
 from ..._io.memory import PAGE
-from ..._native import crc32
-from ..kinds import shown
+from ..._native import File, crc32
+from ..kinds import HEAD_BYTES, Kind, identify, shown, wrong_kind
 from .dtypes import BITS
 
 LENGTH_BYTES = 8
@@ -127,9 +128,32 @@ def _format_table(specs: Sequence[Spec]) -> tuple[list[tuple[int, int]], str]:
     return ranges, "".join(lines)
 
 
-def parse(text: bytes | bytearray, file_size: int, path: str) -> Header:
+def read_header(file: File, path: str, check: bool = True) -> Header:
+    """Without `check`, all checksums are ignored, the header's own too."""
+    size = file.size
+    head = bytes(read_bytes(file, 0, min(size, HEAD_BYTES)))
+    length = int.from_bytes(head[:LENGTH_BYTES], "little")
+    opens_like_json = head[LENGTH_BYTES:].lstrip()[:1] in (b"{", b"")
+    if opens_like_json and length <= min(size - LENGTH_BYTES, MOST_HEADER_BYTES):
+        return parse(read_bytes(file, LENGTH_BYTES, length), size, path, check)
+
+    kind = identify(head)
+    if kind not in (Kind.SAFETENSORS, Kind.UNKNOWN):
+        raise wrong_kind(path, kind, "a safetensors file")
+    if size < LENGTH_BYTES:
+        problem = f"the file is truncated: {size} bytes are too few for a safetensors file"
+    elif not opens_like_json:
+        problem = f"not a safetensors file, or a damaged one: it starts with {head[:16]!r}"
+    elif length > MOST_HEADER_BYTES:
+        problem = f"the header length, {length:,}, is past the limit of {MOST_HEADER_BYTES:,} bytes"
+    else:
+        problem = f"the file is truncated: it has {size:,} bytes, and a header length of {length:,}"
+    raise FormatError(f"{path}: {problem}")
+
+
+def parse(text: bytes | bytearray, file_size: int, path: str, check: bool = True) -> Header:
     """Check the header's JSON against itself and the file's size. Raises FormatError."""
-    is_ours = _check_own_checksum(text, path)
+    is_ours = check and _check_own_checksum(text, path)
     try:
         table = json.loads(text.decode())
     except (ValueError, RecursionError) as error:

@@ -8,7 +8,7 @@ import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Collection, Generator
+from collections.abc import Callable, Collection, Generator
 from typing import Any
 
 from ..._errors import FormatError
@@ -33,7 +33,15 @@ def is_index(path: str) -> bool:
     return path.lower().endswith(".json")
 
 
-def open_each(path: AnyPath) -> Generator[tuple[SafetensorsReader, list[Entry]], None, None]:
+def find_model(path: AnyPath) -> str:
+    """The file or the index that a path means."""
+    name = os.fsdecode(path)
+    return _find_model(name) if os.path.isdir(name) else name
+
+
+def open_each(
+    path: AnyPath, opener: Callable[[AnyPath], SafetensorsReader] = SafetensorsReader
+) -> Generator[tuple[SafetensorsReader, list[Entry]], None, None]:
     """Open each file of a model in turn, with the entries to take from it.
 
     `path` is a safetensors file, an index, or a folder that holds one model.
@@ -44,22 +52,24 @@ def open_each(path: AnyPath) -> Generator[tuple[SafetensorsReader, list[Entry]],
     if is_index(name) and identify_path(name) is not Kind.SAFETENSORS:
         shard_of = read_index(name)
         expect(lambda: sum(map(os.path.getsize, set(shard_of.values()))))
-        yield from open_shards(name, shard_of)
+        yield from open_shards(name, shard_of, opener)
     else:
-        with SafetensorsReader(path) as reader:
+        with opener(path) as reader:
             expect(lambda: reader.file.size)
             yield reader, list(reader.entries.values())
 
 
 def open_shards(
-    index: str, shard_of: dict[str, str]
+    index: str,
+    shard_of: dict[str, str],
+    opener: Callable[[AnyPath], SafetensorsReader] = SafetensorsReader,
 ) -> Generator[tuple[SafetensorsReader, list[Entry]], None, None]:
     names_in: dict[str, list[str]] = {}
     for name, shard in shard_of.items():
         names_in.setdefault(shard, []).append(name)
     found_in: dict[str, str] = {}
     for shard, names in sorted(names_in.items()):
-        with SafetensorsReader(shard) as reader:
+        with opener(shard) as reader:
             for name in names:
                 if name not in reader.entries:
                     raise FormatError(f"{index}: tensor {shown(name)} is not in {shard}")
