@@ -14,7 +14,7 @@ def verify(path: AnyPath) -> Report:
 
     `path` is a safetensors file, a file from torch.save, a shard index, a distributed
     checkpoint's folder, or a folder of any of those. Raises FormatError for a damaged file, its
-    subclass ChecksumError for changed bytes, and OSError if it can't be read. The result's
+    subclass ChecksumError for a wrong checksum, and OSError if it can't be read. The result's
     `checksummed` says how many of its `items` had a checksum.
     """
     from .paths import verify_path  # Keeps importing the package quick.

@@ -22,13 +22,6 @@ PAGES = {"README": ROOT / "README.md"} | {
 }
 LANGUAGES = {"python", "c", "sh", "ini", "json", "console", "text"}
 
-# What the pages assume that a reader already has.
-TRAINING = """
-import torch
-model = torch.nn.Linear(8, 8)
-model(torch.ones(8)).sum().backward()
-state = model.state_dict()
-"""
 WITH_A_GPU = "import fake_gpu; gpu = fake_gpu.FakeGpu(); import fake_torch; fake_torch.install(gpu)"
 # These need the whole checkout and minutes, so scripts/test-packages runs their like.
 INSTALLING = ("pip install .", "cmake -S .", "cc examples/roundtrip.c")
@@ -53,6 +46,7 @@ def examples(page, language, folder):
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 def test_no_block_is_of_a_kind_that_nothing_checks():
@@ -61,12 +55,16 @@ def test_no_block_is_of_a_kind_that_nothing_checks():
 
 @pages_with("python")
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*pin_memory")
 def test_python(page, tmp_path):
+    """A page's blocks are one program, which must need nothing that the page does not show."""
     require("torch")
-    code = "\n".join([TRAINING, *examples(page, "python", tmp_path)])
+    code = "\n".join(examples(page, "python", tmp_path))
+    for module in re.findall(r"^(?:from|import) (\w+)", code, re.M):
+        require(module)
     if page.endswith(("/gpu", "/deepspeed")):  # These change the whole process.
         prelude = WITH_A_GPU if page.endswith("/gpu") else ""
-        child = run_python(prelude + code, FAKE_GPU_LIBRARIES=str(fake_gpu.libraries()))
+        child = run_python(f"{prelude}\n{code}", FAKE_GPU_LIBRARIES=str(fake_gpu.libraries()))
         assert child.returncode == 0, child.stderr
     else:
         exec(compile(code, page, "exec"), {})
@@ -156,3 +154,31 @@ def test_links(page):
         titles = re.findall(r"^#+ (.*)", path.read_text(), re.M) if heading else []
         anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
         assert not heading or heading in anchors, f"{target}#{heading}"
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w/-]+)\.md", PAGES["README"].read_text()))
+    assert linked == PAGES.keys() - {"README"}
+
+
+def sources():
+    folders = ("benchmarks", "cli", "examples", "include", "python", "scripts", "src", "tests")
+    files = (file for folder in folders for file in (ROOT / folder).rglob("*"))
+    return [file for file in files if file.suffix in ("", ".c", ".h", ".py") and file.is_file()]
+
+
+def test_the_source_files_that_pages_name_exist():
+    files = [f"/{file.relative_to(ROOT)}" for file in sources()]
+    for page in PAGES.values():
+        text = page.read_text()
+        for name in re.findall(r"`((?:cli|python|scripts|src|tests)/[\w/.-]+)`", text):
+            assert (ROOT / name).exists(), f"{page.name}: {name}"
+        for name in re.findall(r"`([\w/]+\.(?:c|h|py))`", text):
+            assert any(file.endswith(f"/{name}") for file in files), f"{page.name}: {name}"
+
+
+def test_the_pages_that_code_names_exist():
+    texts = (file.read_text(errors="replace") for file in sources())
+    named = {name for text in texts for name in re.findall(r"\bdocs/[\w/-]+\.\w+", text)}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
