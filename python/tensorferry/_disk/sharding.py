@@ -9,17 +9,22 @@ import torch
 from torch import Tensor
 
 from .._compat.tensors import distribute_own_copy, dtensor_around
+from .tensor import DiskTensor
+
+_UNSHARDED = frozenset([Tensor, torch.nn.Parameter, DiskTensor])
 
 
 def is_sharded(tensor: object) -> bool:
     """Whether it is a DTensor. There can be none before that slow import has happened."""
+    if type(tensor) in _UNSHARDED:  # A step asks this a dozen times about each tensor.
+        return False
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local_shard(tensor: Any) -> Any:
     """This rank's part of a DTensor, sharing its memory. Anything else is its own."""
-    if not is_sharded(tensor):
+    if type(tensor) in _UNSHARDED or not is_sharded(tensor):
         return tensor
     return (tensor.detach() if tensor.requires_grad else tensor).to_local()
 

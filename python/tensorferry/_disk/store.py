@@ -30,6 +30,8 @@ CHUNK_BYTES = 4 << 20
 # A small storage is padded to whole pages, so that writing it needs no read first.
 _LARGEST_PADDED = SMALLEST_ZERO_COPY
 
+Memory = Tensor | memoryview  # Contiguous bytes.
+
 _keys = itertools.count()
 
 
@@ -141,7 +143,7 @@ class StoreBacking(Backing):
         """It holds zeros, which take no room."""
         return DiskStorage(self, next(_keys), nbytes)
 
-    def start(self, storage: DiskStorage, memory: Tensor, *, writing: bool) -> Iterator[Request]:
+    def start(self, storage: DiskStorage, memory: Memory, *, writing: bool) -> Iterator[Request]:
         """Move all of a storage, in memory of its stored_size()."""
         move = self._store.put if writing else self._store.get
         for begin, end in _chunks(storage.nbytes):

@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from ..._disk.heap import HeapTrimmer
 from ..._disk.nested import leaves_of_kind, replaced
 from ..._disk.sharding import Sharding, local_shard, sharded_like
 from ..._disk.storage import DiskStorage, host_bytes
-from ..._disk.store import StoreBacking, is_padded, stored_size
+from ..._disk.store import Memory, StoreBacking, is_padded, stored_size
 from ..._disk.tensor import view_of, wrap
 from ..._disk.view import View, bytes_of, is_dense, tensor_in
 from ..._io.memory import PAGE
 from ..._io.window import Window
-from ..._native import Request
+from ..._native import Request, empty
 from ..._torch_memory import engine_reaches
 from .._base import storage_in
 from .state import belongs_on_disk
@@ -40,7 +39,7 @@ class Item(NamedTuple):
 class _Fetched(NamedTuple):
     on_disk: Tensor  # As `state` holds it.
     view: View
-    memory: Tensor
+    memory: Memory
 
 
 class Batch:
@@ -49,8 +48,9 @@ class Batch:
         self.size = sum(item.size for item in items)
         self._backing = backing
         self._fetched: dict[int, _Fetched] = {}  # By the identity of the tensor on disk.
-        self._lent: dict[int, tuple[Tensor, _Fetched]] = {}  # By that of the one in memory.
-        self.unwritten: list[tuple[DiskStorage, Tensor]] = []
+        # By that of the one in memory, with the address of what was read.
+        self._lent: dict[int, tuple[Tensor, _Fetched, int]] = {}
+        self.unwritten: list[tuple[DiskStorage, Memory]] = []
 
     def fetched_bytes(self) -> int:
         return sum(len(each.memory) for each in self._fetched.values())
@@ -59,9 +59,11 @@ class Batch:
         """Host tensors share a buffer of huge pages, which goes with the last of them."""
         tensors = leaves_of_kind([state.get(item.param) for item in self.items], Tensor)
         wanted = [(t, view_of(local_shard(t))) for t in tensors if storage_in(self._backing, t)]
-        rest = host_bytes(sum(_in_pages(v.storage.nbytes) for _, v in wanted if _goes_by_host(v)))
+        total = sum(_in_pages(v.storage.nbytes) for _, v in wanted if _goes_by_host(v))
+        rest = empty(total)[:]  # Not a tensor: with small state, torch's slicing outweighs the I/O.
         for tensor, view in wanted:
             size = stored_size(view.storage.nbytes)
+            memory: Memory
             if _goes_by_host(view):
                 memory, rest = rest[:size], rest[_in_pages(size) :]
             else:
@@ -76,8 +78,9 @@ class Batch:
             if not (fetched := self._fetched.pop(id(tensor), None)):
                 return tensor
             _, view, memory = fetched
-            lent = sharded_like(tensor, _alone(memory, view.meta).to(view.device))
-            self._lent[id(lent)] = lent, fetched
+            read = _alone(memory, view.meta)
+            lent = sharded_like(tensor, read.to(view.device))
+            self._lent[id(lent)] = lent, fetched, read.data_ptr()
             return lent
 
         return replaced(state, Tensor, in_memory)
@@ -89,7 +92,7 @@ class Batch:
     def _put(self, tensor: Tensor) -> Tensor:
         shard = local_shard(tensor).resolve_conj().resolve_neg()
         shard = shard if is_dense(shard) else shard.contiguous()
-        _, old = self._lent.pop(id(tensor), (None, None))
+        _, old, address = self._lent.pop(id(tensor), (None, None, 0))
         if old and _layout(old.view.meta, old.view.device, old.on_disk) == _layout(
             shard, shard.device, tensor
         ):
@@ -98,7 +101,7 @@ class Batch:
             storage = self._backing.allocate(shard.nbytes)
             view = View.over(storage, shard.dtype, shard.shape, shard.device, shard.stride())
             old, on_disk = None, sharded_like(tensor, wrap(view))
-        if old and shard.data_ptr() == old.memory.data_ptr():
+        if old and shard.data_ptr() == address:
             memory = old.memory
         elif is_padded(shard.nbytes):
             memory = host_bytes(stored_size(shard.nbytes))
@@ -122,11 +125,14 @@ def _goes_by_host(view: View) -> bool:
     return device.type == "cpu" or is_padded(view.storage.nbytes) or not engine_reaches(device)
 
 
-def _alone(memory: Tensor, like: Tensor) -> Tensor:
+def _alone(memory: Memory, like: Tensor) -> Tensor:
     """A tensor in this memory, whose storage holds nothing of its neighbours'."""
     if not like.numel():
         return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
-    return tensor_in(from_dlpack(memory), like).detach()
+    if isinstance(memory, Tensor):
+        return tensor_in(memory, like).detach()
+    flat = torch.frombuffer(memory, dtype=like.dtype, count=like.numel())
+    return flat.as_strided_(like.shape, like.stride())
 
 
 def run_in_batches(
