@@ -21,6 +21,8 @@ static const command commands[] = {
     {"bench", "measure read and write speed in one or more directories", bench_main},
     {"tune", "search for the settings that suit the drives best", tune_main},
     {"verify", "check the structure and checksums of checkpoints", verify_main},
+    {"inspect", "list the tensors and metadata of a checkpoint", inspect_main},
+    {"convert", "turn a checkpoint into safetensors, cast or resharded", convert_main},
     {0},
 };
 
@@ -73,7 +75,7 @@ static int dispatch(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    /* A closed pipe and a limit on file size exec errors that can be named. */
+    /* A closed pipe and a limit on file size become errors that can be named. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ);

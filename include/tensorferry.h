@@ -43,9 +43,12 @@ FERRY_API const char *ferry_version(void);
 /* ---- Errors ------------------------------------------------------------------------ */
 
 typedef enum ferry_error_kind {
-    FERRY_ERROR_SYSTEM = 0,     /**< The system or the device refused or failed. */
-    FERRY_ERROR_ARGUMENT = 1,   /**< The call was wrong, and nothing was done. */
-    FERRY_ERROR_END_OF_FILE = 2 /**< A read went past the end of the file: -ENODATA. */
+    FERRY_ERROR_SYSTEM = 0,      /**< The system or the device refused or failed. */
+    FERRY_ERROR_ARGUMENT = 1,    /**< The call was wrong, and nothing was done. */
+    FERRY_ERROR_END_OF_FILE = 2, /**< A read went past the end of the file: -ENODATA. */
+    /** A checkpoint is damaged or of another format: -EBADMSG, or -ENOENT for a missing shard. */
+    FERRY_ERROR_FORMAT = 3,
+    FERRY_ERROR_CHECKSUM = 4 /**< A checkpoint's bytes are not those that were saved: -EBADMSG. */
 } ferry_error_kind;
 
 #define FERRY_NO_OFFSET UINT64_MAX
@@ -592,6 +595,113 @@ FERRY_API void ferry_writer_abort(ferry_writer *writer);
 
 /** Release a writer, aborting it if it is still open. NULL is ignored. */
 FERRY_API void ferry_writer_free(ferry_writer *writer);
+
+/* ---- Reading checkpoints ----------------------------------------------------------- */
+
+/**
+ * A safetensors file, or all the shards of a model, open for reading. It never changes: a save
+ * that replaces its files is not seen. It holds up to two descriptors for each file.
+ *
+ * Its tensors are numbered from 0, file by file, in the order of their data. Every pointer that
+ * it gives is valid until ferry_checkpoint_free().
+ */
+typedef struct ferry_checkpoint ferry_checkpoint;
+
+/** UTF-8, which may hold NULs. In text from the library, another NUL follows the last byte. */
+typedef struct ferry_text {
+    const char *data;
+    size_t size;
+} ferry_text;
+
+typedef struct ferry_metadata {
+    ferry_text key, value;
+} ferry_metadata;
+
+enum {
+    /** Ignore all checksums, as for a file that was edited in place. GPUDirect needs this. */
+    FERRY_CHECKPOINT_UNCHECKED = 1 << 0
+};
+
+/**
+ * Read a checkpoint's headers, and check them against each other and the files' sizes.
+ *
+ * path is a safetensors file, a shard index (*.json), or a folder. In a folder it takes the first
+ * there is of model.safetensors, model.safetensors.index.json, the only other index, and the only
+ * other *.safetensors. A header or an index may have 100,000,000 bytes.
+ *
+ * @param[out] checkpoint  Release with ferry_checkpoint_free(); NULL on failure.
+ * @return 0, -EBADMSG for a damaged or foreign file, -ENOMEM, or as ferry_file_open().
+ */
+FERRY_API int ferry_checkpoint_open(ferry_engine *engine, const char *path, unsigned flags,
+                                    ferry_checkpoint **checkpoint);
+
+typedef struct ferry_checkpoint_info {
+    size_t struct_size;
+    size_t files; /**< Not counting an index. */
+    size_t tensors;
+    /** Names that the index lists and no shard holds, as happens with tied weights. */
+    size_t absent_tensors;
+    /** NULL if there is none. Where shards give one key several values, the first counts. */
+    const ferry_metadata *metadata;
+    size_t metadata_count;
+} ferry_checkpoint_info;
+
+FERRY_API int ferry_checkpoint_get_info(const ferry_checkpoint *checkpoint,
+                                        ferry_checkpoint_info *info);
+
+typedef struct ferry_tensor_info {
+    size_t struct_size;
+    ferry_text name;
+    const char *dtype; /**< As safetensors spells it: "F32", "BF16", "I64", "F8_E4M3" and so on. */
+    size_t dimensions; /**< Up to FERRY_MAX_DIMENSIONS. */
+    const int64_t *shape;
+    uint64_t size;     /**< In bytes. Its items are little-endian, in row-major order. */
+    const char *path;  /**< The file that holds it. */
+    uint64_t offset;   /**< From the start of that file. */
+    uint32_t checksum; /**< The ferry_crc32() that was saved with it. */
+    bool has_checksum; /**< Other libraries save none. */
+} ferry_tensor_info;
+
+/** Describe the tensor with this number. @return 0, or -EINVAL if there are too few. */
+FERRY_API int ferry_checkpoint_get_tensor(const ferry_checkpoint *checkpoint, size_t tensor,
+                                          ferry_tensor_info *info);
+
+/** Find a tensor's number. @return 0, or -ENOENT for an unknown name. */
+FERRY_API int ferry_checkpoint_find(const ferry_checkpoint *checkpoint, const char *name,
+                                    size_t *tensor);
+
+/** Some memory, and the bytes of a tensor that belong in it. */
+typedef struct ferry_tensor_part {
+    size_t tensor;
+    ferry_segment into; /**< Its offset counts from the tensor's first byte. */
+} ferry_tensor_part;
+
+/**
+ * Start one request that fills many parts, in any order and from any shards. The memory may be
+ * strided or on a GPU. Otherwise as ferry_read_many().
+ *
+ * A checksum covers a whole tensor, so a tensor is checked if this call reads all of it: as one
+ * part, or as several that do not overlap. A mismatch fails the request with -EBADMSG and names
+ * the tensor. Every part has then been filled with what the file holds.
+ *
+ * @param[out] request  Release with ferry_request_free(); NULL on failure. It must be given.
+ * @return 0 if accepted, -EINVAL for a part that lies outside its tensor, -ENOMEM. Once one
+ *         shard's reads have begun, it is the request that reports a refusal of another's.
+ */
+FERRY_API int ferry_checkpoint_read(ferry_checkpoint *checkpoint, const ferry_tensor_part *parts,
+                                    size_t count, ferry_request **request);
+
+/**
+ * Read every file through 24 MiB of buffers, compare the checksums that there are, and return.
+ *
+ * Absent tensors count as damage, unless the index's total_size shows that no bytes are missing.
+ *
+ * @return 0, -EBADMSG, -ENOMEM, or why a read failed.
+ */
+FERRY_API int ferry_checkpoint_verify(ferry_checkpoint *checkpoint);
+
+/** Wait for a checkpoint's reads, and release it. Its requests stay valid. NULL is ignored. */
+FERRY_API void ferry_checkpoint_free(ferry_checkpoint *checkpoint);
 
 /* ---- The swap store ---------------------------------------------------------------- */
 

@@ -5,7 +5,8 @@
 int bench_main(int argc, char **argv);
 int doctor_main(int argc, char **argv);
 int tune_main(int argc, char **argv);
-/** Returns only if Python cannot be started. */
 int verify_main(int argc, char **argv);
+int inspect_main(int argc, char **argv);
+int convert_main(int argc, char **argv);
 
 #endif

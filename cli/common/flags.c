@@ -76,6 +76,7 @@ static void print_help(const command_syntax *syntax)
 {
     printf("Usage: tensorferry %s %s [FLAG...]\n\n%s", syntax->name, syntax->operands,
            syntax->description);
+    bool has_size = false, has_switch = false;
     for (const flag_group *group = syntax->groups; group->title; group++) {
         if (*group->title)
             printf("\n%s:\n", group->title);
@@ -86,10 +87,16 @@ static void print_help(const command_syntax *syntax)
                 width = 0;
             }
             printf("%*s%s\n", HELP_COLUMN - width, "", row->help);
+            has_size |= row->placeholder && strstr(row->placeholder, "SIZE");
+            has_switch |= !row->placeholder;
         }
     }
-    puts("\nA SIZE is bytes, or a number with K, M, G or T (powers of 1024): 256M, 0.25G.\n"
-         "Turn a switch off with --no-NAME or --NAME=off.");
+    if (has_size || has_switch)
+        putchar('\n');
+    if (has_size)
+        puts("A SIZE is bytes, or a number with K, M, G or T (powers of 1024): 256M, 0.25G.");
+    if (has_switch)
+        puts("Turn a switch off with --no-NAME or --NAME=off.");
 }
 
 /* One argument that starts with a dash, and the flag that it names. */

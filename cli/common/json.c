@@ -3,23 +3,25 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "base/plain_text.h"
+#include "base/utf8.h"
+#include "checkpoint/quote.h"
 
-static void write_quoted(FILE *out, const char *text)
+/* JSON is read on terminals too, so it escapes all that those would act on. */
+static void write_quoted(FILE *out, ferry_text text)
 {
     fputc('"', out);
-    while (*text) {
-        unsigned char byte = (unsigned char)*text;
-        size_t length = ferry_character_length(text);
+    for (const char *next = text.data; next < text.data + text.size;) {
+        uint32_t code;
+        size_t length = ferry_utf8_decode(next, &code);
         if (length == 0)
             fputs("\\ufffd", out);
-        else if (byte == '"' || byte == '\\')
-            fprintf(out, "\\%c", byte);
-        else if (byte < 0x20 || byte == 0x7F)
-            fprintf(out, "\\u%04x", byte);
+        else if (code == '"' || code == '\\')
+            fprintf(out, "\\%c", *next);
+        else if (ferry_is_control(code))
+            fprintf(out, "\\u%04x", code);
         else
-            fwrite(text, 1, length, out);
-        text += length ? length : 1;
+            fwrite(next, 1, length, out);
+        next += length ? length : 1;
     }
     fputc('"', out);
 }
@@ -36,7 +38,7 @@ static void begin_value(json_writer *json, const char *key)
     if (json->depth > 0)
         begin_line(json);
     if (key) {
-        write_quoted(json->out, key);
+        write_quoted(json->out, ferry_text_of(key));
         fputs(": ", json->out);
     }
     json->after_value = true;
@@ -83,7 +85,19 @@ void json_end_array(json_writer *json)
 
 void json_string(json_writer *json, const char *key, const char *value)
 {
+    json_text(json, key, ferry_text_of(value));
+}
+
+void json_text(json_writer *json, const char *key, ferry_text value)
+{
     begin_value(json, key);
+    write_quoted(json->out, value);
+}
+
+void json_text_pair(json_writer *json, ferry_text key, ferry_text value)
+{
+    json_text(json, NULL, key);
+    fputs(": ", json->out);
     write_quoted(json->out, value);
 }
 

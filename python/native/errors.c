@@ -1,5 +1,6 @@
 #include "errors.h"
 
+#include <errno.h>
 #include <string.h>
 #include <tensorferry.h>
 
@@ -30,10 +31,28 @@ static void raise_os_error(const ferry_error *error, PyObject *path)
     Py_XDECREF(offset);
 }
 
+static void raise_format_error(const ferry_error *error)
+{
+    const char *name = error->kind == FERRY_ERROR_CHECKSUM ? "ChecksumError" : "FormatError";
+    PyObject *message = PyUnicode_DecodeFSDefault(error->message);
+    PyObject *errors = message ? PyImport_ImportModule("tensorferry._errors") : NULL;
+    PyObject *type = errors ? PyObject_GetAttrString(errors, name) : NULL;
+    if (type)
+        PyErr_SetObject(type, message);
+    Py_XDECREF(type);
+    Py_XDECREF(errors);
+    Py_XDECREF(message);
+}
+
 PyObject *raise_last_error(PyObject *path)
 {
     const ferry_error *error = ferry_last_error();
-    if (error->kind == FERRY_ERROR_SYSTEM) {
+    const bool is_format = error->kind == FERRY_ERROR_FORMAT || error->kind == FERRY_ERROR_CHECKSUM;
+    if (is_format && error->code == -EBADMSG) {
+        raise_format_error(error);
+        return NULL;
+    }
+    if (is_format || error->kind == FERRY_ERROR_SYSTEM) {
         raise_os_error(error, path);
         return NULL;
     }

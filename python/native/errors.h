@@ -7,7 +7,7 @@
 /* Raise ferry_last_error(). path is the caller's spelling of the file, or NULL. Returns NULL. */
 PyObject *raise_last_error(PyObject *path);
 
-/* Likewise for a store, which has several directories: under the path that the error names. */
+/* Likewise for a store or a model, which has several paths: under the path that the error names. */
 PyObject *raise_last_store_error(void);
 
 /* Raise TypeError("<expectation>, not <type of object>"). Returns NULL. */

@@ -32,6 +32,11 @@ __attribute__((format(printf, 6, 7))) void ferry_error_record(ferry_error_kind k
 /* The caller's arguments are wrong. */
 #define ferry_argument_error(code, path, ...)                                                      \
     FERRY_RECORD(FERRY_ERROR_ARGUMENT, code, path, FERRY_NO_OFFSET, false, __VA_ARGS__)
+/* A checkpoint is damaged, or is of another format. */
+#define ferry_format_error(path, ...)                                                              \
+    FERRY_RECORD(FERRY_ERROR_FORMAT, -EBADMSG, path, FERRY_NO_OFFSET, false, __VA_ARGS__)
+#define ferry_checksum_error(path, offset, ...)                                                    \
+    FERRY_RECORD(FERRY_ERROR_CHECKSUM, -EBADMSG, path, offset, false, __VA_ARGS__)
 #define ferry_no_memory() ferry_errno_error(-ENOMEM, NULL, "cannot allocate")
 
 /* Copy the latest failure, to carry it to another thread. Release with free(); may be NULL. */

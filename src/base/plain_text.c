@@ -8,8 +8,11 @@
 #include <errno.h>
 #include <iconv.h>
 #include <stdbool.h>
+#include <stdlib.h>
 #include <string.h>
 #include <wchar.h>
+
+#include "base/utf8.h"
 
 typedef struct encoding {
     const char *name;
@@ -73,17 +76,45 @@ int ferry_make_plain(char *text, size_t size)
     return 0;
 }
 
+static uint32_t unit_at(const char *text, size_t unit_bytes, bool is_big_endian)
+{
+    uint32_t unit = 0;
+    for (size_t i = 0; i < unit_bytes; i++)
+        unit = unit << 8 | (unsigned char)text[is_big_endian ? i : unit_bytes - 1 - i];
+    return unit;
+}
+
+/* By hand, since UCS-2 has no surrogate pairs. */
+char *ferry_copy_as_utf8(const char *text, size_t *size)
+{
+    const encoding from = encoding_of(text, *size);
+    const size_t step = from.unit_bytes;
+    const bool is_big_endian = strstr(from.name, "BE");
+    char *copy = malloc(*size / 2 * 3 + 2), *out = copy;
+    if (!copy)
+        return NULL;
+    const char *end = text + *size;
+    for (; (size_t)(end - text) >= step; text += step) {
+        uint32_t code = unit_at(text, step, is_big_endian);
+        if (step == 2 && end - text >= 4 &&
+            ferry_utf16_join(&code, unit_at(text + 2, step, is_big_endian)))
+            text += step;
+        out += ferry_utf8_encode(code, out);
+    }
+    if (text < end)
+        *out++ = '\xFF';
+    *out = '\0';
+    *size = (size_t)(out - copy);
+    return copy;
+}
+
+bool ferry_is_wide_text(const char *text, size_t size)
+{
+    return encoding_of(text, size).unit_bytes > 1;
+}
+
 size_t ferry_character_length(const char *text)
 {
-    enum { LONGEST = 4, LAST_CHARACTER = 0x10FFFF };
-    if ((unsigned char)*text < 0x80)
-        return 1;
-    iconv_t decoder = iconv_open("WCHAR_T", "UTF-8");
-    if ((long)decoder == -1)
-        return 0;
-    char *rest = (char *)text;
-    wchar_t code;
-    const bool is_valid = take_character(decoder, &rest, &(size_t){strnlen(text, LONGEST)}, &code);
-    iconv_close(decoder);
-    return is_valid && code <= LAST_CHARACTER ? (size_t)(rest - text) : 0;
+    uint32_t code;
+    return ferry_utf8_decode(text, &code);
 }

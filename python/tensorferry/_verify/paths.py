@@ -14,12 +14,13 @@ from .._formats.report import Report, combine
 from .._formats.safetensors.reader import SafetensorsReader
 from .._formats.safetensors.shards import (
     INDEX_SUFFIX,
+    ShardIndex,
     is_index,
     open_shards,
     read_index,
-    refuse_missing_shards,
 )
 from .._formats.zip.verify import verify_zip
+from .._native import refuse_missing_shards
 from .._types import AnyPath
 
 _SAFETENSORS_SUFFIX = ".safetensors"
@@ -60,13 +61,14 @@ def _verify_safetensors(reader: SafetensorsReader) -> Report:
     return Report("safetensors", 1, len(reader.entries), reader.file.size, checksummed)
 
 
-def _verify_shards(index: str, shard_of: dict[str, str]) -> Report:
+def _verify_shards(index: str, shard_of: ShardIndex) -> Report:
     shards = sorted(set(shard_of.values()))
     if not shards:
         raise FormatError(f"{index}: the shard index lists no tensors")
     if identify_path(shards[0]) in (Kind.ZIP, Kind.PICKLE):
         return combine([_verify_file(shard) for shard in shards])
-    return combine([_verify_safetensors(reader) for reader, _ in open_shards(index, shard_of)])
+    files = open_shards(index, shard_of, strict=True)
+    return combine([_verify_safetensors(reader) for reader, _ in files])
 
 
 def _verify_folder(top: str) -> Report:
@@ -78,7 +80,7 @@ def _verify_folder(top: str) -> Report:
             reports.append(verify_dcp(folder))
         paths = [os.path.join(folder, name) for name in sorted(names) if not name.startswith(".")]
         reports.extend(_verify_files(paths, skipped))
-        refuse_missing_shards(folder, names)
+        refuse_missing_shards(folder)
     if not reports:
         raise FileNotFoundError(errno.ENOENT, "No checkpoint that can be verified in folder", top)
     return combine(reports, skipped)

@@ -29,6 +29,14 @@ void ferry_group_add(ferry_request *request, ferry_request *part)
     request->group->parts[request->group->count++] = part;
 }
 
+void ferry_group_set_check(ferry_request *request, int (*check)(void *context),
+                           void (*release)(void *context), void *context)
+{
+    request->group->check = check;
+    request->group->release = release;
+    request->group->context = context;
+}
+
 /* These helpers are called with the engine locked. */
 
 static void fail(ferry_request *request, int code)
@@ -74,6 +82,11 @@ static void finish_if_ready(ferry_request *request, ferry_link *finished)
         fail(request, ferry_error_restore(failed->error, failed->status));
     else if (!failed && source && (failed = first_failure(source)))
         fail(request, lost_value_error(failed));
+
+    const int verdict =
+        !failed && request->group->check ? request->group->check(request->group->context) : 0;
+    if (verdict < 0)
+        fail(request, verdict);
 
     request->references++;
     ferry_request_mark_finished(request, finished);

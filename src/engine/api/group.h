@@ -18,6 +18,13 @@ ferry_request *ferry_group_create(ferry_engine *engine, ferry_intent intent, siz
 /* Takes over the caller's reference to part. */
 void ferry_group_add(ferry_request *group, ferry_request *part);
 
+/*
+ * Once all parts have succeeded, check(context) gives the outcome: 0, or a recorded error. It runs
+ * with the engine locked. release(context) is called when the group is freed, on any thread.
+ */
+void ferry_group_set_check(ferry_request *group, int (*check)(void *context),
+                           void (*release)(void *context), void *context);
+
 /* If status is not 0, cancel the parts, and end with it and this thread's latest error. */
 void ferry_group_start(ferry_request *group, int status);
 

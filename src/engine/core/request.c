@@ -32,6 +32,8 @@ void ferry_request_free(ferry_request *request)
         for (size_t i = 0; i < request->group->count; i++)
             ferry_request_free(request->group->parts[i]);
         ferry_request_free(request->group->source);
+        if (request->group->release)
+            request->group->release(request->group->context);
         free(request->group);
     }
     for (size_t i = 0; i < request->region_count; i++)

@@ -20,6 +20,9 @@ typedef enum ferry_phase {
 typedef struct ferry_group {
     pid_t process;
     ferry_request *source;
+    int (*check)(void *context); /* These three are optional: see ferry_group_set_check(). */
+    void (*release)(void *context);
+    void *context;
     size_t count;
     ferry_request *parts[];
 } ferry_group;

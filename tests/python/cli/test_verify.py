@@ -101,6 +101,7 @@ def test_the_command_reports_misuse_and_lost_output(sound):
 
 
 def test_the_command_runs_nothing_from_the_folder_that_it_checks(tmp_path, sound):
+    torch.save(STATE, tmp_path / "model.pt")
     for name in ("tensorferry.py", "runpy.py", "json.py", "python3"):
         (tmp_path / name).write_text("#!/bin/sh\nexit(9)")
         (tmp_path / name).chmod(0o755)
@@ -129,4 +130,7 @@ def test_the_command_finds_its_python_from_inside_a_repaired_wheel(tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin" / "python3").write_text("#!/bin/sh\nexit 9")
     (tmp_path / "bin" / "python3").chmod(0o755)
-    assert subprocess.run([shutil.copy(PROGRAM, scripts), "verify"], env={}).returncode == 9
+    torch.save(STATE, tmp_path / "model.pt")
+    for command in ("verify", "inspect", "convert"):
+        arguments = [shutil.copy(PROGRAM, scripts), command, tmp_path / "model.pt"]
+        assert subprocess.run(arguments, env={}).returncode == 9

@@ -3,7 +3,6 @@
 import contextlib
 import gzip
 import random
-import sys
 import tracemalloc
 
 import pytest
@@ -19,8 +18,6 @@ READERS = [load_file, tensorferry.numpy.load_file, safe_open, ferry.verify]
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%b\nsize 548105171\n" % (
     b"0" * 64
 )
-
-TOO_DEEP = "maximum recursion" if sys.version_info < (3, 14) else "Stack overflow"
 
 
 def one(dtype="U8", shape=(4,), offsets=(0, 4), **others):
@@ -47,7 +44,7 @@ BAD_FILES = {
     "not valid JSON: Expecting": forge(b'{"x":'),
     "not valid JSON: 'utf-8'": forge(b'{"\xff":1}'),
     "not valid JSON: Extra": forge(b"{}\0\0"),
-    f"not valid JSON: {TOO_DEEP}": forge(b'{"x":' + b"[" * 100_000),
+    "not valid JSON: maximum recursion": forge(b'{"x":' + b"[" * 100_000),
     "not valid JSON: Exceeds": forge(b'{"x":' + b"9" * 100_000 + b"}"),
     "'x' needs a dtype": forge({"x": [1]}),
     "two data_offsets": one(offsets=[0, 2, 4]),
@@ -81,8 +78,7 @@ def test_a_bad_file_is_named_and_explained_with_no_large_allocation(tmp_path, wo
                 read(path)
             assert str(caught.value).startswith(f"{path}: ") and words in str(caught.value)
             assert count_descriptors() == descriptors
-        # From 3.14, Python goes on nesting lists until its stack is used up.
-        assert tracemalloc.get_traced_memory()[1] < (8 if "Stack overflow" in words else 2) * MIB
+        assert tracemalloc.get_traced_memory()[1] < 2 * MIB
     finally:
         tracemalloc.stop()
 

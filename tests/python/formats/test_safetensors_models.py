@@ -187,8 +187,10 @@ def test_an_index_cannot_name_a_file_outside_its_folder(sharded, check, name):
 def test_an_index_and_its_shards_must_agree(sharded, check):
     folder, _, weight_map = sharded
     index = folder / INDEX
+    with pytest.raises(ferry.FormatError, match=r"'head\.bias' is not in .*00001"):
+        check(write_index(index, weight_map | {"head.bias": weight_map["head.weight"]}))
     with pytest.raises(ferry.FormatError, match="'new' is not in .*00001"):  # noqa: RUF043
-        check(write_index(index, weight_map | {"new": weight_map["head.weight"]}))
+        ferry.verify(write_index(index, weight_map | {"new": weight_map["head.weight"]}))
     with pytest.raises(FileNotFoundError, match="absent"):
         check(write_index(index, weight_map | {"new": "absent"}))
     for text, words in [
@@ -200,6 +202,23 @@ def test_an_index_and_its_shards_must_agree(sharded, check):
         index.write_text(text)
         with pytest.raises(ferry.FormatError, match=words):
             check(index)
+
+
+def test_an_index_may_list_a_tied_weight_that_no_shard_holds(sharded):
+    folder, state, weight_map = sharded
+    held = sum(tensor.nbytes for tensor in state.values())
+    index = {"weight_map": weight_map | {"tied": weight_map["head.weight"]}}
+    (folder / INDEX).write_text(json.dumps(index))
+    assert_same(load_file(folder), state)
+    (folder / INDEX).write_text(json.dumps(index | {"metadata": {"total_size": held}}))
+    assert_same(load_file(folder), state)
+    assert ferry.verify(folder).items == len(state)
+
+    (folder / INDEX).write_text(json.dumps(index | {"metadata": {"total_size": held + 4}}))
+    with pytest.warns(UserWarning, match="'tied' is not in .*, so it was not loaded"):
+        assert_same(load_file(folder), state)
+    with pytest.raises(ferry.FormatError, match="'tied' is not in"):
+        ferry.verify(folder)
 
 
 def test_the_index_decides_between_copies_and_unlisted_tensors_are_kept(tmp_path):

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from json.encoder import encode_basestring as quote
 from math import prod
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..._errors import ChecksumError, FormatError
+from ..._errors import ChecksumError
 from ..._io.batch import read_bytes
 from ..._io.memory import PAGE
-from ..._native import File, crc32
-from ..kinds import HEAD_BYTES, Kind, identify, shown, wrong_kind
+from ..._native import File, crc32, header_length, parse_header
+from ..kinds import shown
 from .dtypes import BITS
 
 LENGTH_BYTES = 8
@@ -23,7 +21,6 @@ MOST_DIMENSIONS = 64
 CHECKSUM_KEY = "tensorferry.crc32"
 
 _METADATA = "__metadata__"
-_MOST_BITS = 8 << 62
 # Other writers pad by less, which tells their files from ours when they copy our metadata.
 _LEAST_PADDING = b" " * 16
 _HEX_DIGITS = 8
@@ -129,109 +126,19 @@ def _format_table(specs: Sequence[Spec]) -> tuple[list[tuple[int, int]], str]:
 
 
 def read_header(file: File, path: str, check: bool = True) -> Header:
-    """Without `check`, all checksums are ignored, the header's own too."""
+    """Without `check`, all checksums are ignored, the header's own too. Raises FormatError."""
     size = file.size
-    head = bytes(read_bytes(file, 0, min(size, HEAD_BYTES)))
-    length = int.from_bytes(head[:LENGTH_BYTES], "little")
-    opens_like_json = head[LENGTH_BYTES:].lstrip()[:1] in (b"{", b"")
-    if opens_like_json and length <= min(size - LENGTH_BYTES, MOST_HEADER_BYTES):
-        return parse(read_bytes(file, LENGTH_BYTES, length), size, path, check)
-
-    kind = identify(head)
-    if kind not in (Kind.SAFETENSORS, Kind.UNKNOWN):
-        raise wrong_kind(path, kind, "a safetensors file")
-    if size < LENGTH_BYTES:
-        problem = f"the file is truncated: {size} bytes are too few for a safetensors file"
-    elif not opens_like_json:
-        problem = f"not a safetensors file, or a damaged one: it starts with {head[:16]!r}"
-    elif length > MOST_HEADER_BYTES:
-        problem = f"the header length, {length:,}, is past the limit of {MOST_HEADER_BYTES:,} bytes"
-    else:
-        problem = f"the file is truncated: it has {size:,} bytes, and a header length of {length:,}"
-    raise FormatError(f"{path}: {problem}")
+    head = read_bytes(file, 0, min(size, PAGE))  # Often all of the header.
+    length = header_length(head, size, path)
+    text = head[LENGTH_BYTES : LENGTH_BYTES + length]
+    if len(text) < length:
+        text = read_bytes(file, LENGTH_BYTES, length)
+    return parse(text, size, path, check)
 
 
-def parse(text: bytes | bytearray, file_size: int, path: str, check: bool = True) -> Header:
-    """Check the header's JSON against itself and the file's size. Raises FormatError."""
-    is_ours = check and _check_own_checksum(text, path)
+def parse(text: bytearray, file_size: int, path: str, check: bool = True) -> Header:
+    """Check the header's JSON, which is overwritten, against itself and the file's size."""
     try:
-        table = json.loads(text.decode())
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path}: the safetensors header is not valid JSON: {error}") from None
-    if not isinstance(table, dict):
-        raise FormatError(f"{path}: the safetensors header is not a JSON object")
-
-    metadata = table.pop(_METADATA, None)
-    if metadata is not None and not (
-        isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())
-    ):
-        raise FormatError(f"{path}: {_METADATA} must map strings to strings")
-    start = LENGTH_BYTES + len(text)
-    entries = [_parse_entry(name, fields, start, path) for name, fields in table.items()]
-    entries.sort(key=itemgetter(3, 4))
-    _check_coverage(entries, start, file_size, path)
-
-    if not metadata or CHECKSUM_KEY not in metadata:
-        return Header(entries, metadata, None)
-    value = metadata.pop(CHECKSUM_KEY)
-    if not is_ours:
-        return Header(entries, metadata or None, None)
-    try:
-        _, _, _, has_metadata, digits = value.split(":")
-        checksums = struct.unpack(f">{len(entries)}I", bytes.fromhex(digits))
-    except (ValueError, struct.error):
-        raise FormatError(f"{path}: {CHECKSUM_KEY} has no checksum for each tensor") from None
-    return Header(entries, metadata if has_metadata == "1" else None, checksums)
-
-
-def _check_own_checksum(text: bytes | bytearray, path: str) -> bool:
-    """Whether we wrote this header, and not a tool that copied its metadata."""
-    opening = _opening(len(text))
-    if not (text.startswith(opening) and text.endswith(_LEAST_PADDING)):
-        return False
-    rest = len(opening) + _HEX_DIGITS
-    if text[len(opening) : rest] != b"%08x" % crc32(memoryview(text)[rest:]):
-        raise ChecksumError(f"{path}: the header is damaged: it does not match its checksum")
-    return True
-
-
-def _parse_entry(name: str, fields: Any, start: int, path: str) -> Entry:
-    def refuse(problem: str) -> FormatError:
-        return FormatError(f"{path}: tensor {shown(name)} {problem}")
-
-    try:
-        dtype, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
-    except (KeyError, TypeError, ValueError):
-        raise refuse("needs a dtype, a shape and two data_offsets") from None
-    if type(dtype) is not str or dtype not in BITS:
-        raise refuse(f"has the unknown dtype {shown(dtype)}")
-    if type(begin) is not int or type(end) is not int or not 0 <= begin <= end <= _MOST_BITS:
-        raise refuse(f"has the invalid data_offsets {shown([begin, end])}")
-    if type(shape) is not list or len(shape) > MOST_DIMENSIONS:
-        raise refuse(f"needs a shape that is a list of up to {MOST_DIMENSIONS} sizes")
-    # Zeros are left out, since frameworks overflow on the other sizes of an empty tensor too.
-    bits = BITS[dtype]
-    for length in shape:
-        if type(length) is not int or length < 0:
-            raise refuse(f"has the invalid shape {shown(shape)}")
-        bits *= length or 1
-        if bits > _MOST_BITS:
-            raise refuse(f"has the shape {shown(shape)}, which is past the limit of 2^62 bytes")
-    if (0 if 0 in shape else bits) != 8 * (end - begin):
-        raise refuse(f"has {end - begin:,} bytes, which is wrong for {dtype} of shape {shape}")
-    return Entry(name, dtype, shape, start + begin, end - begin)
-
-
-def _check_coverage(entries: Sequence[Entry], start: int, file_size: int, path: str) -> None:
-    end = start
-    for name, _, _, offset, size in entries:
-        if offset != end:
-            problem = "overlaps another" if offset < end else "has unused bytes before it"
-            raise FormatError(f"{path}: tensor {shown(name)} {problem}")
-        end += size
-    if end != file_size:
-        problem = "is truncated" if file_size < end else "has trailing bytes"
-        raise FormatError(
-            f"{path}: the file {problem}: it has {file_size:,} bytes, "
-            f"and its header describes {end:,}"
-        )
+        return Header(*parse_header(text, file_size, path, check, Entry))
+    except ChecksumError as error:
+        raise ChecksumError(f"{error}; check=False loads it as it is") from None
