@@ -130,6 +130,9 @@ static void print_json(const contents *self)
         json_null(&json, "metadata");
     }
     json_bool(&json, "checksums", is_all_checksummed(self));
+    json_integer(&json, "absent_tensors", self->info.absent_tensors);
+    json_begin_object(&json, "unsupported"); /* Only torch's formats hold any. */
+    json_end_object(&json);
     json_end_object(&json);
 }
 

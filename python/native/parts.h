@@ -13,6 +13,7 @@ int engine_add_to_module(PyObject *module);
 int file_add_to_module(PyObject *module);
 int gpu_add_to_module(PyObject *module);
 int guard_add_to_module(PyObject *module);
+int items_add_to_module(PyObject *module);
 int mailbox_add_to_module(PyObject *module);
 int request_add_to_module(PyObject *module);
 int saving_add_to_module(PyObject *module);

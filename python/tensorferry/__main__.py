@@ -4,86 +4,67 @@ from __future__ import annotations
 
 import argparse
 import os
+import resource
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
-from ._errors import FormatError
-from ._formats.report import Report
-from ._verify import verify
+from ._commands import convert, inspect, verify
+from ._commands.output import FAILED, USAGE, complain
 
-_SOUND, _DAMAGED, _USAGE = 0, 1, 2
+_CHECKPOINT = "a safetensors file, a file from torch.save, a shard index, or a folder"
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        _complain(f"{message}; see '{self.prog} --help'")
-        sys.exit(_USAGE)
+        complain(f"{message}; see '{self.prog} --help'")
+        sys.exit(USAGE)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="tensorferry")
-    command = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser(
         "verify",
         help="check checkpoints",
         description="Check the structure and the checksums of checkpoints, without loading them.",
         epilog="Exit status: 0 if all are sound, 1 if any is damaged or unreadable, 2 for misuse.",
     )
+    command.add_argument("paths", nargs="+", metavar="PATH", help=_CHECKPOINT)
+    command.set_defaults(run=verify.run)
+
+    command = commands.add_parser("inspect", help="list a checkpoint's tensors and metadata")
+    command.add_argument("path", metavar="PATH", help=_CHECKPOINT)
+    command.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+    command.set_defaults(run=inspect.run)
+
+    command = commands.add_parser("convert", help="turn a checkpoint into safetensors")
+    command.add_argument("source", metavar="SOURCE", help=_CHECKPOINT)
+    command.add_argument("destination", metavar="DESTINATION", help="a file or a folder")
+    command.add_argument("--dtype", choices=convert.DTYPES, help="cast floating-point tensors")
+    command.add_argument("--max-shard-size", metavar="SIZE", help="write a folder of shards")
     command.add_argument(
-        "paths",
-        nargs="+",
-        metavar="PATH",
-        help="a safetensors file, a file from torch.save, a shard index, or a folder",
+        "--skip-unsupported", action="store_true", help="leave out what safetensors can't hold"
     )
-    return max(_verify_and_tell(path) for path in parser.parse_args(arguments).paths)
+    command.set_defaults(run=convert.run)
 
-
-def _verify_and_tell(path: str) -> int:
-    try:
-        report = verify(path)
-    except FormatError as error:
-        _complain(str(error))
-    except OSError as error:
-        _complain(f"{os.fsdecode(error.filename or path)}: {error.strerror or error}")
-    except (EOFError, ValueError, ImportError) as error:
-        _complain(f"{path}: {error}")
-    else:
-        print(_one_line(f"{path}: {_describe(report)}"))
-        for skipped in report.skipped:
-            print(_one_line(f"{skipped}: skipped: its format can't be checked"))
-        sys.stdout.flush()
-        return _SOUND
-    return _DAMAGED
-
-
-def _describe(report: Report) -> str:
-    if not report.checksummed:
-        checksums = "no checksums, so only the structure was checked"
-    elif report.checksummed == report.items:
-        checksums = "all checksums match"
-    else:
-        checksums = f"{report.checksummed:,} checksums match, and the other items have none"
-    counts = {"file": report.files, "item": report.items, "byte": report.nbytes}
-    contents = ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in counts.items())
-    return f"OK: {checksums} ({report.format}: {contents})"
-
-
-def _complain(message: str) -> None:
-    print(_one_line(f"tensorferry: {message}"), file=sys.stderr)
-
-
-def _one_line(text: str) -> str:
-    """Names come from files, and may hold anything."""
-    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-    encoding = sys.stdout.encoding
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    options = vars(parser.parse_args(arguments))
+    status: int = options.pop("run")(**options)
+    sys.stdout.flush()
+    return status
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Nothing needs cleaning up.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Only convert has anything to clean up.
+    with suppress(OSError, ValueError):  # Every file of a checkpoint is open at once.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         sys.exit(main())
     except OSError as failure:
-        _complain(f"cannot write to standard output: {failure.strerror}")
-        os._exit(_DAMAGED)  # An ordinary exit would try the output again.
+        complain(f"cannot write to standard output: {failure.strerror}")
+        os._exit(FAILED)  # An ordinary exit would try the output again.

@@ -214,3 +214,25 @@ void ferry_strided_scatter(const ferry_strided *strided, char *data, uint64_t sk
     ferry_strided_flip_signs(strided, skip, packed, size);
     copy(false, strided, data, skip, packed, size);
 }
+
+int ferry_strided_copy(const ferry_strided *into_layout, char *into, const ferry_strided *layout,
+                       char *source, size_t size)
+{
+    const size_t step = ferry_min(size, FERRY_MIB);
+    char *packed = malloc(step + 1);
+    if (!packed)
+        return ferry_no_memory();
+    for (size_t done = 0; done < size; done += step) {
+        const size_t next = ferry_min(step, size - done);
+        if (layout)
+            ferry_strided_gather(layout, source, done, packed, next);
+        else
+            memcpy(packed, source + done, next);
+        if (into_layout)
+            ferry_strided_scatter(into_layout, into, done, packed, next);
+        else
+            memcpy(into + done, packed, next);
+    }
+    free(packed);
+    return 0;
+}

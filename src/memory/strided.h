@@ -37,4 +37,8 @@ void ferry_strided_gather(const ferry_strided *strided, char *data, uint64_t ski
 void ferry_strided_scatter(const ferry_strided *strided, char *data, uint64_t skip, char *packed,
                            size_t size);
 
+/* Copy size row-major bytes between two layouts of one shape. Either is NULL for plain bytes. */
+int ferry_strided_copy(const ferry_strided *into_layout, char *into, const ferry_strided *layout,
+                       char *source, size_t size);
+
 #endif

@@ -26,9 +26,6 @@ CAN_UNPICKLE = _weights_only_module is not None and (
 )
 # What a pickle calls to make a tensor of any dtype, or None.
 rebuild_tensor = find("torch._utils", "_rebuild_tensor_v3")
-# The names in pickles: of the call whose storage's class gives the dtype, and of that one.
-REBUILD_TYPED = "torch._utils._rebuild_tensor_v2"
-REBUILD_UNTYPED = "torch._utils._rebuild_tensor_v3"
 
 
 def unpickle(reader: object, map_location: Any, pickle_module: Any, options: dict[str, Any]) -> Any:

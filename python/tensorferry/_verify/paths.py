@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 from collections.abc import Iterable, Iterator
 
 from .._errors import FormatError
+from .._formats.dcp.folder import is_part_of_checkpoint
 from .._formats.dcp.verify import verify_dcp
 from .._formats.kinds import Kind, identify_path, wrong_kind
 from .._formats.report import Report, combine
@@ -27,7 +27,6 @@ _SAFETENSORS_SUFFIX = ".safetensors"
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".pt.tar", ".pth.tar")
 _VAGUE_SUFFIX = ".bin"  # torch.save's on Hugging Face, and anything at all elsewhere.
 _INDEX_SUFFIXES = (_SAFETENSORS_SUFFIX + INDEX_SUFFIX, _VAGUE_SUFFIX + INDEX_SUFFIX)
-_DCP_FILE = re.compile(r"(__\d+)?\.metadata|__\d+_\d+\.distcp")
 _FAILED_DOWNLOADS = (Kind.LFS_POINTER, Kind.HTML, Kind.EMPTY)
 
 
@@ -76,7 +75,7 @@ def _verify_folder(top: str) -> Report:
     skipped: list[str] = []
     for folder, subfolders, names in os.walk(top, onerror=_raise):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        if any(_DCP_FILE.fullmatch(name) for name in names):
+        if any(map(is_part_of_checkpoint, names)):
             reports.append(verify_dcp(folder))
         paths = [os.path.join(folder, name) for name in sorted(names) if not name.startswith(".")]
         reports.extend(_verify_files(paths, skipped))

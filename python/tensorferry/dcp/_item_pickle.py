@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat import serialization
+from .._compat import pickles, serialization
 from .._formats.zip.outline import Inert, Storage, outline
 from .._io.strides import dense_strides
 
@@ -66,9 +66,9 @@ def view_in(pickled: bytes) -> RecordView | None:
     if not isinstance(call, Inert):
         return None
     match call.maker, call.arguments:
-        case serialization.REBUILD_TYPED, (Storage() as storage, *layout, _, _):
+        case pickles.REBUILD_TYPED, (Storage() as storage, *layout, _, _):
             dtype = _dtype_of_storage(storage)
-        case serialization.REBUILD_UNTYPED, (Storage() as storage, *layout, _, _, named):
+        case pickles.REBUILD_UNTYPED, (Storage() as storage, *layout, _, _, named):
             dtype = vars(torch).get(_torch_name(named))
         case _:
             return None

@@ -47,6 +47,10 @@ def metadata_names(folder: Path) -> list[str]:
     return sorted(filter(_METADATA_NAME.fullmatch, os.listdir(folder)))
 
 
+def is_part_of_checkpoint(name: str) -> bool:
+    return bool(_METADATA_NAME.fullmatch(name) or re.fullmatch(_DATA_NAME, name))
+
+
 def new_data_name(folder: Path, rank: int) -> str:
     """Where locks may not reach every host, the name says who made the file."""
     return (

@@ -1,0 +1,1 @@
+"""The commands that need Python. Each `run` gives an exit status."""

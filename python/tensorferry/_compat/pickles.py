@@ -1,0 +1,38 @@
+"""The names in torch's pickles. Importing this does not import torch."""
+
+# What makes a tensor of a storage, whose class gives the dtype.
+REBUILD_OLDEST = "torch._utils._rebuild_tensor"
+REBUILD_TYPED = "torch._utils._rebuild_tensor_v2"
+# Likewise, with the dtype as an argument.
+REBUILD_UNTYPED = "torch._utils._rebuild_tensor_v3"
+# Its arguments are another such call, the tensor's class, that call's arguments, and attributes.
+REBUILD_WITH_CLASS = "torch._tensor._rebuild_from_type_v2"
+# The first argument of each is a tensor with the same values.
+WRAPPERS = (
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_parameter_with_state",
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor",
+)
+OTHER_TENSORS = {
+    "torch._utils._rebuild_sparse_tensor": "a sparse tensor",
+    "torch._utils._rebuild_qtensor": "a quantized tensor",
+    "torch._utils._rebuild_nested_tensor": "a nested tensor",
+    "torch._utils._rebuild_meta_tensor_no_storage": "a tensor on the meta device, with no data",
+}
+STORAGE_DTYPES = {
+    f"torch.{kind}Storage": f"torch.{dtype}"
+    for kind, dtype in {
+        "Bool": "bool",
+        "Byte": "uint8",
+        "Char": "int8",
+        "Short": "int16",
+        "Int": "int32",
+        "Long": "int64",
+        "Half": "float16",
+        "BFloat16": "bfloat16",
+        "Float": "float32",
+        "Double": "float64",
+        "ComplexFloat": "complex64",
+        "ComplexDouble": "complex128",
+    }.items()
+}

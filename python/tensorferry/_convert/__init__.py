@@ -1,0 +1,1 @@
+"""Listing a checkpoint of any format, and turning it into safetensors. It needs no torch."""

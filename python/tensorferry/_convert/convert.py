@@ -1,0 +1,66 @@
+"""Writing a checkpoint's contents as safetensors."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable
+
+from .._formats.contents import Contents
+from .._formats.kinds import shown
+from .._formats.safetensors.writer import write_tensors
+from .._io.progress import reporting
+from .._types import Progress
+from .pieces import check_shared_blocks
+from .stream import Stream
+
+_ONE_SHARD = 1 << 60
+_TOO_NARROW_TO_CAST = ("F4", "F6_E2M3", "F6_E3M2")
+
+
+def keeps_dtype(stored: str) -> bool:
+    """Whether a cast leaves such a tensor alone, though it holds floats."""
+    return stored in _TOO_NARROW_TO_CAST
+
+
+def convert(
+    contents: Contents,
+    destination: str,
+    dtype: str | None,
+    max_shard_size: int | str | None,
+    progress: Callable[[str], Progress],
+) -> dict[str, int]:
+    """Gives, by tensor, how many finite values the cast made infinite."""
+    if max_shard_size is None and (destination.endswith("/") or os.path.isdir(destination)):
+        max_shard_size = _ONE_SHARD
+    _refuse_own_source(contents, destination)
+    names, tensors = list(contents.tensors), list(contents.tensors.values())
+    dtypes = [dtype if dtype and _is_cast(each.dtype) else each.dtype for each in tensors]
+    metadata = contents.metadata
+    if contents.format != "safetensors":
+        metadata = {"format": "pt"} | (metadata or {})  # transformers looks for it.
+
+    with reporting(progress("checking")):
+        check_shared_blocks(tensors)
+    stream = Stream(tensors, dtypes)
+    specs = list(zip(names, dtypes, (tensor.shape for tensor in tensors), strict=True))
+    with reporting(progress("converting")):
+        write_tensors(destination, specs, stream.produce, metadata, max_shard_size=max_shard_size)
+    return {names[number]: count for number, count in sorted(stream.overflows.items())}
+
+
+def _is_cast(stored: str) -> bool:
+    return stored.startswith(("F", "BF")) and not keeps_dtype(stored)
+
+
+def _refuse_own_source(contents: Contents, destination: str) -> None:
+    """A cast loses bits, and a slip of the hand should not cost the only copy."""
+    if not os.path.exists(destination):
+        return
+    for path in contents.paths:
+        # In a folder, the writer replaces and removes only safetensors.
+        folders = {os.path.dirname(path) or ".", os.path.dirname(os.path.realpath(path))}
+        is_at_risk = contents.format == "safetensors" or path.endswith(".safetensors")
+        if any(os.path.samefile(destination, p) for p in (path, *(folders if is_at_risk else ()))):
+            reason = f"it is or holds the source, {shown(path)}; convert to another place"
+            raise OSError(errno.EINVAL, reason, destination)

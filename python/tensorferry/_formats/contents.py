@@ -1,0 +1,69 @@
+"""What a checkpoint of any format holds, and where the bytes are. No tensor is read for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+from .._native import File
+
+
+class Block(NamedTuple):
+    """A range of a file that one checksum covers."""
+
+    file: File
+    offset: int
+    size: int
+    crc: int | None
+    label: str  # Begins a message.
+
+
+class Chunk(NamedTuple):
+    """A box of a tensor's items, as it lies in a block."""
+
+    block: Block
+    start: int  # In bytes, within the block.
+    item_size: int
+    shape: Sequence[int]
+    strides: Sequence[int]  # These count items.
+    corner: Sequence[int]  # Of the box, within the tensor.
+    sign_bytes: int = 0  # As in ferry_layout: torch saves a lazy negation as a flag.
+
+
+class StoredTensor(NamedTuple):
+    dtype: str  # This and the shape are as safetensors has them.
+    shape: Sequence[int]
+    item_size: int
+    item_shape: Sequence[int]  # The chunks fill it exactly. Floats below 8 bits count in bytes.
+    chunks: Sequence[Chunk]
+
+    @property
+    def size(self) -> int:
+        return prod(self.item_shape) * self.item_size
+
+    @property
+    def has_checksum(self) -> bool:
+        return all(chunk.block.crc is not None for chunk in self.chunks)
+
+
+@dataclass
+class Contents:
+    format: str
+    paths: list[str] = field(default_factory=list)  # Of the files that hold data.
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    metadata: dict[str, str] | None = None  # In torch's formats, the plain values as text.
+    unsupported: dict[str, str] = field(default_factory=dict)  # Completes "NAME is ...".
+    absent: list[str] = field(default_factory=list)  # Listed by an index, and in no shard.
+    lacks_bytes: bool = False  # Whether the index's total shows that those are no tied weights.
+
+    def add_tensor(self, name: str, tensor: StoredTensor) -> None:
+        if self.tensors.setdefault(name, tensor) is not tensor:
+            self.unsupported[name] = "the name of a second tensor"
+
+    def add_metadata(self, name: str, text: str) -> None:
+        if self.metadata is None:
+            self.metadata = {}
+        if self.metadata.setdefault(name, text) != text:
+            self.unsupported[name] = "the name of a second, different value"
