@@ -8,6 +8,7 @@
 
 #include "support/adamw_model.h"
 #include "support/failing_calls.h"
+#include "support/forged_model.h"
 #include "support/support.h"
 
 enum { SIZE = 300001, PATCH_AT = 5001, PATCH_SIZE = SIZE, ELEMENTS = 9001 };
@@ -118,6 +119,24 @@ static void check_patched(void)
     put_old_file();
 }
 
+static void read_checkpoint(ferry_engine *engine)
+{
+    const ferry_tensor_part parts[] = {{LARGE, {found + 6, SIZE - 6, 0, NULL}},
+                                       {BIAS, {found, 6, 0, NULL}}};
+    ferry_checkpoint *checkpoint;
+    if (ok(ferry_checkpoint_open(engine, "model", 0, &checkpoint)) &&
+        ok(read_parts(checkpoint, parts, COUNT_OF(parts))))
+        ok(ferry_checkpoint_verify(checkpoint));
+    ferry_checkpoint_free(checkpoint);
+}
+
+static void check_checkpoint_read(void)
+{
+    assert_true(failure.code || (memcmp(found, model_bytes(BIAS), 6) == 0 &&
+                                 memcmp(found + 6, model_bytes(LARGE), SIZE - 6) == 0));
+    memset(found, 0, SIZE);
+}
+
 static void step(ferry_engine *engine)
 {
     const uint64_t elements = ELEMENTS;
@@ -160,6 +179,7 @@ static void sweep(const char *backend, void (*work)(ferry_engine *), void (*chec
     const holdings before = held_now();
     ferry_engine *engine = make_engine(
         OPTIONS(.backend = backend, .threads = 1, .queue_depth = 4, .staging_bytes = MIB));
+    const int entries = count_entries(".");
     unsigned failures = 0;
     for (unsigned skipped = 0, was_reached = true; was_reached; skipped++) {
         failure.code = 0;
@@ -171,7 +191,7 @@ static void sweep(const char *backend, void (*work)(ferry_engine *), void (*chec
             fail_msg("%s: call %u, %s, gave: %s", backend, skipped, failed_call(), failure_reason);
         failures += failure.code != 0;
         check();
-        assert_int_equal(count_entries("."), 2);
+        assert_int_equal(count_entries("."), entries);
         if (failure.code) {
             failure.code = 0;
             work(engine);
@@ -215,6 +235,13 @@ SWEEP_TEST(streaming, stream, check_saved)
 SWEEP_TEST(patching_a_shared_file, patch, check_patched)
 SWEEP_TEST(stepping, step, check_stepped)
 
+static void reading_a_sharded_checkpoint(void **state)
+{
+    (void)state;
+    forge_folder();
+    sweep_all(read_checkpoint, check_checkpoint_read);
+}
+
 int main(void)
 {
     old_data = random_numbers(SIZE, 1);
@@ -223,6 +250,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(starting_an_engine),
         SCRATCH_TEST(loading),
+        SCRATCH_TEST(reading_a_sharded_checkpoint),
         SCRATCH_TEST(saving),
         SCRATCH_TEST(streaming),
         SCRATCH_TEST(patching_a_shared_file),

@@ -72,7 +72,9 @@ def _tell_of_losses(source: str, contents: Contents, skip_unsupported: bool) -> 
 
 def _show_bar(step: str, done: int, total: int) -> None:
     if total:
-        _show(f"[{'#' * (_BAR_WIDTH * done // total):{_BAR_WIDTH}}] {100 * done // total:3}% {step}")
+        _show(
+            f"[{'#' * (_BAR_WIDTH * done // total):{_BAR_WIDTH}}] {100 * done // total:3}% {step}"
+        )
 
 
 def _show(line: str) -> None:

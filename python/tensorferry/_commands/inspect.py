@@ -42,7 +42,7 @@ def _totals_by_dtype(contents: Contents) -> dict[str, dict[str, int]]:
     groups: dict[str, list[StoredTensor]] = {}
     for tensor in contents.tensors.values():
         groups.setdefault(tensor.dtype, []).append(tensor)
-    return {dtype: _total(groups[dtype]) for dtype in sorted(groups, key=lambda d: (-BITS[d], d))}
+    return {dtype: _total(groups[dtype]) for dtype in reversed(BITS) if dtype in groups}
 
 
 def _count_checksummed(contents: Contents) -> int:

@@ -57,7 +57,7 @@ def _refuse_own_source(contents: Contents, destination: str) -> None:
     """A cast loses bits, and a slip of the hand should not cost the only copy."""
     if not os.path.exists(destination):
         return
-    for path in contents.paths:
+    for path in (*contents.paths, *contents.index_paths):
         # In a folder, the writer replaces and removes only safetensors.
         folders = {os.path.dirname(path) or ".", os.path.dirname(os.path.realpath(path))}
         is_at_risk = contents.format == "safetensors" or path.endswith(".safetensors")

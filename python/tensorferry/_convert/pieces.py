@@ -123,7 +123,9 @@ class PieceReader:
     def __init__(self) -> None:
         self._buffers = buffers(_GROUP_BYTES, _GROUPS_AHEAD)
 
-    def read(self, pieces: Iterable[Piece]) -> Generator[list[tuple[Piece, memoryview]], None, None]:
+    def read(
+        self, pieces: Iterable[Piece]
+    ) -> Generator[list[tuple[Piece, memoryview]], None, None]:
         """A group at a time, whose memory is used again once the next is asked for."""
         groups = in_groups(pieces, _room_for, _GROUP_BYTES, _GROUP_PIECES)
         with closing(read_ahead(map(self._start, groups), _GROUPS_AHEAD, counted=False)) as arrived:

@@ -52,6 +52,7 @@ class StoredTensor(NamedTuple):
 class Contents:
     format: str
     paths: list[str] = field(default_factory=list)  # Of the files that hold data.
+    index_paths: list[str] = field(default_factory=list)  # Of those that only list the others.
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     metadata: dict[str, str] | None = None  # In torch's formats, the plain values as text.
     unsupported: dict[str, str] = field(default_factory=dict)  # Completes "NAME is ...".

@@ -279,6 +279,11 @@ WRAP(int, eventfd_write, int fd, uint64_t value)
     return rc;
 }
 
+WRAP(DIR *, opendir, const char *path)
+{
+    return fails("opendir") ? NULL : __real_opendir(path);
+}
+
 WRAP(DIR *, fdopendir, int fd)
 {
     return fails("fdopendir") ? NULL : __real_fdopendir(fd);

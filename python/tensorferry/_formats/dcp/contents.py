@@ -54,7 +54,7 @@ def add_dcp(contents: Contents, folder: str, files: ExitStack) -> None:
                     contents.add_tensor(name, tensor)
             case _ if name in chunks or name not in stored:
                 raise FormatError(f"{folder}: its metadata lacks part of {shown(name)}")
-    contents.paths += map(str, listing.metadata_paths)
+    contents.index_paths += map(str, listing.metadata_paths)
 
 
 def _add_item(contents: Contents, entry: Entry, extent: Extent, chunks: _Chunks) -> None:
@@ -103,7 +103,7 @@ def _join(
     label: str, properties: Any, size: Any, found: list[tuple[str, Chunk]]
 ) -> StoredTensor | Unsupported:
     match properties, sizes_in(size):
-        case ((named, *_) | {"dtype": named}), tuple(shape):
+        case (((named, *_) | {"dtype": named}), tuple(shape)):
             described = describe_dtype(named)
         case _:
             raise FormatError(f"{label} has metadata of an unknown form")

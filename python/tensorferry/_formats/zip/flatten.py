@@ -50,7 +50,9 @@ def describe_dtype(named: object) -> tuple[str, int] | Unsupported:
     name = named if isinstance(named, str) else _maker(named)
     if code := _CODES.get(pickles.STORAGE_DTYPES.get(name, name)):
         return code, max(1, BITS[code] // 8)
-    return Unsupported(f"a tensor of {pickles.STORAGE_DTYPES.get(name, name) or 'an unknown dtype'}")
+    return Unsupported(
+        f"a tensor of {pickles.STORAGE_DTYPES.get(name, name) or 'an unknown dtype'}"
+    )
 
 
 def sizes_in(node: object) -> tuple[int, ...] | None:
@@ -161,7 +163,9 @@ def _tensor_in(node: Any) -> View | Unsupported:
             return _view(key, kind, layout, [])
         case pickles.REBUILD_TYPED, (Storage(arguments=(_, kind, str(key), _, _)), *rest):
             return _view(key, kind, rest[:3], rest[5:])
-        case pickles.REBUILD_UNTYPED, (Storage(arguments=(_, _, str(key), _, _)), *rest) if rest[5:]:
+        case pickles.REBUILD_UNTYPED, (Storage(arguments=(_, _, str(key), _, _)), *rest) if rest[
+            5:
+        ]:
             return _view(key, rest[5], rest[:3], rest[6:])
     if isinstance(node, Storage):
         return Unsupported("a storage with no tensor")
