@@ -239,7 +239,15 @@ enum {
      */
     FERRY_OPEN_FOLLOW = 1 << 7,
     /** With REPLACE: writes go nowhere, for their checksums' sake. The path is only a label. */
-    FERRY_OPEN_DISCARD = 1 << 8
+    FERRY_OPEN_DISCARD = 1 << 8,
+    /**
+     * With READ: a file such as a checkpoint, whose bytes may be wanted again or by others. It is
+     * read through the page cache if it has up to 8 MiB, is on a network or FUSE mount, or if
+     * $LOCAL_WORLD_SIZE is above 1. So is any request of up to 2 MiB. An engine that insists on
+     * direct I/O ignores this, and the next.
+     */
+    FERRY_OPEN_SHARED = 1 << 9,
+    FERRY_OPEN_CACHED = 1 << 10 /**< With READ: read it all through the page cache. */
 };
 
 /**

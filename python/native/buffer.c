@@ -1,5 +1,5 @@
 /* tensorferry.empty() and the bytes that it returns. */
-#include "parts.h"
+#include "buffer.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -11,9 +11,16 @@
 #include "arguments.h"
 #include "dlpack_abi.h"
 #include "errors.h"
+#include "memory/arena.h"
 #include "memory/buffer.h"
+#include "parts.h"
 #include "plan/plan.h"
 #include "types.h"
+
+/* Batches too small for a huge page share an arena, so that each needs no mapping of its own. */
+#define COMMON_ARENA_SIZE (32 * FERRY_MIB)
+
+typedef enum origin { ALLOCATED, IN_ARENA, MAPPED } origin;
 
 /* Counted apart from the Python object, so that a DLPack deleter needs no GIL or interpreter. */
 typedef struct allocation {
@@ -21,7 +28,8 @@ typedef struct allocation {
     void *data;
     int64_t size;
     int64_t stride;
-    bool is_in_arena; /* Whole pages of a larger mapping. */
+    origin origin;
+    ferry_arena *arena;
 } allocation;
 
 typedef struct buffer_object {
@@ -30,12 +38,13 @@ typedef struct buffer_object {
 } buffer_object;
 
 static PyTypeObject *buffer_type;
+static ferry_arena *common_arena;
 
-/* An arena's gets its data later. */
-static allocation *allocation_create(uint64_t size, bool is_in_arena)
+/* One that is not ALLOCATED gets its data later. */
+static allocation *allocation_create(uint64_t size, origin origin)
 {
     allocation *memory = calloc(1, sizeof *memory);
-    if (!memory || (!is_in_arena && ferry_buffer_alloc(size, &memory->data) < 0)) {
+    if (!memory || (origin == ALLOCATED && ferry_buffer_alloc(size, &memory->data) < 0)) {
         free(memory);
         PyErr_Format(PyExc_MemoryError, "cannot allocate %llu bytes", (unsigned long long)size);
         return NULL;
@@ -43,27 +52,30 @@ static allocation *allocation_create(uint64_t size, bool is_in_arena)
     atomic_init(&memory->users, 1);
     memory->size = (int64_t)size;
     memory->stride = 1;
-    memory->is_in_arena = is_in_arena;
+    memory->origin = origin;
     return memory;
+}
+
+static uint64_t whole_pages(const allocation *memory)
+{
+    return ferry_align_up((uint64_t)memory->size, (uint64_t)getpagesize());
 }
 
 static void allocation_release(allocation *memory)
 {
     if (atomic_fetch_sub(&memory->users, 1) > 1)
         return;
-    if (!memory->is_in_arena)
+    if (memory->origin == ALLOCATED)
         ferry_buffer_free(memory->data, (size_t)memory->size);
-    else if (memory->data && memory->size)
-        ferry_unmap_huge(memory->data, (size_t)memory->size);
+    else if (memory->arena)
+        ferry_arena_give_back(memory->arena, memory->data, whole_pages(memory));
+    else if (memory->data)
+        munmap(memory->data, (size_t)memory->size);
     free(memory);
 }
 
-static PyObject *buffer_create(PyObject *nbytes, bool is_in_arena)
+static PyObject *buffer_wrap(allocation *memory)
 {
-    uint64_t size;
-    if (parse_byte_count(nbytes, "nbytes", &size) < 0)
-        return NULL;
-    allocation *memory = allocation_create(size, is_in_arena);
     if (!memory)
         return NULL;
     buffer_object *self = (buffer_object *)PyType_GenericAlloc(buffer_type, 0);
@@ -74,18 +86,43 @@ static PyObject *buffer_create(PyObject *nbytes, bool is_in_arena)
     return (PyObject *)self;
 }
 
+static PyObject *buffer_create(PyObject *nbytes, origin origin)
+{
+    uint64_t size;
+    if (parse_byte_count(nbytes, "nbytes", &size) < 0)
+        return NULL;
+    return buffer_wrap(allocation_create(size, origin));
+}
+
+PyObject *buffer_adopt_mapping(void *data, size_t size)
+{
+    allocation *memory = allocation_create(size, MAPPED);
+    if (memory)
+        memory->data = data;
+    else
+        munmap(data, size);
+    return buffer_wrap(memory);
+}
+
 static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords)
 {
     static char *names[] = {"nbytes", NULL};
     PyObject *nbytes;
     if (!PyArg_ParseTupleAndKeywords(args, keywords, "O:empty", names, &nbytes))
         return NULL;
-    return buffer_create(nbytes, false);
+    return buffer_create(nbytes, ALLOCATED);
 }
 
-static uint64_t whole_pages(const allocation *memory)
+static ferry_arena *arena_for(size_t size)
 {
-    return ferry_align_up((uint64_t)memory->size, (uint64_t)getpagesize());
+    if (size >= FERRY_HUGE_PAGE)
+        return ferry_arena_create(size, true);
+    if (common_arena && ferry_arena_room(common_arena) >= size)
+        return common_arena;
+    if (common_arena)
+        ferry_arena_close(common_arena);
+    common_arena = ferry_arena_create(COMMON_ARENA_SIZE, false);
+    return common_arena;
 }
 
 static PyObject *allocate_arena(PyObject *Py_UNUSED(module), PyObject *sizes)
@@ -93,7 +130,7 @@ static PyObject *allocate_arena(PyObject *Py_UNUSED(module), PyObject *sizes)
     PyObject *list = PySequence_List(sizes); /* Each size gives way to its buffer. */
     size_t total = 0;
     for (Py_ssize_t i = 0; list && i < PyList_Size(list); i++) {
-        buffer_object *each = (buffer_object *)buffer_create(PyList_GetItem(list, i), true);
+        buffer_object *each = (buffer_object *)buffer_create(PyList_GetItem(list, i), IN_ARENA);
         if (!each || PyList_SetItem(list, i, &each->base) < 0)
             Py_CLEAR(list);
         else if (__builtin_add_overflow(total, whole_pages(each->memory), &total))
@@ -101,22 +138,26 @@ static PyObject *allocate_arena(PyObject *Py_UNUSED(module), PyObject *sizes)
     }
     if (!list || !total)
         return list;
-    char *next = ferry_map_huge(total);
-    if (!next) {
+    ferry_arena *arena = arena_for(total);
+    if (!arena) {
         Py_DECREF(list);
         return PyErr_Format(PyExc_MemoryError, "cannot allocate %zu bytes", total);
     }
     for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
         allocation *memory = ((buffer_object *)PyList_GetItem(list, i))->memory;
-        memory->data = next;
-        next += whole_pages(memory);
+        if (memory->size) {
+            memory->arena = arena;
+            memory->data = ferry_arena_take(arena, whole_pages(memory));
+        }
     }
+    if (arena != common_arena)
+        ferry_arena_close(arena);
     return list;
 }
 
 static PyObject *buffer_offer_pages(buffer_object *self, PyObject *Py_UNUSED(args))
 {
-    if (self->memory->is_in_arena) /* If the kernel refuses, they only stay. */
+    if (self->memory->arena) /* If the kernel refuses, they only stay. */
         madvise(self->memory->data, whole_pages(self->memory), MADV_FREE);
     return Py_NewRef(Py_None);
 }
@@ -229,7 +270,7 @@ static PyObject *buffer_dlpack(buffer_object *self, PyObject *args, PyObject *ke
     if (!copy)
         return export_allocation(self->memory, versioned, 0);
     size_t size = (size_t)self->memory->size;
-    allocation *duplicate = allocation_create(size, false);
+    allocation *duplicate = allocation_create(size, ALLOCATED);
     if (!duplicate)
         return NULL;
     memcpy(duplicate->data, self->memory->data, size);
@@ -272,7 +313,7 @@ static PyMethodDef functions[] = {
      "The result has the buffer protocol and DLPack, and is freed with its last view."},
     {"allocate_arena", allocate_arena, METH_O,
      "allocate_arena(sizes, /)\n--\n\n"
-     "A page-aligned buffer of each size, side by side on huge pages. Each is freed by itself."},
+     "A page-aligned buffer of each size, side by side in one mapping. Each is freed by itself."},
     {0},
 };
 

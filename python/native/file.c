@@ -2,10 +2,13 @@
 
 #include <errno.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "arguments.h"
+#include "buffer.h"
 #include "engine.h"
+#include "engine/api/file.h"
 #include "errors.h"
 #include "parts.h"
 #include "request.h"
@@ -129,6 +132,15 @@ static PyObject *open_replacement(PyObject *Py_UNUSED(module), PyObject *args, P
 static PyObject *open_discarding(PyObject *Py_UNUSED(module), PyObject *path)
 {
     return open_file(path, FERRY_OPEN_REPLACE | FERRY_OPEN_DISCARD, Py_None);
+}
+
+static PyObject *open_shared(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *path;
+    int cached = 0;
+    if (!PyArg_ParseTuple(args, "O|p:open_shared", &path, &cached))
+        return NULL;
+    return open_file(path, cached ? FERRY_OPEN_CACHED : FERRY_OPEN_SHARED, Py_None);
 }
 
 /* Needs a handle. */
@@ -307,6 +319,33 @@ static PyObject *file_read_checksummed(file_object *self, PyObject *args)
 static PyObject *file_write_checksummed(file_object *self, PyObject *args)
 {
     return start_checksummed(self, true, args);
+}
+
+/* ---- Mapping ---- */
+
+static PyObject *file_map(file_object *self, PyObject *nbytes)
+{
+    uint64_t size;
+    if (parse_byte_count(nbytes, "nbytes", &size) < 0 || pin(self) < 0)
+        return NULL;
+    const int fd = ferry_file_get_facts(self->handle).fd;
+    PyThreadState *thread = PyEval_SaveThread();
+    void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, fd, 0);
+    const int code = errno;
+    /* A fault then reads megabytes ahead, whatever the device's read_ahead_kb. */
+    if (data != MAP_FAILED)
+        madvise(data, size, MADV_HUGEPAGE);
+    PyEval_RestoreThread(thread);
+    unpin(self);
+    if (data != MAP_FAILED)
+        return buffer_adopt_mapping(data, size);
+    errno = code;
+    return PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, self->path);
+}
+
+static PyObject *file_fileno(file_object *self, PyObject *Py_UNUSED(args))
+{
+    return check_open(self) < 0 ? NULL : PyLong_FromLong(ferry_file_get_facts(self->handle).fd);
 }
 
 /* ---- Syncing and closing ---- */
@@ -527,6 +566,11 @@ static PyMethodDef file_methods[] = {
     {"_write_checksummed", AS_METHOD(file_write_checksummed), METH_VARARGS,
      "_write_checksummed($self, pairs, checksums, /)\n--\n\n"
      "As write_many, also filling an array('I') with the CRC-32 of each pair."},
+    {"_map", AS_METHOD(file_map), METH_O,
+     "_map($self, nbytes, /)\n--\n\n"
+     "A buffer over the file's first bytes, copied on write. It holds no descriptor."},
+    {"_fileno", AS_METHOD(file_fileno), METH_NOARGS,
+     "_fileno($self, /)\n--\n\nThe descriptor, which may be for direct I/O."},
     {"sync", AS_METHOD(file_sync), METH_NOARGS,
      "sync($self, /)\n--\n\n"
      "Wait for every request so far and make the file durable.\n\n"
@@ -558,6 +602,9 @@ static PyMethodDef functions[] = {
      "open_replacement(path, *, durable=True, atomic=None, follow=False, engine=None)\n--\n\n"
      "A new File that takes path's place, atomically at its close where that can be done.\n\n"
      "It is thrown away if it is dropped, or its with block ends in an exception."},
+    {"open_shared", open_shared, METH_VARARGS,
+     "open_shared(path, cached=False, /)\n--\n\n"
+     "A File to read, through the page cache where that pays or, with cached, always."},
     {"open_discarding", open_discarding, METH_O,
      "open_discarding(path, /)\n--\n\n"
      "A File whose writes go nowhere, for their checksums. path is only for messages."},

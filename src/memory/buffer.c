@@ -7,7 +7,6 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 
-#define HUGE_PAGE (2 * FERRY_MIB)
 /* Smaller buffers come from malloc: a process may hold only so many mappings. */
 #define SMALLEST_MAPPING (128 * FERRY_KIB)
 
@@ -16,7 +15,7 @@ void *ferry_map_huge(size_t size)
     if (size > FERRY_MAX_OFFSET)
         return NULL;
     size = ferry_align_up(size, (uint64_t)getpagesize());
-    size_t slack = size >= HUGE_PAGE ? HUGE_PAGE : 0;
+    size_t slack = size >= FERRY_HUGE_PAGE ? FERRY_HUGE_PAGE : 0;
     char *mapping =
         mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED)
@@ -24,7 +23,7 @@ void *ferry_map_huge(size_t size)
     if (!slack)
         return mapping;
 
-    size_t head = ferry_align_up((uintptr_t)mapping, HUGE_PAGE) - (uintptr_t)mapping;
+    size_t head = ferry_align_up((uintptr_t)mapping, FERRY_HUGE_PAGE) - (uintptr_t)mapping;
     if (head)
         munmap(mapping, head);
     munmap(mapping + head + size, slack - head);

@@ -4,6 +4,10 @@
 
 #include <stddef.h>
 
+#include "base/arithmetic.h"
+
+#define FERRY_HUGE_PAGE (2 * FERRY_MIB)
+
 /* Zeroed memory of its own mapping, or NULL. It takes no room until touched. */
 void *ferry_map_huge(size_t size);
 /* All of it, or any run of its pages. */

@@ -18,17 +18,9 @@ int ferry_mount_kind_of(int directory)
     int rc = FERRY_SYSCALL(fstatfs(directory, &system));
     if (rc != 0)
         return ferry_is_refusal(rc) ? FERRY_MOUNT_OTHER : rc;
-    switch ((uint32_t)system.f_type) {
-    case EXT4_SUPER_MAGIC:
-    case FERRY_XFS_MAGIC:
-    case BTRFS_SUPER_MAGIC:
-    case F2FS_SUPER_MAGIC:
-    case FERRY_ZFS_MAGIC:
-    case FERRY_BCACHEFS_MAGIC:
-    case TMPFS_MAGIC:
-    case RAMFS_MAGIC:
-    case OVERLAYFS_SUPER_MAGIC:
+    if (ferry_file_system_is_local(&system))
         return FERRY_MOUNT_LOCAL;
+    switch ((uint32_t)system.f_type) {
     case NFS_SUPER_MAGIC:
     case FERRY_LUSTRE_MAGIC:
     case FERRY_GPFS_MAGIC:

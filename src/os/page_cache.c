@@ -3,13 +3,29 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/arithmetic.h"
 #include "os/descriptor.h"
+#include "os/file_system.h"
+#include "os/wait.h"
 
 /* cachestat(2), from Linux 6.5. It has this number on every architecture that we run on. */
 enum { CACHESTAT = 451 };
+/* A sample that misses costs a read, so a cold file is seldom sampled. */
+enum { SAMPLES = 2, UNSAMPLED_AFTER_MISS = 31 };
+
+void ferry_page_cache_init(ferry_page_cache *cache, int fd, uid_t owner)
+{
+    const uid_t user = geteuid();
+    cache->is_owner = user == 0 || user == owner;
+    struct statfs system;
+    if (fstatfs(fd, &system) == 0) {
+        cache->is_local = ferry_file_system_is_local(&system);
+        cache->is_overlay = system.f_type == OVERLAYFS_SUPER_MAGIC;
+    }
+}
 
 static bool mapped_pages_are_resident(int fd, uint64_t begin, uint64_t pages, uint64_t page_size)
 {
@@ -28,7 +44,23 @@ static bool mapped_pages_are_resident(int fd, uint64_t begin, uint64_t pages, ui
     return resident;
 }
 
-bool ferry_page_cache_holds(int fd, bool is_owner, uint64_t begin, uint64_t end)
+/* Asks for some pages, without waiting, and sees whether this thread is charged for a read. */
+static bool samples_are_resident(int fd, uint64_t begin, uint64_t pages, uint64_t page_size)
+{
+    /* Not the same pages each time, since those that missed are there afterwards. */
+    const uint64_t first = (uint64_t)ferry_now_ns() % pages;
+    struct rusage before, after;
+    bool resident = getrusage(RUSAGE_THREAD, &before) == 0;
+    for (uint64_t i = 0; resident && i < ferry_min(SAMPLES, pages); i++) {
+        const uint64_t page = (first + i * pages / SAMPLES) % pages;
+        resident = posix_fadvise(fd, (off_t)(begin + page * page_size), (off_t)page_size,
+                                 POSIX_FADV_WILLNEED) == 0 &&
+                   getrusage(RUSAGE_THREAD, &after) == 0 && after.ru_inblock == before.ru_inblock;
+    }
+    return resident;
+}
+
+bool ferry_page_cache_holds(ferry_page_cache *cache, int fd, uint64_t begin, uint64_t end)
 {
     uint64_t page_size = (uint64_t)getpagesize();
     begin = ferry_align_down(begin, page_size);
@@ -38,10 +70,22 @@ bool ferry_page_cache_holds(int fd, bool is_owner, uint64_t begin, uint64_t end)
     struct {
         uint64_t cached, others[4];
     } counts = {0};
-    if (syscall(CACHESTAT, fd, range, &counts, 0) == 0)
+    /* On an overlay it counts the pages of an inode that never has any. */
+    if (!cache->is_overlay && syscall(CACHESTAT, fd, range, &counts, 0) == 0)
         return counts.cached >= pages;
     /* To anyone else, mincore claims that every page is there. */
-    return is_owner && mapped_pages_are_resident(fd, begin, pages, page_size);
+    if (cache->is_owner)
+        return mapped_pages_are_resident(fd, begin, pages, page_size);
+    if (!cache->is_local) /* Reads over a network may be charged to nobody. */
+        return false;
+    if (cache->unsampled > 0) {
+        cache->unsampled--;
+        return false;
+    }
+    const bool resident = samples_are_resident(fd, begin, pages, page_size);
+    if (!resident)
+        cache->unsampled = UNSAMPLED_AFTER_MISS;
+    return resident;
 }
 
 int ferry_page_cache_open(int fd, bool for_writing)

@@ -18,9 +18,12 @@
 #include "os/descriptor.h"
 #include "os/mount.h"
 
+/* Up to this size, a direct read saves little, and a second one costs as much again. */
+#define SMALL_FILE (8 * FERRY_MIB)
+
 static int check_flags(const char *path, unsigned flags)
 {
-    unsigned allowed = FERRY_OPEN_READ;
+    unsigned allowed = FERRY_OPEN_SHARED | FERRY_OPEN_CACHED;
     if (flags & FERRY_OPEN_REPLACE)
         allowed = FERRY_OPEN_REPLACE | FERRY_OPEN_NOT_DURABLE | FERRY_OPEN_FOLLOW |
                   FERRY_OPEN_DISCARD |
@@ -48,7 +51,23 @@ static int open_descriptor(ferry_file *file, unsigned flags, struct stat *status
     return fstat(file->fd, status) < 0 ? ferry_errno_error(-errno, file->path, "cannot open") : 0;
 }
 
-static int choose_geometry(ferry_file *file, bool needs_locks, bool is_remote)
+/* torchrun sets it. */
+static bool has_local_peers(void)
+{
+    const char *ranks = secure_getenv("LOCAL_WORLD_SIZE");
+    return ranks && strtol(ranks, NULL, 10) > 1;
+}
+
+static bool belongs_in_cache(const ferry_file *file, unsigned flags, uint64_t size)
+{
+    if (file->engine->options.direct == FERRY_ON || file->engine->options.gds == FERRY_ON)
+        return false;
+    return (flags & FERRY_OPEN_CACHED) ||
+           ((flags & FERRY_OPEN_SHARED) &&
+            (size <= SMALL_FILE || !file->cache.is_local || has_local_peers()));
+}
+
+static int choose_geometry(ferry_file *file, bool is_cached, bool needs_locks, bool is_remote)
 {
     const ferry_engine_options *options = &file->engine->options;
     const uint64_t share = ferry_engine_staging_share(file->engine);
@@ -58,7 +77,7 @@ static int choose_geometry(ferry_file *file, bool needs_locks, bool is_remote)
     const char *obstacle = "it is turned off";
     if (needs_locks && !file->has_locks)
         obstacle = "its file system has no locks to guard partly written blocks";
-    else if (options->direct != FERRY_OFF && !file->is_in_order)
+    else if (options->direct != FERRY_OFF && !file->is_in_order && !is_cached)
         obstacle = ferry_direct_enable(file->fd,
                                        ferry_min(ferry_min(share, options->block_size), FERRY_MIB),
                                        &file->direct_rules);
@@ -91,14 +110,16 @@ static int set_up(ferry_file *file, unsigned flags)
         return rc;
     file->device = status.st_dev;
     file->inode = status.st_ino;
-    const uid_t user = geteuid();
-    file->is_owner = user == 0 || user == status.st_uid;
+    ferry_page_cache_init(&file->cache, file->fd, status.st_uid);
+    file->caches_small_reads = (flags & (FERRY_OPEN_SHARED | FERRY_OPEN_CACHED)) &&
+                               file->engine->options.direct != FERRY_ON;
     const bool is_shared = file->is_writable && !file->is_private;
     /* A lock that succeeds there may still bind only this host. */
     const bool is_remote = is_shared && ferry_mount_kind_of(file->fd) != FERRY_MOUNT_LOCAL;
     file->has_locks = is_shared && !is_remote && ferry_fd_has_locks(file->fd);
-    rc = choose_geometry(file, is_shared && !is_remote, is_remote);
     uint64_t size = (uint64_t)status.st_size;
+    rc = choose_geometry(file, belongs_in_cache(file, flags, size), is_shared && !is_remote,
+                         is_remote);
     if (rc == 0 && is_remote && (flags & FERRY_OPEN_TRUNCATE))
         rc = ferry_fd_fresh_size(file->fd, file->path, &size);
     if (rc < 0)

@@ -237,16 +237,25 @@ static ferry_job_need start_write(ferry_job *job)
     return write_block(job);
 }
 
+static bool belongs_in_cache(const ferry_job *job)
+{
+    const ferry_request *request = job->request;
+    ferry_file *file = request->file;
+    if (file->caches_small_reads && request->bytes <= FERRY_SMALL_READ)
+        return true;
+    const bool is_known_miss =
+        request->missed_cache && job->block.end - job->block.begin == request->bytes;
+    return !is_known_miss &&
+           ferry_page_cache_holds(&file->cache, file->fd, job->block.begin, job->block.end);
+}
+
 /* The descriptor to move a block through. */
 static int choose_fd(ferry_job *job)
 {
     ferry_file *file = job->request->file;
-    const bool is_known_miss =
-        job->request->missed_cache && job->block.end - job->block.begin == job->request->bytes;
     job->is_cached = !file->is_direct;
     if (job->is_cached || job->phase != FERRY_MOVING || job->request->intent != FERRY_READING ||
-        !file->prefers_cache || is_known_miss ||
-        !ferry_page_cache_holds(file->fd, file->is_owner, job->block.begin, job->block.end))
+        !file->prefers_cache || !belongs_in_cache(job))
         return file->fd;
     int fd = ferry_file_cached_fd(file);
     job->is_cached = fd >= 0;

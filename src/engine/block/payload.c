@@ -107,8 +107,10 @@ static int check_memory(const ferry_job *job)
 
 static void checksum_in_place(const ferry_job *job)
 {
-    const ferry_span piece = ferry_block_piece(&job->block, 0);
-    checksum(&piece, ferry_span_address(&piece, piece.begin));
+    for (size_t i = 0; i < job->block.span_count; i++) {
+        const ferry_span piece = ferry_block_piece(&job->block, i);
+        checksum(&piece, ferry_span_address(&piece, piece.begin));
+    }
 }
 
 int ferry_payload_load(ferry_job *job)

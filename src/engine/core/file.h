@@ -6,8 +6,12 @@
 #include "engine/core/engine.h"
 #include "gpu/gds.h"
 #include "os/direct.h"
+#include "os/page_cache.h"
 #include "os/replace.h"
 #include "plan/plan.h"
+
+/* The most bytes in a request that counts as a small read. */
+#define FERRY_SMALL_READ (2 * FERRY_MIB)
 
 enum { FERRY_FD_NOT_OPENED_YET = -1, FERRY_FD_UNAVAILABLE = -2 };
 
@@ -29,8 +33,9 @@ struct ferry_file {
     bool is_private;  /* A replacement: nobody else can see it, so its size is set at the end. */
     bool is_in_order; /* One write at a time, each as it is, and the size is never set. */
     bool is_durable;
-    bool is_owner;
+    bool caches_small_reads; /* Even those that miss. */
     bool has_locks; /* That reach every writer. */
+    ferry_page_cache cache;
     ferry_direct_rules direct_rules;
     ferry_geometry geometry;
     ferry_replacement replacement;

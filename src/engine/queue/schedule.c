@@ -181,7 +181,7 @@ void ferry_schedule_take_whole(ferry_request *request, ferry_job *job)
                                request->begin,
                                request->end,
                                request->spans,
-                               1};
+                               request->span_count};
     *job = (ferry_job){.request = request, .phase = request->phase, .block = whole};
     request->jobs++;
     dequeue(request);
