@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from ._formats.safetensors.framework import load_all
-from ._formats.safetensors.open_file import check_backend
+from ._formats.safetensors.loading import check_backend, load_all, refuse_contents
 from ._formats.safetensors.writer import SafetensorsWriter
 from ._io.progress import reporting
 from ._numpy_arrays import NumPy, code_of
@@ -41,12 +40,23 @@ def save_file(
 
 
 def load_file(
-    filename: AnyPath, *, backend: str = "mmap", progress: Progress = None
+    filename: AnyPath,
+    *,
+    keys: Iterable[str] | None = None,
+    dtype: DTypeLike | None = None,
+    mmap: bool = False,
+    check: bool = True,
+    backend: str = "mmap",
+    progress: Progress = None,
 ) -> dict[str, NDArray[Any]]:
-    """Load a safetensors file, a shard index or a model's folder, and check its checksums."""
+    """Load a safetensors file, a shard index or a model's folder, and check its checksums.
+
+    The options are those of `tensorferry.torch.load_file`.
+    """
     check_backend(backend)
+    refuse_contents(filename)
     with reporting(progress):
-        return load_all(filename, NumPy())
+        return load_all(filename, NumPy(dtype), keys=keys, mmap=mmap, check=check)
 
 
 def _as_array(name: str, value: object) -> NDArray[Any]:

@@ -22,6 +22,14 @@ def allocate_large(ranges: Sequence[tuple[int, int, int]]) -> list[memoryview | 
         for index, (offset, size, alignment) in enumerate(ranges)
         if size >= _SMALLEST
     }
+    if not leads:
+        return [None] * len(ranges)
     arena = allocate_arena([lead + ranges[index][1] for index, lead in leads.items()])
     views = {at: memoryview(each)[leads[at] :] for at, each in zip(leads, arena, strict=True)}
     return list(map(views.get, range(len(ranges))))
+
+
+def allocate(offset: int, size: int, alignment: int) -> memoryview:
+    """Memory for one range of any size."""
+    large = allocate_large([(offset, size, alignment)])[0] if size >= _SMALLEST else None
+    return large or memoryview(bytearray(size))

@@ -7,7 +7,9 @@ import io
 import logging
 import os
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -24,13 +26,13 @@ from .._compat.dcp import (
     unpickle_metadata,
 )
 from .._compat.serialization import CAN_UNPICKLE
-from .._errors import FormatError
+from .._errors import FormatError, LoadErrors
 from .._formats.dcp import folder as dcp_folder
 from .._formats.dcp.items import Item, extents, read_bytes_item
 from .._formats.zip.reader import Archive, Extent
 from .._formats.zip.verify import check_records
 from .._io.progress import expect, reporting
-from .._native import File
+from .._native import File, open_shared
 from .._types import AnyPath, Progress
 from ..torch._zip.loading import is_plain, load_archive
 from ._fill import Filler
@@ -44,10 +46,12 @@ class Reader(FileSystemReader):
     """Loads what Writer or FileSystemWriter saved, checking every chunk that is read whole."""
 
     _progress: Progress = None
+    _check = True
+    _saved: Mapping[str, object] = MappingProxyType({})
 
-    def __init__(self, path: AnyPath, *, progress: Progress = None) -> None:
+    def __init__(self, path: AnyPath, *, check: bool = True, progress: Progress = None) -> None:
         super().__init__(local_folder(path))
-        self._progress = progress
+        self._check, self._progress = check, progress
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         super().reset(local_folder(checkpoint_id) if checkpoint_id else None)
@@ -73,6 +77,7 @@ class Reader(FileSystemReader):
             raise FormatError(f"{path}: not the metadata of a DCP checkpoint")
         metadata.storage_meta = getattr(metadata, "storage_meta", None) or StorageMeta()
         metadata.storage_meta.load_id = self.load_id
+        self._saved = metadata.state_dict_metadata
         return metadata
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
@@ -85,7 +90,7 @@ class Reader(FileSystemReader):
                 transformed.append(item)
             else:
                 by_file.setdefault(place.relative_path, []).append(item)
-        with reporting(self._progress):
+        with LoadErrors(), reporting(self._progress):
             expect(lambda: sum(self.storage_data[item.storage_index].length for item in plan.items))
             for name, items in by_file.items():
                 self._read_file(dcp_folder.data_path(Path(self.path), name), items, planner)
@@ -101,23 +106,35 @@ class Reader(FileSystemReader):
         # Other planners may hand out the same scratch tensor every time.
         one_at_a_time = not resolves_in_batches(planner)
         with (
-            File(path) as file,
+            open_shared(path) if self._is_replicated(items) else File(path) as file,
             Filler(file) as filler,
             contextlib.closing(extents(file, path, wanted)) as opened,
         ):
             for item, place, extent in zip(items, places, opened, strict=True):
                 if item.type is LoadItemType.BYTE_IO:
-                    data = read_bytes_item(extent, getattr(place, dcp_folder.CRC_ATTRIBUTE, None))
+                    if self._check:
+                        crc = getattr(place, dcp_folder.CRC_ATTRIBUTE, None)
+                        data = read_bytes_item(extent, crc)
+                    else:
+                        data = extent.read(extent.start, extent.end - extent.start)
                     planner.load_bytes(item, io.BytesIO(data))
                 else:
-                    _load_tensor(filler, extent, item, planner)
+                    _load_tensor(filler, Archive(extent, check=self._check), item, planner)
                     if one_at_a_time:
                         filler.drain()
             filler.drain()
 
+    def _is_replicated(self, items: list[ReadItem]) -> bool:
+        """Whether most of the values are in whole tensors, which other ranks will read too."""
+        balance = 0
+        for item in items:
+            is_whole = getattr(self._saved.get(item.storage_index.fqn), "size", 0) == item.lengths
+            balance += item.lengths.numel() * (1 if is_whole else -1)
+        return balance > 0
 
-def _load_tensor(filler: Filler, extent: Extent, item: ReadItem, planner: LoadPlanner) -> None:
-    archive = Archive(extent)
+
+def _load_tensor(filler: Filler, archive: Archive, item: ReadItem, planner: LoadPlanner) -> None:
+    extent = archive.extent
     target = planner.resolve_tensor(item).detach()
     if target.shape != item.lengths:
         raise ValueError(f"{extent.label}: cannot load {item.lengths} into {target.shape}")

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import closing
 from typing import Protocol, TypeVar
 
-from ..._types import AnyPath
 from .header import Entry
 from .reader import SafetensorsReader
-from .shards import open_each
 
 Array = TypeVar("Array")
 
 
 class Framework(Protocol[Array]):
+    """It knows the device that arrays go to, and the dtype that floats get."""
+
+    is_on_host: bool
+
     def measure(self, entry: Entry, path: str) -> tuple[int, Sequence[int]]:
         """The item size and the shape of the entry's array."""
 
+    def casts(self, entry: Entry) -> bool:
+        """Whether `load` changes its dtype."""
+
     def load(self, reader: SafetensorsReader, entries: Sequence[Entry]) -> list[Array]:
         """Read whole tensors into new arrays, checked."""
+
+    def allocate(self, entries: Sequence[Entry], path: str) -> list[Array]:
+        """Arrays in host memory, of the entries' own dtypes."""
+
+    def place(self, array: Array) -> Array:
+        """Move one of those to the device."""
 
     def wrap(self, memory: memoryview, entry: Entry, shape: Sequence[int]) -> Array:
         """An array of the entry's dtype, which takes over these bytes."""
@@ -28,13 +38,3 @@ class Framework(Protocol[Array]):
         self, into: memoryview, source: memoryview, shape: Sequence[int], strides: Sequence[int]
     ) -> None:
         """Pack the items that lie in `source` at these strides, in bytes, into all of `into`."""
-
-
-def load_all(path: AnyPath, framework: Framework[Array]) -> dict[str, Array]:
-    """Every tensor of a file, of an index's shards, or of the model in a folder."""
-    arrays: dict[str, Array] = {}
-    with closing(open_each(path)) as files:
-        for reader, entries in files:
-            names = [entry.name for entry in entries]
-            arrays.update(zip(names, framework.load(reader, entries), strict=True))
-    return arrays

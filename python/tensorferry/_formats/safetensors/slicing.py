@@ -13,10 +13,27 @@ from ..._native import File, empty
 
 _MOST_SCRATCH = 16 << 20
 _MOST_RUNS = 1 << 14
+_EVERYTHING = slice(None)
 
 # The positions wanted along each axis, ascending.
 Box = list[range | list[int]]
 Gather = Callable[[memoryview, memoryview, Sequence[int], Sequence[int]], None]
+
+
+def some_rows(index: Any, shape: Sequence[int]) -> tuple[int, int, Sequence[int]] | None:
+    """The first, the count and their shape, if `index` picks a run of rows, but not all or none."""
+    if type(index) is tuple and 0 < len(index) <= len(shape):
+        for term in index[1:]:
+            if type(term) is not slice or term != _EVERYTHING:
+                return None
+        index = index[0]
+    if type(index) is slice and shape:
+        first, end, step = index.indices(shape[0])
+        if step == 1 and 0 < end - first < shape[0]:
+            return first, end - first, (end - first, *shape[1:])
+    elif type(index) is int and shape and shape[0] > 1 and -shape[0] <= index < shape[0]:
+        return index % shape[0], 1, shape[1:]
+    return None
 
 
 def select(index: Any, shape: Sequence[int], strides: Sequence[int]) -> tuple[Box, Any]:

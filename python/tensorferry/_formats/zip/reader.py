@@ -83,7 +83,8 @@ class Record(NamedTuple):
 class Archive:
     """An archive's directory. Its records lie within the extent, and none overlaps another."""
 
-    def __init__(self, extent: Extent) -> None:
+    def __init__(self, extent: Extent, *, check: bool = True) -> None:
+        """Without `check`, it is as if the writer had skipped every checksum."""
         self.extent = extent
         offset, size, count = _find_directory(extent)
         entries = sorted(_entries(extent, offset, size, count))
@@ -107,7 +108,7 @@ class Archive:
                 name,
                 full_name,
                 method,
-                crc,
+                crc if check else 0,
                 stored_size,
                 size,
                 header_offset,

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import closing
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
 from ..._compat.modules import may_customize_loading
-from ..._formats.safetensors.open_file import check_backend
-from ..._formats.safetensors.shards import open_each
+from ..._formats.safetensors.loading import (
+    STOCK_ERRORS,
+    Files,
+    check_backend,
+    open_files,
+    refuse_contents,
+)
 from ..._io.progress import expect, reporting
 from ..._torch_memory import engine_reaches
 from ..._types import AnyPath, Progress
@@ -57,6 +61,7 @@ def load_model(
     strict: bool = True,
     device: Device = "cpu",
     *,
+    check: bool = True,
     backend: str = "mmap",
     progress: Progress = None,
 ) -> tuple[set[str], list[str]]:
@@ -68,17 +73,24 @@ def load_model(
     """
     check_backend(backend)
     framework = Torch(device)
+    refuse_contents(filename)
     wait_for(filename)
-    with reporting(progress):
-        missing, unexpected = _load_into(model, filename, framework)
+    with STOCK_ERRORS, reporting(progress):
+        with reporting(None):  # Which would expect each file to be read once.
+            files = open_files(filename, check=check)
+        try:
+            missing, unexpected = _load_into(model, files, framework)
+        finally:
+            for reader, _ in files:
+                reader.close()
         if strict and (missing or unexpected):
             raise RuntimeError(_mismatch(model, missing, unexpected))
     return missing, unexpected
 
 
-def _load_into(model: Module, filename: AnyPath, framework: Torch) -> tuple[set[str], list[str]]:
-    expect(lambda: _bytes_to_read(filename))
-    saved = _check(filename)
+def _load_into(model: Module, files: Files, framework: Torch) -> tuple[set[str], list[str]]:
+    expect(lambda: _bytes_to_read(files))
+    saved = _check(files)
     state = model.state_dict()
     groups = list(overlapping(state))
     covered = {
@@ -91,20 +103,19 @@ def _load_into(model: Module, filename: AnyPath, framework: Torch) -> tuple[set[
     targets = _fillable_in_place(state, groups, saved) if _loads_plainly(model) else {}
 
     loaded: dict[str, Tensor] = {}
-    with closing(open_each(filename)) as files:
-        for reader, entries in files:
-            fitting, others = [], []
-            for entry in entries:
-                target = targets.get(entry.name)
-                dtype, shape = describe(entry, reader.path)
-                if target is not None and (target.dtype, target.shape) == (dtype, tuple(shape)):
-                    fitting.append(entry)
-                    loaded[entry.name] = target
-                else:
-                    others.append(entry)
-            names = [entry.name for entry in others]
-            loaded.update(zip(names, framework.load(reader, others), strict=True))
-            reader.read(fitting, [targets[entry.name] for entry in fitting])
+    for reader, entries in files:
+        fitting, others = [], []
+        for entry in entries:
+            target = targets.get(entry.name)
+            dtype, shape = describe(entry, reader.path)
+            if target is not None and (target.dtype, target.shape) == (dtype, tuple(shape)):
+                fitting.append(entry)
+                loaded[entry.name] = target
+            else:
+                others.append(entry)
+        names = [entry.name for entry in others]
+        loaded.update(zip(names, framework.load(reader, others), strict=True))
+        reader.read(fitting, [targets[entry.name] for entry in fitting])
 
     # Copying a tensor on to itself costs nothing.
     absent, unexpected = model.load_state_dict(loaded, strict=False)
@@ -114,22 +125,20 @@ def _load_into(model: Module, filename: AnyPath, framework: Torch) -> tuple[set[
     return missing, unexpected
 
 
-def _bytes_to_read(filename: AnyPath) -> int:
+def _bytes_to_read(files: Files) -> int:
     """A file with checksums is read twice."""
-    files = open_each(filename)
     return sum(each.file.size * (1 if each.checksums is None else 2) for each, _ in files)
 
 
-def _check(filename: AnyPath) -> set[str]:
+def _check(files: Files) -> set[str]:
     """Refuse a damaged checkpoint while the module is still whole. Gives the tensors' names."""
     names: set[str] = set()
-    with closing(open_each(filename)) as files:
-        for reader, entries in files:
-            for entry in entries:
-                describe(entry, reader.path)
-                names.add(entry.name)
-            if reader.checksums is not None:
-                reader.check()
+    for reader, entries in files:
+        for entry in entries:
+            describe(entry, reader.path)
+            names.add(entry.name)
+        if reader.checksums is not None:
+            reader.check()
     return names
 
 

@@ -3,30 +3,58 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import pickle
 import stat
+import warnings
 from collections.abc import Callable
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, ParamSpec, TypeAlias
 
 import torch
 
 from ..._compat.serialization import is_skipping_data, maps_by_default
+from ..._errors import LoadErrors
+from ..._formats.kinds import Kind, identify_file
+from ..._formats.safetensors.loading import load_all, refuse_contents
 from ..._io.progress import expect, reporting
 from ..._io.writer import Writer
-from ..._native import File, open_replacement
+from ..._native import open_replacement, open_shared
 from ..._types import AnyPath, Progress
 from .._background.queue import wait_for
+from .._safetensors.loading import Torch
 from .loading import load_archive, open_archive, use_weights_only
 from .saving import pickle_apart, write_checkpoint
 
 MapLocation: TypeAlias = Callable[..., Any] | torch.device | str | dict[str, str] | None
+_Arguments = ParamSpec("_Arguments")
+
+_SAFETENSORS_SUFFIX = ".safetensors"
+_TORCH_KINDS = (Kind.ZIP, Kind.PICKLE, Kind.TAR)
+_ERRORS = LoadErrors()
 
 
 class _FollowingWriter(Writer):
     _follows_links = True
 
 
+def _needs_a_path(save: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """safetensors has a `save` too, which gives bytes. Python's own message would not say so."""
+
+    @functools.wraps(save)
+    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        target = args[1] if len(args) > 1 else kwargs.get("f")
+        if target is None or isinstance(target, dict):  # Its second argument is the metadata.
+            raise TypeError(
+                "save() needs a path or a file, as torch.save does. For a safetensors file, call "
+                "save_file(tensors, path); for its bytes, safetensors.torch.save(tensors)"
+            )
+        save(*args, **kwargs)
+
+    return checked
+
+
+@_needs_a_path
 def save(
     obj: object,
     f: AnyPath | IO[bytes],
@@ -58,6 +86,12 @@ def save(
             torch.save(obj, f, *options)
             return
 
+        if os.fsdecode(f).endswith(_SAFETENSORS_SUFFIX):
+            warnings.warn(
+                f"{os.fsdecode(f)!r} gets torch.save's format, whatever its name, and safetensors "
+                "readers will refuse it. To write safetensors, call save_file",
+                stacklevel=3,
+            )
         wait_for(f)
         if _is_stream(f):
             if atomic:
@@ -94,24 +128,46 @@ def load(
     *,
     weights_only: bool | None = None,
     mmap: bool | None = None,
+    check: bool = True,
     progress: Progress = None,
     **pickle_load_args: Any,
 ) -> Any:
-    """As torch.load. Raises FormatError for a damaged file, and ChecksumError for changed bytes."""
+    """As torch.load, and a safetensors file is told by its contents, whatever its name.
+
+    Raises FormatError for a damaged file and, unless `check` is off, ChecksumError for changed
+    bytes.
+    """
+    refuse_contents(f)
+    options = {"weights_only": weights_only, "mmap": mmap, **pickle_load_args}
     with reporting(progress):
-        if isinstance(f, str | bytes | os.PathLike):
-            f = os.fsdecode(f)
-            wait_for(f)
-            with File(f) as file:
-                expect(lambda: file.size)
-                archive = open_archive(file, f)
+        if not isinstance(f, str | bytes | os.PathLike):
+            return torch.load(f, map_location, pickle_module, **options)
+        path = os.fsdecode(f)
+        wait_for(path)
+        with open_shared(path) as file:
+            expect(lambda: file.size)
+            with _ERRORS:
+                kind = identify_file(file)
+            is_misnamed = path.endswith(_SAFETENSORS_SUFFIX)
+            if kind is Kind.SAFETENSORS or (is_misnamed and kind not in _TORCH_KINDS):
+                mapped = maps_by_default() if mmap is None else mmap
+                return load_all(path, Torch(_device(map_location)), mmap=mapped, check=check)
+            with _ERRORS:
+                archive = open_archive(file, path, kind, check)
                 if archive and _wants_owned_data(map_location, mmap):
                     safe = use_weights_only(weights_only, pickle_module)
                     module = None if safe else pickle_module or pickle
                     return load_archive(archive, map_location, module, pickle_load_args)
-        return torch.load(
-            f, map_location, pickle_module, weights_only=weights_only, mmap=mmap, **pickle_load_args
-        )
+            if is_misnamed:  # torch goes by the name.
+                path = f"/proc/self/fd/{file._fileno()}"
+            return torch.load(path, map_location, pickle_module, **options)
+
+
+def _device(map_location: MapLocation) -> torch.device | str | None:
+    """Where the tensors of a safetensors file go. They count as saved from the CPU."""
+    if callable(map_location):
+        raise RuntimeError("for safetensors, map_location must be a device, not a function")
+    return map_location.get("cpu") if isinstance(map_location, dict) else map_location
 
 
 def _wants_owned_data(map_location: MapLocation, mmap: bool | None) -> bool:

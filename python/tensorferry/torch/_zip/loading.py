@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ..._compat.serialization import CAN_UNPICKLE, unpickle
-from ..._errors import FormatError
-from ..._formats.kinds import Kind, identify_file, wrong_kind
+from ..._errors import FormatError, also
+from ..._formats.kinds import Kind, wrong_kind
 from ..._formats.zip import outline as zip_outline
 from ..._formats.zip.reader import Archive, Extent, Record
 from ..._formats.zip.verify import check_records
@@ -33,20 +33,22 @@ _BATCH_RECORDS = 1024
 _BATCHES_AHEAD = 4
 
 
-def open_archive(file: File, path: str) -> Archive | None:
+def open_archive(file: File, path: str, kind: Kind, check: bool) -> Archive | None:
     """The file's archive, or None for a checkpoint that only torch itself can read."""
-    kind = identify_file(file)
     if kind in (Kind.PICKLE, Kind.TAR):
         return None
     if kind is not Kind.ZIP:
-        raise wrong_kind(path, kind, "a torch checkpoint")
-    archive = Archive(Extent(file, path, 0, file.size))
+        # torch takes it for a pickle, which ends too soon or makes no sense.
+        error = also(wrong_kind(path, kind, "a torch checkpoint"), "pickle.UnpicklingError")
+        raise also(error, "builtins.EOFError") if kind is Kind.EMPTY else error
+    archive = Archive(Extent(file, path, 0, file.size), check=check)
     if "constants.pkl" in archive.records:  # TorchScript
         return None
     archive.record("data.pkl")
     if CAN_UNPICKLE and is_plain(archive):
         return archive
-    check_records(archive)  # torch would not.
+    if check:
+        check_records(archive)  # torch would not.
     return None
 
 
@@ -117,7 +119,9 @@ class _Batch:
         pairs: list[tuple[Any, int]] = []
         for record, tensor, header in zip(self.records, self.tensors, self.headers, strict=True):
             pairs += (tensor, record.likely_offset), (header, record.header_offset)
-        window.add([file._read_checksummed(pairs, self.checksums)], then=[self._arrive])
+        is_checked = any(record.crc for record in self.records)
+        read = file._read_checksummed(pairs, self.checksums) if is_checked else file.read_many(pairs)
+        window.add([read], then=[self._arrive])
         self.has_started = True
 
     def _arrive(self) -> None:
