@@ -77,9 +77,14 @@ static int borrow_buffer(PyObject *object, bool writable, struct loan *loan, fer
 static PyObject *torch_tensor_type;
 static PyObject *locate_torch_tensor;
 static PyObject *host_bounce_type;
+static PyObject *is_cpu_name, *nbytes_name, *data_ptr_name;
 
 static int use_torch(void)
 {
+    if (!(is_cpu_name = PyUnicode_InternFromString("is_cpu")) ||
+        !(nbytes_name = PyUnicode_InternFromString("nbytes")) ||
+        !(data_ptr_name = PyUnicode_InternFromString("data_ptr")))
+        return -1;
     PyObject *support = PyImport_ImportModule("tensorferry._torch_memory");
     PyObject *result = support ? PyObject_CallMethod(support, "use_torch", NULL) : NULL;
     locate_torch_tensor = result ? PyObject_GetAttrString(support, "locate") : NULL;
@@ -142,6 +147,24 @@ static int borrow_torch(PyObject *tensor, bool writable, struct loan *loan, ferr
     }
     Py_DECREF(located);
     return rc;
+}
+
+int borrow_new_tensor(PyObject *object, struct loan *loan, ferry_segment *segment)
+{
+    if (!Py_IS_TYPE(object, (PyTypeObject *)torch_tensor_type))
+        return 0;
+    PyObject *is_cpu = PyObject_GetAttr(object, is_cpu_name);
+    PyObject *size = is_cpu == Py_True ? PyObject_GetAttr(object, nbytes_name) : NULL;
+    PyObject *address = size ? PyObject_CallMethodObjArgs(object, data_ptr_name, NULL) : NULL;
+    if (address) {
+        loan->owner = Py_NewRef(object);
+        segment->size = PyLong_AsSize_t(size);
+        segment->data = PyLong_AsVoidPtr(address);
+    }
+    Py_XDECREF(address);
+    Py_XDECREF(size);
+    Py_XDECREF(is_cpu);
+    return PyErr_Occurred() ? -1 : loan->owner != NULL;
 }
 
 int borrow_memory(PyObject *object, bool writable, struct loan *loan, ferry_segment *segment)

@@ -14,6 +14,12 @@ int borrow_memory(PyObject *object, bool writable, struct loan *loan, ferry_segm
 /* Likewise for contiguous host memory only, which leaves no layout to free. */
 int borrow_plain(PyObject *object, bool writable, struct loan *loan, ferry_segment *segment);
 
+/*
+ * The short way for a torch tensor in host memory that the caller has just allocated, so that it is
+ * contiguous and nobody can resize it. Gives 1; 0 for any other object; or -1 with an exception set.
+ */
+int borrow_new_tensor(PyObject *object, struct loan *loan, ferry_segment *segment);
+
 /* Borrow room for exactly count checksums. Gives 0, or -1 with an exception set. */
 int borrow_checksums(PyObject *object, size_t count, struct loan *loan, uint32_t **checksums);
 

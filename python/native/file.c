@@ -188,6 +188,19 @@ static int borrow_pair(struct transfer *transfer, size_t index, PyObject *pair,
     return rc;
 }
 
+static int borrow_new(struct transfer *transfer, size_t index, PyObject *array, PyObject *offsets,
+                      ferry_segment *segment)
+{
+    PyObject *offset = PyTuple_GetItem(offsets, (Py_ssize_t)index);
+    if (!offset || parse_byte_count(offset, "offset", &segment->offset) < 0)
+        return -1;
+    const int rc = borrow_new_tensor(array, &transfer->loans[index], segment);
+    if (rc == 0)
+        return transfer_borrow(transfer, index, array, segment);
+    transfer->size += segment->size;
+    return rc < 0 ? rc : 0;
+}
+
 static ferry_transfer_options transfer_options(bool validate)
 {
     return (ferry_transfer_options){.struct_size = sizeof(ferry_transfer_options),
@@ -240,25 +253,31 @@ static PyObject *start_one(file_object *self, bool is_write, PyObject *args, PyO
     return start(self, transfer, &segment, 1, borrowed, transfer_options(validate));
 }
 
-/* checksums may be NULL. Otherwise it is borrowed after the pairs, and for as long. */
-static PyObject *start_pairs(file_object *self, bool is_write, PyObject *iterable,
-                             PyObject *checksums, bool validate)
+/*
+ * The items are pairs or, if a tuple of offsets is given, new arrays. checksums may be NULL.
+ * Otherwise it is borrowed after the items, and for as long.
+ */
+static PyObject *start_items(file_object *self, bool is_write, PyObject *iterable,
+                             PyObject *offsets, PyObject *checksums, bool validate)
 {
     if (check_can_start(self, is_write) < 0)
         return NULL;
-    PyObject *pairs = PySequence_Tuple(iterable);
-    if (!pairs)
+    PyObject *items = PySequence_Tuple(iterable);
+    if (!items)
         return NULL;
 
     PyObject *request = NULL;
-    size_t count = (size_t)PyTuple_Size(pairs);
+    size_t count = (size_t)PyTuple_Size(items);
     ferry_segment *segments = PyMem_Calloc(count, sizeof *segments);
     size_t loan_count = checksums ? count + 1 : count;
     struct transfer *transfer = segments ? transfer_create(loan_count, is_write) : NULL;
     if (transfer) {
         int rc = 0;
-        for (size_t i = 0; rc == 0 && i < count; i++)
-            rc = borrow_pair(transfer, i, PyTuple_GetItem(pairs, (Py_ssize_t)i), &segments[i]);
+        for (size_t i = 0; rc == 0 && i < count; i++) {
+            PyObject *item = PyTuple_GetItem(items, (Py_ssize_t)i);
+            rc = offsets ? borrow_new(transfer, i, item, offsets, &segments[i])
+                         : borrow_pair(transfer, i, item, &segments[i]);
+        }
         ferry_transfer_options options = transfer_options(validate);
         if (rc == 0 && checksums)
             rc = borrow_checksums(checksums, count, &transfer->loans[count], &options.checksums);
@@ -267,7 +286,7 @@ static PyObject *start_pairs(file_object *self, bool is_write, PyObject *iterabl
         PyErr_NoMemory();
     }
     PyMem_Free(segments);
-    Py_DECREF(pairs);
+    Py_DECREF(items);
     return request;
 }
 
@@ -280,7 +299,7 @@ static PyObject *start_many(file_object *self, bool is_write, PyObject *args, Py
                                      is_write ? "O|$p:write_many" : "O|$p:read_many", names, &pairs,
                                      &validate))
         return NULL;
-    return start_pairs(self, is_write, pairs, NULL, validate);
+    return start_items(self, is_write, pairs, NULL, NULL, validate);
 }
 
 static PyObject *start_checksummed(file_object *self, bool is_write, PyObject *args)
@@ -288,7 +307,7 @@ static PyObject *start_checksummed(file_object *self, bool is_write, PyObject *a
     PyObject *pairs, *checksums;
     if (!PyArg_ParseTuple(args, "OO", &pairs, &checksums))
         return NULL;
-    return start_pairs(self, is_write, pairs, checksums, false);
+    return start_items(self, is_write, pairs, NULL, checksums, false);
 }
 
 static PyObject *file_read(file_object *self, PyObject *args, PyObject *keywords)
@@ -319,6 +338,20 @@ static PyObject *file_read_checksummed(file_object *self, PyObject *args)
 static PyObject *file_write_checksummed(file_object *self, PyObject *args)
 {
     return start_checksummed(self, true, args);
+}
+
+static PyObject *file_read_new(file_object *self, PyObject *args)
+{
+    PyObject *arrays, *iterable, *checksums;
+    if (!PyArg_ParseTuple(args, "OOO", &arrays, &iterable, &checksums))
+        return NULL;
+    PyObject *offsets = PySequence_Tuple(iterable);
+    if (!offsets)
+        return NULL;
+    PyObject *request =
+        start_items(self, false, arrays, offsets, checksums == Py_None ? NULL : checksums, false);
+    Py_DECREF(offsets);
+    return request;
 }
 
 /* ---- Mapping ---- */
@@ -566,6 +599,9 @@ static PyMethodDef file_methods[] = {
     {"_write_checksummed", AS_METHOD(file_write_checksummed), METH_VARARGS,
      "_write_checksummed($self, pairs, checksums, /)\n--\n\n"
      "As write_many, also filling an array('I') with the CRC-32 of each pair."},
+    {"_read_new", AS_METHOD(file_read_new), METH_VARARGS,
+     "_read_new($self, arrays, offsets, checksums, /)\n--\n\n"
+     "As _read_checksummed, for contiguous arrays that nobody sees until it has finished."},
     {"_map", AS_METHOD(file_map), METH_O,
      "_map($self, nbytes, /)\n--\n\n"
      "A buffer over the file's first bytes, copied on write. It holds no descriptor."},

@@ -8,7 +8,7 @@ from .._native import allocate_arena
 
 PAGE = 4096
 # Anything smaller is staged with its neighbours, and is best left to the framework's allocator.
-_SMALLEST = 128 << 10
+SMALLEST_LARGE = 128 << 10
 
 
 def allocate_large(ranges: Sequence[tuple[int, int, int]]) -> list[memoryview | None]:
@@ -20,7 +20,7 @@ def allocate_large(ranges: Sequence[tuple[int, int, int]]) -> list[memoryview | 
     leads = {
         index: 0 if offset % alignment else offset % PAGE
         for index, (offset, size, alignment) in enumerate(ranges)
-        if size >= _SMALLEST
+        if size >= SMALLEST_LARGE
     }
     if not leads:
         return [None] * len(ranges)
@@ -31,5 +31,5 @@ def allocate_large(ranges: Sequence[tuple[int, int, int]]) -> list[memoryview | 
 
 def allocate(offset: int, size: int, alignment: int) -> memoryview:
     """Memory for one range of any size."""
-    large = allocate_large([(offset, size, alignment)])[0] if size >= _SMALLEST else None
+    large = allocate_large([(offset, size, alignment)])[0] if size >= SMALLEST_LARGE else None
     return large or memoryview(bytearray(size))

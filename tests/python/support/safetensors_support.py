@@ -6,6 +6,7 @@ import os
 import torch
 
 from tensorferry._native import default_engine
+from tensorferry.torch import save_file
 
 
 def random_tensor(dtype, *shape, seed=0):
@@ -49,6 +50,16 @@ def flip_bit(path, offset, bit=0):
 def write_index(path, weight_map):
     path.write_text(json.dumps({"metadata": {"total_size": 0}, "weight_map": weight_map}))
     return path
+
+
+def save_shards(tensors, folder, count, metadata=None):
+    """Deal the tensors out to shards, and give the index."""
+    shards = [f"model-{at + 1:05}-of-{count:05}.safetensors" for at in range(count)]
+    weight_map = {name: shards[at % count] for at, name in enumerate(tensors)}
+    for shard in shards:
+        held = {name: tensor for name, tensor in tensors.items() if weight_map[name] == shard}
+        save_file(held, folder / shard, metadata)
+    return write_index(folder / "model.safetensors.index.json", weight_map)
 
 
 def engine_count(field):

@@ -8,7 +8,6 @@ from json.encoder import encode_basestring as quote
 from math import prod
 from typing import NamedTuple
 
-from ..._errors import ChecksumError
 from ..._io.batch import read_bytes
 from ..._io.memory import PAGE
 from ..._native import File, crc32, header_length, parse_header
@@ -138,7 +137,4 @@ def read_header(file: File, path: str, check: bool = True) -> Header:
 
 def parse(text: bytearray, file_size: int, path: str, check: bool = True) -> Header:
     """Check the header's JSON, which is overwritten, against itself and the file's size."""
-    try:
-        return Header(*parse_header(text, file_size, path, check, Entry))
-    except ChecksumError as error:
-        raise ChecksumError(f"{error}; check=False loads it as it is") from None
+    return Header(*parse_header(text, file_size, path, check, Entry))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from ..._errors import SAFETENSOR_ERROR, LoadErrors, also
@@ -10,7 +11,7 @@ from ..._io.progress import expect, reporting
 from ..._types import AnyPath
 from .framework import Array, Framework
 from .header import Entry
-from .reader import SafetensorsReader, SharedReader, by_offset
+from .reader import KeptReader, SafetensorsReader, by_offset, name_of, offset_of
 from .shards import open_each
 
 STOCK_ERRORS = LoadErrors(SAFETENSOR_ERROR)
@@ -41,7 +42,18 @@ def refuse_contents(path: object) -> None:
 
 def open_files(path: AnyPath, *, check: bool, cached: bool = False) -> Files:
     """Every header is read first, so that a bad one is found before any long read."""
-    return list(open_each(path, partial(SharedReader, check=check, cached=cached)))
+    readers: list[SafetensorsReader] = []
+
+    def keep_open(each: AnyPath) -> nullcontext[SafetensorsReader]:
+        readers.append(KeptReader(each, check, cached))
+        return nullcontext(readers[-1])
+
+    try:
+        return list(open_each(path, keep_open))
+    except BaseException:
+        for reader in readers:
+            reader.close()
+        raise
 
 
 def load_all(
@@ -87,9 +99,10 @@ def load_files(files: Files, framework: Framework[Array], *, mmap: bool) -> dict
     load = partial(_map, framework) if mmap and framework.is_on_host else framework.load
     arrays: dict[str, Array] = {}
     for reader, entries in files:
-        ordered = sorted(entries, key=by_offset)
-        loaded = dict(zip([entry.name for entry in ordered], load(reader, ordered), strict=True))
-        arrays.update(loaded if ordered == entries else {e.name: loaded[e.name] for e in entries})
+        ordered = sorted(entries, key=offset_of)
+        if ordered != entries:
+            arrays.update(dict.fromkeys(map(name_of, entries)))  # type: ignore[arg-type]
+        arrays.update(zip(map(name_of, ordered), load(reader, ordered), strict=True))
     return arrays
 
 

@@ -46,6 +46,8 @@ class Slice(Generic[Array]):
     def __getitem__(self, index: Any) -> Array:
         entry, framework = self._entry, self._contents.framework
         with STOCK_ERRORS:
+            if index is Ellipsis:
+                return self._contents.ahead.get(entry.name)
             item_size, shape = framework.measure(entry, self._reader.path)
             rows = some_rows(index, shape) if entry.size else None
             if rows is None:
@@ -133,4 +135,4 @@ class OpenSafetensors(Generic[Array]):
         # The files close with the last slice.
         contents, self._open = self._open, None
         if contents is not None:
-            contents.ahead.stop()
+            contents.ahead.close()

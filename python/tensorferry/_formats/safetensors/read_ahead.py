@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Generic, NamedTuple
 
 from ..._io.batch import in_groups
+from ..._io.window import Window
 from ..._native import Request
 from .framework import Array, Framework
 from .header import Entry
@@ -47,9 +48,11 @@ class ReadAhead(Generic[Array]):
         self._places, self._framework = places, framework
         self._reads: dict[str, _Read[Array]] = {}
         self._taken: list[str] = []  # Since the last plan.
-        # Nobody waits for it, so neither a signal handler nor a fork can hang.
+        self._is_closed = False
+        # It guards what follows. Nobody waits for it, so a signal handler or a fork can't hang.
         self._planning = threading.Lock()
 
+        self._window = Window(counted=False)
         self._orders: list[_Order] = []
         self._more_orders = _likely_orders(places)
         self._previous: str | None = None
@@ -64,13 +67,7 @@ class ReadAhead(Generic[Array]):
         reader, entry = self._places[name]
         read = self._reads.pop(name, None)
         self._taken.append(name)
-        if self._planning.acquire(blocking=False):
-            try:
-                while self._taken:
-                    self._note(self._taken.pop(0))
-                self._top_up()
-            finally:
-                self._planning.release()
+        self._plan()
         if read is not None:
             try:
                 read.request.wait()
@@ -81,13 +78,30 @@ class ReadAhead(Generic[Array]):
                 return self._framework.place(read.array)
         return self._framework.load(reader, [entry])[0]
 
-    def stop(self) -> None:
-        """Drop what nobody has asked for. A thread that waits for it reads it anew."""
-        self._order = None
+    def close(self) -> None:
+        self._is_closed = True
+        self._plan()
+
+    def _plan(self) -> None:
+        """Whoever has the lock also does the work of those who find it taken."""
+        while self._taken or (self._is_closed and self._order):
+            if not self._planning.acquire(blocking=False):
+                return
+            try:
+                if self._is_closed:
+                    self._taken.clear()
+                    self._drop()
+                while self._taken:
+                    self._note(self._taken.pop(0))
+                self._top_up()
+            finally:
+                self._planning.release()
+
+    def _drop(self) -> None:
+        """Give up what nobody has asked for. A thread that waits for it reads it anew."""
+        self._order, self._reads = None, {}
         self._held, self._held_bytes = set(), 0
-        reads, self._reads = self._reads, {}
-        for read in list(reads.values()):
-            read.request._start_cancel()
+        self._window.cancel()
 
     def _cost(self, name: str) -> int:
         return max(_LEAST_COST, self._places[name][1].size)
@@ -107,7 +121,7 @@ class ReadAhead(Generic[Array]):
                 return
             if self._held:  # The last guess was wrong, so the next needs more to go on.
                 self._needed_run *= 2
-            self.stop()
+            self._drop()
             self._order, self._next, self._passed = order, order.positions[name] + 1, set()
             self._run, self._allowance = 0, _FIRST_BYTES
         self._allowance = min(_MOST_BYTES, self._allowance + _GROWTH * self._cost(name))
@@ -125,6 +139,11 @@ class ReadAhead(Generic[Array]):
         order, room = self._order, self._allowance - self._held_bytes
         if not order or room < min(_BATCH_BYTES, self._allowance // 2):
             return
+        try:
+            self._window.retire_done()
+        except (OSError, EOFError):
+            self._drop()  # Whoever asks for the tensor at fault will meet the error again.
+            return
         due = []
         while self._next < len(order.names):
             name = order.names[self._next]
@@ -137,13 +156,13 @@ class ReadAhead(Generic[Array]):
         for reader, places in groupby(due, lambda place: place[0]):
             entries = (entry for _, entry in places)
             for batch in in_groups(entries, lambda entry: entry.size, _BATCH_BYTES, _BATCH_TENSORS):
-                # Whoever asks for the tensor at fault will meet the error again.
-                with suppress(Exception):
+                with suppress(Exception):  # Likewise.
                     self._start(reader, batch)
 
     def _start(self, reader: SafetensorsReader, entries: Sequence[Entry]) -> None:
         arrays = self._framework.allocate(entries, reader.path)
-        request, checksums = reader.start(entries, arrays)
+        request, checksums = reader.start_new(entries, arrays)
+        self._window.add([request])
         for position, (entry, array) in enumerate(zip(entries, arrays, strict=True)):
             self._held.add(entry.name)
             self._held_bytes += self._cost(entry.name)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from operator import attrgetter
 from typing import Self, TypeVar
 
 from ..._errors import ChecksumError, LoadErrors
-from ..._io.batch import Batcher, Checksum, new_checksums
+from ..._io.batch import Batcher, Checksum, new_checksums, read_checksummed
 from ..._io.kept_file import KeptFile
 from ..._io.memory import PAGE
 from ..._io.scan import checksum_ranges
@@ -24,6 +25,8 @@ from .header import Entry, read_header
 _Into = TypeVar("_Into", bound=Memory)
 
 by_offset = attrgetter("offset", "size")
+name_of = attrgetter("name")
+offset_of = attrgetter("offset")
 _TRUNCATION = LoadErrors(has_check=False)
 # Few enough that the drive does not wait long for the first of them to be allocated.
 _TENSORS_AT_ONCE = 512
@@ -35,66 +38,69 @@ class SafetensorsReader:
     """An open file whose header has been checked. Without `check`, checksums are ignored."""
 
     def __init__(self, path: AnyPath, *, engine: Engine | None = None, check: bool = True) -> None:
-        self.file = File(path, engine=engine)
-        self._read_header(self.file, path, check)
+        self._file = File(path, engine=engine)
+        self._take_header(self._file, path, check)
 
-    def _read_header(self, file: File, path: AnyPath, check: bool) -> None:
+    def _take_header(self, file: File, path: AnyPath, check: bool) -> None:
         self.path = os.fsdecode(path)
         try:
             with _TRUNCATION:
-                header = read_header(file, self.path, check)
+                entries, self.metadata, checksums = read_header(file, self.path, check)
         except BaseException:
             file.close()
             raise
-        self.entries = {entry.name: entry for entry in header.entries}
-        self.metadata = header.metadata
+        self.entries = dict(zip(map(name_of, entries), entries, strict=True))
         self.checksums = (
-            None
-            if header.checksums is None
-            else dict(zip(self.entries, header.checksums, strict=True))
+            None if checksums is None else dict(zip(self.entries, checksums, strict=True))
         )
+
+    @property
+    def file(self) -> File:
+        return self.file_with(())
 
     def file_with(self, ranges: Iterable[tuple[int, int]]) -> File:
         """The file from which to read each (offset, size)."""
-        return self.file
-
-    def start(
-        self, entries: Sequence[Entry], memory: Iterable[Memory]
-    ) -> tuple[Request, Sequence[int]]:
-        """Start filling memory of each entry's size. Gives what `compare` needs afterwards."""
-        file = self.file_with(_ranges(entries))
-        pairs = [(into, entry.offset) for entry, into in zip(entries, memory, strict=True)]
-        if self.checksums is None:
-            return file.read_many(pairs), ()
-        found = new_checksums(len(pairs))
-        return file._read_checksummed(pairs, found), found
+        return self._file
 
     def read(self, entries: Sequence[Entry], memory: Iterable[Memory]) -> None:
         """Fill memory of each entry's size, in one request, and check it."""
+        pairs = [(into, entry.offset) for entry, into in zip(entries, memory, strict=True)]
         with _TRUNCATION:
-            request, found = self.start(entries, memory)
-            wait_or_cancel(request)
-        self.compare(entries, found)
+            file = self.file_with(_ranges(entries))
+            if self.checksums is None:
+                wait_or_cancel(file.read_many(pairs))
+            else:
+                self.compare(entries, read_checksummed(file, pairs))
+
+    def start_new(
+        self, entries: Sequence[Entry], arrays: Sequence[Memory]
+    ) -> tuple[Request, Sequence[int]]:
+        """Start filling arrays that nobody has seen yet. Gives what `compare` needs afterwards."""
+        found = None if self.checksums is None else new_checksums(len(entries))
+        file = self.file_with(_ranges(entries))
+        return file._read_new(arrays, map(offset_of, entries), found), found or ()
 
     def read_new(
         self, entries: Sequence[Entry], allocate: Callable[[Sequence[Entry]], list[_Into]]
     ) -> list[_Into]:
         """As `read`, with the first tensors on their way while the others are allocated."""
         if len(entries) <= _TENSORS_AT_ONCE:
-            memory = allocate(entries)
-            self.read(entries, memory)
-            return memory
-        memory, found = [], []
-        with _TRUNCATION, Window() as window:
+            arrays = allocate(entries)
+            request, found = self.start_new(entries, arrays)
+            wait_or_cancel(request)
+            self.compare(entries, found)
+            return arrays
+        arrays, founds = [], []
+        with Window() as window:
             for at in range(0, len(entries), _TENSORS_AT_ONCE):
                 group = entries[at : at + _TENSORS_AT_ONCE]
-                memory += allocate(group)
-                request, checksums = self.start(group, memory[at:])
+                arrays += allocate(group)
+                request, found = self.start_new(group, arrays[at:])
                 window.add([request])
-                found.append(checksums)
+                founds.append(found)
             window.drain()
-        self.compare(entries, [crc for checksums in found for crc in checksums])
-        return memory
+        self.compare(entries, list(chain.from_iterable(founds)))
+        return arrays
 
     def read_pieces(
         self, entries: Sequence[Entry], take: Callable[[int, int, memoryview], object]
@@ -133,18 +139,17 @@ class SafetensorsReader:
 
     def compare(self, entries: Sequence[Entry], found: Sequence[int]) -> None:
         saved = self.checksums
-        if saved is None:
+        if saved is None or list(found) == list(map(saved.get, map(name_of, entries))):
             return
         bad = [e.name for e, crc in zip(entries, found, strict=True) if crc != saved[e.name]]
-        if bad:
-            others = f" (and so are {len(bad) - 1:,} more)" if len(bad) > 1 else ""
-            raise ChecksumError(
-                f"{self.path}: tensor {shown(bad[0])} is damaged{others}: "
-                "it does not match its checksum"
-            )
+        others = f" (and so are {len(bad) - 1:,} more)" if len(bad) > 1 else ""
+        raise ChecksumError(
+            f"{self.path}: tensor {shown(bad[0])} is damaged{others}: "
+            "it does not match its checksum"
+        )
 
     def close(self) -> None:
-        self.file.close()
+        self._file.close()
 
     def __enter__(self) -> Self:
         return self
@@ -154,28 +159,26 @@ class SafetensorsReader:
 
 
 class SharedReader(SafetensorsReader):
-    """A reader for loads: it uses the page cache where others may want the same bytes.
+    """It uses the page cache where others may want the same bytes or, with `cached`, always."""
 
-    It outlives a `with` block, and any number can be open. `file` is only good for its size.
-    """
+    def __init__(self, path: AnyPath, check: bool = True, cached: bool = False) -> None:
+        self._file = open_shared(path, cached)
+        self._take_header(self._file, path, check)
 
-    def __init__(self, path: AnyPath, *, check: bool = True, cached: bool = False) -> None:
+
+class KeptReader(SafetensorsReader):
+    """As SharedReader, but any number can be open. `file` is only good for its size."""
+
+    def __init__(self, path: AnyPath, check: bool = True, cached: bool = False) -> None:
         file = open_shared(path, cached)
-        self._read_header(file, path, check)
+        self._take_header(file, path, check)
         self._kept = KeptFile(file, cached=cached)
-
-    @property
-    def file(self) -> File:  # type: ignore[override]
-        return self._kept.open(())
 
     def file_with(self, ranges: Iterable[tuple[int, int]]) -> File:
         return self._kept.open(ranges)
 
     def close(self) -> None:
         self._kept.close()
-
-    def __exit__(self, *exception: object) -> None:
-        pass
 
 
 def _ranges(entries: Iterable[Entry]) -> Iterator[tuple[int, int]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
 
 from ... import _native
 from ..._errors import FormatError
@@ -17,6 +18,8 @@ from .header import Entry
 from .reader import SafetensorsReader
 
 INDEX_SUFFIX = ".index.json"
+
+Opener = Callable[[AnyPath], AbstractContextManager[SafetensorsReader]]
 
 
 class ShardIndex(dict[str, str]):
@@ -42,7 +45,7 @@ def find_model(path: AnyPath) -> str:
 
 
 def open_each(
-    path: AnyPath, opener: Callable[[AnyPath], SafetensorsReader] = SafetensorsReader
+    path: AnyPath, opener: Opener = SafetensorsReader
 ) -> Generator[tuple[SafetensorsReader, list[Entry]], None, None]:
     """Open each file of a model in turn, with the entries to take from it.
 
@@ -64,7 +67,7 @@ def open_each(
 def open_shards(
     index: str,
     shard_of: ShardIndex,
-    opener: Callable[[AnyPath], SafetensorsReader] = SafetensorsReader,
+    opener: Opener = SafetensorsReader,
     *,
     strict: bool = False,
 ) -> Generator[tuple[SafetensorsReader, list[Entry]], None, None]:

@@ -13,6 +13,7 @@ from ..._formats.safetensors.header import Entry
 from ..._formats.safetensors.loading import load_split
 from ..._formats.safetensors.reader import SafetensorsReader
 from ..._io.batch import in_groups
+from ..._io.memory import SMALLEST_LARGE
 from ..._torch_memory import engine_reaches
 from .._tensors import CPU, empty_tensors, tensor_over
 from .dtypes import DTYPES, describe
@@ -21,8 +22,9 @@ Device = str | int | torch.device | None
 
 _MOST_BOUNCED_BYTES = 32 << 20
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# torch has no arithmetic for packed pairs.
-_CASTABLE = {code for code, dtype in DTYPES.items() if dtype.is_floating_point and code != "F4"}
+# Packed pairs have another shape in torch, and no arithmetic.
+_AS_STORED = {code: dtype for code, dtype in DTYPES.items() if code != "F4"}
+_CASTABLE = {code for code, dtype in _AS_STORED.items() if dtype.is_floating_point}
 
 
 class Torch:
@@ -78,6 +80,8 @@ class Torch:
 
 
 def _allocate(path: str, on: torch.device, entries: Sequence[Entry]) -> list[Tensor]:
+    if all(entry.size < SMALLEST_LARGE and entry.dtype in _AS_STORED for entry in entries):
+        return [torch.empty(e.shape, dtype=_AS_STORED[e.dtype], device=on) for e in entries]
     return empty_tensors([(*describe(entry, path), entry.offset) for entry in entries], on)
 
 
