@@ -16,7 +16,8 @@ int borrow_plain(PyObject *object, bool writable, struct loan *loan, ferry_segme
 
 /*
  * The short way for a torch tensor in host memory that the caller has just allocated, so that it is
- * contiguous and nobody can resize it. Gives 1; 0 for any other object; or -1 with an exception set.
+ * contiguous and nobody can resize it. Gives 1; 0 for any other object; or -1 with an exception
+ * set.
  */
 int borrow_new_tensor(PyObject *object, struct loan *loan, ferry_segment *segment);
 

@@ -70,7 +70,9 @@ class NumPy:
 
     def casts(self, entry: Entry) -> bool:
         wanted = self._dtype
-        return wanted is not None and entry.dtype in _FLOATS and entry.dtype != _look_up_code(wanted)
+        return (
+            wanted is not None and entry.dtype in _FLOATS and entry.dtype != _look_up_code(wanted)
+        )
 
     def load(self, reader: SafetensorsReader, entries: Sequence[Entry]) -> list[NDArray[Any]]:
         def read(chosen: Sequence[Entry]) -> list[NDArray[Any]]:

@@ -1,4 +1,8 @@
 /* Buffers, staging and strided copies. */
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "memory/arena.h"
 #include "memory/staging.h"
 #include "memory/strided.h"
 #include "support/support.h"
@@ -17,6 +21,42 @@ static void buffers_are_aligned_and_absurd_sizes_are_refused(void **state)
     void *data;
     assert_fails(ferry_buffer_alloc(SIZE_MAX, &data), ENOMEM, "18446744073709551615 bytes");
     assert_null(data);
+}
+
+/* 1 if its page is in memory, 0 if not, and -1 if it is not mapped. */
+static int residence(void *page)
+{
+    unsigned char state;
+    return mincore(page, 1, &state) < 0 ? -1 : state & 1;
+}
+
+static void an_arena_frees_each_buffer_and_spares_its_neighbours(void **state)
+{
+    (void)state;
+    enum { COUNT = 24 };
+    const size_t page = (size_t)getpagesize();
+    for (uint64_t round = 0, seed = 1; round < 8; round++) {
+        char *buffers[COUNT];
+        size_t sizes[COUNT], total = 0;
+        for (size_t i = 0; i < COUNT; i++)
+            total += sizes[i] = page * (1 + random_below(&seed, (i % 8 ? 1 : 20) * MIB / 4 / page));
+        ferry_arena *arena = ferry_arena_create(total + round / 4 * 3 * MIB, round % 2);
+        for (size_t i = 0; i < COUNT; i++) {
+            buffers[i] = ferry_arena_take(arena, sizes[i]);
+            buffers[i][0] = buffers[i][sizes[i] - 1] = (char)(i + 1);
+        }
+        assert_int_equal(ferry_arena_room(arena), round / 4 * 3 * MIB);
+        ferry_arena_close(arena);
+        for (size_t turn = 0; turn < COUNT; turn++) {
+            const size_t i = (turn * 7 + round) % COUNT;
+            assert_int_equal(buffers[i][0], i + 1);
+            assert_int_equal(buffers[i][sizes[i] - 1], i + 1);
+            ferry_arena_give_back(arena, buffers[i], sizes[i]);
+            assert_true(residence(buffers[i]) < 1);
+        }
+        for (size_t i = 0; i < COUNT; i++)
+            assert_int_equal(residence(buffers[i]), -1);
+    }
 }
 
 static void staging_never_lends_a_unit_twice(void **state)
@@ -145,6 +185,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(buffers_are_aligned_and_absurd_sizes_are_refused),
+        cmocka_unit_test(an_arena_frees_each_buffer_and_spares_its_neighbours),
         cmocka_unit_test(staging_never_lends_a_unit_twice),
         cmocka_unit_test(strided_copies_match_plain_indexing),
         cmocka_unit_test(bad_layouts_are_refused),

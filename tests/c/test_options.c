@@ -174,6 +174,36 @@ static void cached_data_is_read_from_the_cache_unless_direct_is_demanded(void **
     free(into);
 }
 
+static uint64_t cached_when_cold(ferry_switch direct, unsigned flags, size_t file_size, size_t size)
+{
+    char *data = random_bytes(file_size, 1), *into = random_bytes(size, 2);
+    put_cold_file("file", data, file_size);
+    ferry_engine *engine = make_engine(OPTIONS(.direct = direct));
+    ferry_file *file = open_file(engine, "file", flags);
+    assert_ok(ferry_read(file, into, size, 0, NULL));
+    close_file(file);
+    assert_true(memcmp(data, into, size) == 0);
+    const uint64_t cached = stats_of(engine).cached_bytes;
+    ferry_engine_free(engine);
+    free(data);
+    free(into);
+    return cached;
+}
+
+static void a_shared_file_goes_through_the_cache_where_that_pays(void **state)
+{
+    (void)state;
+    assert_int_equal(cached_when_cold(FERRY_DEFAULT, FERRY_OPEN_READ, MIB, MIB), 0);
+    assert_int_equal(cached_when_cold(FERRY_DEFAULT, FERRY_OPEN_SHARED, 3 * MIB, 3 * MIB), 3 * MIB);
+    assert_int_equal(cached_when_cold(FERRY_DEFAULT, FERRY_OPEN_SHARED, 9 * MIB, MIB), MIB);
+    assert_int_equal(cached_when_cold(FERRY_DEFAULT, FERRY_OPEN_SHARED, 9 * MIB, 3 * MIB), 0);
+    assert_int_equal(cached_when_cold(FERRY_DEFAULT, FERRY_OPEN_CACHED, 9 * MIB, 3 * MIB), 3 * MIB);
+    assert_int_equal(cached_when_cold(FERRY_ON, FERRY_OPEN_CACHED, MIB, MIB), 0);
+    ferry_file *file;
+    assert_fails(ferry_file_open(NULL, "file", FERRY_OPEN_WRITE | FERRY_OPEN_SHARED, &file), EINVAL,
+                 "flags");
+}
+
 static void direct_io_in_memory_is_an_error_only_when_demanded(void **state)
 {
     (void)state;
@@ -222,6 +252,7 @@ int main(void)
         SCRATCH_TEST(each_option_has_its_effect_on_every_backend),
         SCRATCH_TEST(workers_share_one_large_request),
         SCRATCH_TEST(cached_data_is_read_from_the_cache_unless_direct_is_demanded),
+        SCRATCH_TEST(a_shared_file_goes_through_the_cache_where_that_pays),
         SCRATCH_TEST(direct_io_in_memory_is_an_error_only_when_demanded),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

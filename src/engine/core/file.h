@@ -34,7 +34,7 @@ struct ferry_file {
     bool is_in_order; /* One write at a time, each as it is, and the size is never set. */
     bool is_durable;
     bool caches_small_reads; /* Even those that miss. */
-    bool has_locks; /* That reach every writer. */
+    bool has_locks;          /* That reach every writer. */
     ferry_page_cache cache;
     ferry_direct_rules direct_rules;
     ferry_geometry geometry;

@@ -175,13 +175,8 @@ bool ferry_schedule_take(ferry_engine *engine, ferry_job *job)
 
 void ferry_schedule_take_whole(ferry_request *request, ferry_job *job)
 {
-    const ferry_block whole = {FERRY_ZERO_COPY,
-                               request->begin,
-                               request->bytes,
-                               request->begin,
-                               request->end,
-                               request->spans,
-                               request->span_count};
+    const ferry_block whole = {FERRY_ZERO_COPY, request->begin, request->bytes,     request->begin,
+                               request->end,    request->spans, request->span_count};
     *job = (ferry_job){.request = request, .phase = request->phase, .block = whole};
     request->jobs++;
     dequeue(request);

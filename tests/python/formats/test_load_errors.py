@@ -129,7 +129,9 @@ def test_other_mistakes_raise_what_the_stock_library_does(path):
 def test_a_file_truncated_during_a_load_is_a_format_error(path, monkeypatch, save, load, options):
     save({"w": randn(MIB)}, path)
     parsed = tensorferry._formats.safetensors.reader.SafetensorsReader, "_take_header"
-    owner, name = (tensorferry.torch._zip.loading._Reader, "__init__") if save is ft.save else parsed
+    owner, name = (
+        (tensorferry.torch._zip.loading._Reader, "__init__") if save is ft.save else parsed
+    )
     original = getattr(owner, name)
 
     def then_truncate(*arguments):

@@ -50,7 +50,9 @@ def save_unaligned(tensors, path):
 
 
 each_writer = pytest.mark.parametrize(
-    "save", [ft.save_file, safetensors.torch.save_file, save_unaligned], ids=["ours", "stock", "odd"]
+    "save",
+    [ft.save_file, safetensors.torch.save_file, save_unaligned],
+    ids=["ours", "stock", "odd"],
 )
 
 
@@ -84,7 +86,7 @@ def test_keys_read_and_count_only_those_tensors(path):
     def load():
         ft.load_file(path, keys=["b"], progress=lambda *call: calls.append(call))
 
-    assert growth_of("bytes_read", load) < 20_000
+    assert growth_of("read_bytes", load) < 20_000
     assert calls[-1] == (4000, 4000)
 
 
@@ -159,7 +161,7 @@ def test_a_mapping_takes_no_memory_of_its_own_and_reads_only_what_is_touched(pat
     def load():
         loaded.update(ft.load_file(path, mmap=True, check=False))
 
-    assert growth_of("bytes_read", load) < MIB
+    assert growth_of("read_bytes", load) < MIB
     assert loaded["w"].min() == 1
     assert memory_status("RssAnon") - before < 16 * MIB
 

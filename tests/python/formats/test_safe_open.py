@@ -59,11 +59,11 @@ def test_names_in_order_are_read_ahead_and_each_only_once(tmp_path, order):
     tensors = layers()
     save_shards(tensors, tmp_path, 1)
     with safe_open(tmp_path, "pt") as file:
-        before, names = engine_count("bytes_read"), order(tensors)
+        before, names = engine_count("read_bytes"), order(tensors)
         loaded = {name: file.get_tensor(name) for name in names[:6]}
-        eventually(lambda: engine_count("bytes_read") - before > 12 * SIZE)
+        eventually(lambda: engine_count("read_bytes") - before > 12 * SIZE)
         loaded |= {name: file.get_slice(name)[...] for name in names[6:]}
-    assert engine_count("bytes_read") - before < 1.01 * len(tensors) * SIZE
+    assert engine_count("read_bytes") - before < 1.01 * len(tensors) * SIZE
     assert_same(loaded, tensors)
 
 
@@ -73,10 +73,10 @@ def test_read_ahead_is_bounded_and_names_in_no_order_cost_little(path, monkeypat
     shuffled = random.Random(1).sample(list(tensors), 20)
     for names, most in [(list(tensors)[:20], 28), (shuffled, 28), (list(tensors)[:1], 1)]:
         with safe_open(path, "pt") as file:
-            before = engine_count("bytes_read")
+            before = engine_count("read_bytes")
             for name in names:
                 assert torch.equal(file.get_tensor(name), tensors[name])
-        assert engine_count("bytes_read") - before < (most + 0.5) * SIZE
+        assert engine_count("read_bytes") - before < (most + 0.5) * SIZE
 
 
 def test_a_name_that_is_asked_for_again_gets_a_tensor_of_its_own(path):

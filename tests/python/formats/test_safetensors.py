@@ -265,7 +265,7 @@ def test_small_tensors_share_device_requests(path):
     save_file(tensors, path)
     saved, cached = engine_count("device_requests"), engine_count("cached_bytes")
     assert_same(load_file(path), tensors)
-    assert engine_count("cached_bytes") == cached
+    assert engine_count("cached_bytes") - cached < MIB  # The header.
     assert saved - before <= 100 and engine_count("device_requests") - saved <= 100
 
 

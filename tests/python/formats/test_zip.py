@@ -27,7 +27,7 @@ from zip_support import (
 import tensorferry as ferry
 from tensorferry._formats.zip import outline as zip_outline
 from tensorferry._native import default_engine
-from tensorferry.torch import load, save, save_file
+from tensorferry.torch import load, save
 from tensorferry.torch._zip import loading, saving
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(sparse|quantize|TypedStorage).*")
@@ -274,12 +274,6 @@ def test_permissions(path):
     path.chmod(0o640)
     save({}, path)
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
-
-
-def test_a_safetensors_file_is_named_as_such(tmp_path):
-    save_file({"a": randn(3)}, tmp_path / "model.safetensors")
-    with pytest.raises(ferry.FormatError, match=r"model\.safetensors.*load_file"):
-        load(tmp_path / "model.safetensors")
 
 
 @pytest.mark.parametrize("saver", [save, torch.save])

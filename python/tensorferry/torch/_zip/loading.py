@@ -120,7 +120,9 @@ class _Batch:
         for record, tensor, header in zip(self.records, self.tensors, self.headers, strict=True):
             pairs += (tensor, record.likely_offset), (header, record.header_offset)
         is_checked = any(record.crc for record in self.records)
-        read = file._read_checksummed(pairs, self.checksums) if is_checked else file.read_many(pairs)
+        read = (
+            file._read_checksummed(pairs, self.checksums) if is_checked else file.read_many(pairs)
+        )
         window.add([read], then=[self._arrive])
         self.has_started = True
 
