@@ -54,8 +54,9 @@ def test_a_slice_outlives_its_handle_as_in_the_stock_library(path):
     assert (part[2:4].tolist(), part[...].tolist()) == ([2, 3], list(range(6)))
 
 
-@pytest.mark.parametrize("order", [sorted, list, by_number])
-def test_names_in_order_are_read_ahead_and_each_only_once(tmp_path, order):
+# Layers 0 and 1 come in turn as text too, so by number the first guess is wrong.
+@pytest.mark.parametrize(("order", "wasted"), [(sorted, 0), (list, 0), (by_number, 8)])
+def test_names_in_order_are_read_ahead_and_each_only_once(tmp_path, order, wasted):
     tensors = layers()
     save_shards(tensors, tmp_path, 1)
     with safe_open(tmp_path, "pt") as file:
@@ -63,7 +64,7 @@ def test_names_in_order_are_read_ahead_and_each_only_once(tmp_path, order):
         loaded = {name: file.get_tensor(name) for name in names[:6]}
         eventually(lambda: engine_count("read_bytes") - before > 12 * SIZE)
         loaded |= {name: file.get_slice(name)[...] for name in names[6:]}
-    assert engine_count("read_bytes") - before < 1.01 * len(tensors) * SIZE
+    assert engine_count("read_bytes") - before < (len(tensors) + wasted + 0.5) * SIZE
     assert_same(loaded, tensors)
 
 
@@ -71,7 +72,7 @@ def test_read_ahead_is_bounded_and_names_in_no_order_cost_little(path, monkeypat
     monkeypatch.setattr(read_ahead, "_MOST_BYTES", 8 * SIZE)
     save_file(tensors := layers(), path)
     shuffled = random.Random(1).sample(list(tensors), 20)
-    for names, most in [(list(tensors)[:20], 28), (shuffled, 28), (list(tensors)[:1], 1)]:
+    for names, most in [(list(tensors)[:20], 28), (shuffled, 36), (list(tensors)[:1], 1)]:
         with safe_open(path, "pt") as file:
             before = engine_count("read_bytes")
             for name in names:

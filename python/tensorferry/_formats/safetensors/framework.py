@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
+from ..._types import Memory
 from .header import Entry
 from .reader import SafetensorsReader
 
-Array = TypeVar("Array")
+Array = TypeVar("Array", bound=Memory)
 
 
 class Framework(Protocol[Array]):

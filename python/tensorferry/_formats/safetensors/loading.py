@@ -101,7 +101,7 @@ def load_files(files: Files, framework: Framework[Array], *, mmap: bool) -> dict
     for reader, entries in files:
         ordered = sorted(entries, key=offset_of)
         if ordered != entries:
-            arrays.update(dict.fromkeys(map(name_of, entries)))  # type: ignore[arg-type]
+            arrays.update(dict.fromkeys(map(name_of, entries)))
         arrays.update(zip(map(name_of, ordered), load(reader, ordered), strict=True))
     return arrays
 
