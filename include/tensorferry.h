@@ -703,6 +703,89 @@ FERRY_API int ferry_checkpoint_verify(ferry_checkpoint *checkpoint);
 /** Wait for a checkpoint's reads, and release it. Its requests stay valid. NULL is ignored. */
 FERRY_API void ferry_checkpoint_free(ferry_checkpoint *checkpoint);
 
+/* ---- Writing checkpoints ----------------------------------------------------------- */
+
+/** A tensor to write. Its name and shape are copied, and its data is only read. */
+typedef struct ferry_tensor {
+    ferry_text name;
+    const char *dtype; /**< As in ferry_tensor_info. With the shape, it gives the size. */
+    size_t dimensions;
+    const int64_t *shape;
+    const void *data;           /**< The first item. */
+    const ferry_layout *layout; /**< NULL for row-major items in host memory. */
+} ferry_tensor;
+
+typedef struct ferry_checkpoint_write_options {
+    size_t struct_size;
+    /** NULL for none. Every shard gets it. Of two with one key, readers take the later. */
+    const ferry_metadata *metadata;
+    size_t metadata_count;
+    /**
+     * If not 0, path is a folder, which is made if it is missing. The tensors are split, in the
+     * order given, into shards with up to this many bytes of data; a larger tensor gets its own.
+     * Several shards get model.safetensors.index.json, and a single one is model.safetensors.
+     * Whatever fails, the folder holds the old model or the new one. Then the old one is removed.
+     */
+    uint64_t max_shard_size;
+    /** FERRY_OPEN_NOT_DURABLE, _ATOMIC, _IN_PLACE and, without shards, _FOLLOW. */
+    uint32_t flags;
+    uint32_t reserved; /**< Must be zero. */
+} ferry_checkpoint_write_options;
+
+/**
+ * Save tensors as safetensors, with checksums, replacing path as FERRY_OPEN_REPLACE describes.
+ *
+ * A file's data section is the one that the stock library would write. options may be NULL.
+ *
+ * @return 0, -EEXIST for a repeated name, -EINVAL for another bad tensor or option, -EAGAIN if a
+ *         tensor changed during a save that is in order, -ENOMEM, or why the file failed.
+ */
+FERRY_API int ferry_checkpoint_write(ferry_engine *engine, const char *path,
+                                     const ferry_tensor *tensors, size_t count,
+                                     const ferry_checkpoint_write_options *options);
+
+/**
+ * A checkpoint whose tensors are not all in memory at once, nor known in advance. The old one is
+ * not touched before ferry_checkpoint_writer_close().
+ *
+ * A file's data is in the order added. It is copied once more, into the stock library's order, if
+ * it is under 64 MiB, needs over 1 MiB of header, would have a tensor that is misaligned for its
+ * dtype, or has to be written in place or in order.
+ *
+ * Once a write has failed, later calls report why, and nothing is published. A call gives -EBUSY
+ * while another thread is in one, and -EBADF after the close or in a forked child.
+ */
+typedef struct ferry_checkpoint_writer ferry_checkpoint_writer;
+
+/**
+ * Start a checkpoint that will replace path. Free it before the engine.
+ *
+ * @param[out] writer  Release with ferry_checkpoint_writer_free(); NULL on failure.
+ * @return As ferry_file_open(), -EINVAL for a bad option, or -ENOMEM.
+ */
+FERRY_API int ferry_checkpoint_writer_open(ferry_engine *engine, const char *path,
+                                           const ferry_checkpoint_write_options *options,
+                                           ferry_checkpoint_writer **writer);
+
+/**
+ * Write more tensors. Their memory is the caller's again on return.
+ *
+ * @return As ferry_checkpoint_write(). If a name, dtype or shape is refused, none of the tensors
+ *         is added, and the writer can go on.
+ */
+FERRY_API int ferry_checkpoint_writer_add(ferry_checkpoint_writer *writer,
+                                          const ferry_tensor *tensors, size_t count);
+
+/** Finish the checkpoint and put it in the old one's place. */
+FERRY_API int ferry_checkpoint_writer_close(ferry_checkpoint_writer *writer);
+
+/** After the close: how the file, or a folder's index, reached its path. */
+FERRY_API int ferry_checkpoint_writer_get_save_info(const ferry_checkpoint_writer *writer,
+                                                    ferry_save_info *info);
+
+/** Release a writer, and throw its files away unless it was closed. NULL is ignored. */
+FERRY_API void ferry_checkpoint_writer_free(ferry_checkpoint_writer *writer);
+
 /* ---- The swap store ---------------------------------------------------------------- */
 
 /*

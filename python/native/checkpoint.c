@@ -127,8 +127,16 @@ static PyObject *make_checksums(const ferry_header *header)
     return checksums;
 }
 
-static PyObject *make_header(const ferry_header *header, PyTypeObject *entry_type)
+static int compare_ranks(const void *first, const void *second)
 {
+    const ferry_header_tensor *a = first, *b = second;
+    return (a->rank > b->rank) - (a->rank < b->rank);
+}
+
+static PyObject *make_header(ferry_header *header, PyTypeObject *entry_type)
+{
+    if (header->has_ranks && header->tensor_count)
+        qsort(header->tensors, header->tensor_count, sizeof *header->tensors, compare_ranks);
     PyObject *entries = make_entries(header, entry_type);
     PyObject *metadata = entries ? make_metadata(header) : NULL;
     PyObject *checksums = metadata ? make_checksums(header) : NULL;

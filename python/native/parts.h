@@ -7,6 +7,7 @@
 int adamw_add_to_module(PyObject *module);
 int buffer_add_to_module(PyObject *module);
 int checkpoint_add_to_module(PyObject *module);
+int checkpoint_writer_add_to_module(PyObject *module);
 int checksum_add_to_module(PyObject *module);
 int copy_add_to_module(PyObject *module);
 int engine_add_to_module(PyObject *module);

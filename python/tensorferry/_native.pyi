@@ -1,5 +1,5 @@
 from array import array
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from os import PathLike
 from typing import (
     Any,
@@ -199,6 +199,26 @@ def open_replacement(
     follow: bool = False,
     engine: Engine | None = None,
 ) -> File: ...
+
+_Produce: TypeAlias = Callable[[list[int]], Iterable[Iterable[_Memory]]]
+
+@final
+class CheckpointWriter:
+    def __new__(
+        cls,
+        path: _Path,
+        metadata: tuple[tuple[str, str], ...] | None,
+        max_shard_size: int,
+        atomic: bool | None,
+        follow: bool,
+        is_open_ended: bool,
+        /,
+    ) -> Self: ...
+    def declare(self, name: str, dtype: str, shape: Sequence[int], /) -> None: ...
+    def add(self, name: str, dtype: str, shape: Sequence[int], produce: _Produce, /) -> None: ...
+    def close(self, produce: _Produce, advance: Callable[[int], object] | None, /) -> None: ...
+    def discard(self) -> None: ...
+
 def open_discarding(path: _Path, /) -> File: ...
 def check_source(source: object, /) -> None: ...
 def is_local(directory: _Path, /) -> bool: ...

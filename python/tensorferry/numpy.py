@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from ._formats.safetensors.framework import load_all
 from ._formats.safetensors.open_file import check_backend
-from ._formats.safetensors.writer import SafetensorsWriter
+from ._formats.safetensors.writer import write_tensors
 from ._io.progress import reporting
 from ._numpy_arrays import NumPy, code_of
 from ._types import AnyPath, Progress
@@ -25,19 +26,29 @@ def save_file(
     filename: AnyPath,
     metadata: Mapping[str, str] | None = None,
     *,
+    max_shard_size: int | str | None = None,
     atomic: bool | None = None,
     progress: Progress = None,
 ) -> None:
     """Save arrays of any strides and byte order as safetensors: atomic, durable, checksummed.
 
+    With `max_shard_size`, `filename` is a folder, which gets shards and an index.
     `atomic` is as for `tensorferry.write`.
     """
     if not isinstance(tensor_dict, Mapping):
         raise TypeError(f"expected a dict of arrays, not {type(tensor_dict).__name__}")
     arrays = {name: _as_array(name, value) for name, value in tensor_dict.items()}
     specs = [(name, code_of(name, array.dtype), array.shape) for name, array in arrays.items()]
-    with reporting(progress), SafetensorsWriter(filename, specs, metadata, atomic=atomic) as writer:
-        writer.fill(lambda: _write_all(writer, arrays))
+    values = list(arrays.values())
+    with reporting(progress):
+        write_tensors(
+            filename,
+            specs,
+            lambda numbers: _batches_of(values[number] for number in numbers),
+            metadata,
+            max_shard_size=max_shard_size,
+            atomic=atomic,
+        )
 
 
 def load_file(
@@ -57,19 +68,19 @@ def _as_array(name: str, value: object) -> NDArray[Any]:
     return np.asarray(value)
 
 
-def _write_all(writer: SafetensorsWriter, arrays: Mapping[str, NDArray[Any]]) -> None:
-    writer.write([(name, arrays[name]) for name in writer.entries if arrays[name].dtype.isnative])
-    for name in writer.entries:
-        if not arrays[name].dtype.isnative:
-            _write_swapped(writer, name, arrays[name])
+def _batches_of(arrays: Iterable[NDArray[Any]]) -> Iterator[list[Any]]:
+    for is_native, run in groupby(arrays, lambda array: array.dtype.isnative):
+        if is_native:
+            yield list(run)
+        else:
+            yield from ([piece] for array in run for piece in _swapped(array))
 
 
-def _write_swapped(writer: SafetensorsWriter, name: str, array: NDArray[Any]) -> None:
-    for piece in np.nditer(
+def _swapped(array: NDArray[Any]) -> Iterable[Any]:
+    return np.nditer(
         array,
         flags=["external_loop", "buffered", "zerosize_ok"],
         op_dtypes=[array.dtype.newbyteorder("=")],
         order="C",
         buffersize=_SWAPPED_AT_ONCE // array.itemsize,
-    ):
-        writer.write([(name, piece)])
+    )

@@ -1,4 +1,4 @@
-/* Reading the metadata key that holds a file's checksums. */
+/* Reading the metadata key that holds a file's checksums in version 1. See also padding.h. */
 #ifndef FERRY_CHECKPOINT_CHECKSUM_KEY_H
 #define FERRY_CHECKPOINT_CHECKSUM_KEY_H
 

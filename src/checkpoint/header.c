@@ -9,6 +9,7 @@
 #include "checkpoint/json.h"
 #include "checkpoint/kinds.h"
 #include "checkpoint/name_map.h"
+#include "checkpoint/padding.h"
 #include "checkpoint/quote.h"
 
 #define IS(text, literal) ferry_text_equals(text, (ferry_text){literal, sizeof(literal) - 1})
@@ -285,13 +286,31 @@ static int apply_checksum_key(ferry_header *header, ferry_text value, bool check
     return 0;
 }
 
+static int apply_padding(ferry_header *header, const ferry_padding *padding, bool checks,
+                         const char *path)
+{
+    if (padding->count != header->tensor_count)
+        return checks ? ferry_format_error(path, "the header has no checksum for each tensor") : 0;
+    header->has_checksums = checks;
+    header->has_ranks = true;
+    for (size_t i = 0; i < header->tensor_count; i++) {
+        const ferry_padding_record record = ferry_padding_get(padding, i);
+        header->tensors[i].checksum = checks ? record.checksum : 0;
+        header->tensors[i].rank = record.rank;
+    }
+    return 0;
+}
+
 int ferry_header_parse(char *text, size_t length, uint64_t file_size, bool checks, const char *path,
                        ferry_header *header)
 {
     *header = (ferry_header){0};
-    const int is_ours = ferry_checksum_key_check_header((ferry_text){text, length}, path);
-    if (is_ours < 0 && checks)
-        return is_ours;
+    ferry_padding padding;
+    const int is_padded = ferry_padding_find(text, length, path, &padding);
+    const int has_key =
+        is_padded ? 0 : ferry_checksum_key_check_header((ferry_text){text, length}, path);
+    if (checks && (is_padded < 0 || has_key < 0))
+        return is_padded ? is_padded : has_key;
 
     parser self = {.json = ferry_json_begin(text, length),
                    .path = path,
@@ -311,7 +330,9 @@ int ferry_header_parse(char *text, size_t length, uint64_t file_size, bool check
                                                                     : self.has_metadata};
     if (rc == 0)
         rc = check_coverage(header, self.data_start, file_size, path);
-    if (rc == 0 && is_ours > 0 && self.checksum_key.data)
+    if (rc == 0 && is_padded > 0)
+        rc = apply_padding(header, &padding, checks, path);
+    if (rc == 0 && has_key > 0 && self.checksum_key.data)
         rc = apply_checksum_key(header, self.checksum_key, checks, path);
     if (rc < 0)
         ferry_header_destroy(header);

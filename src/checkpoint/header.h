@@ -13,6 +13,7 @@ typedef struct ferry_header_tensor {
     uint32_t shape_at; /* In the header's shapes. */
     uint32_t dimensions;
     uint32_t checksum;
+    uint32_t rank; /* With has_ranks, its place in the order that the saver was given. */
 } ferry_header_tensor;
 
 typedef struct ferry_header {
@@ -21,7 +22,7 @@ typedef struct ferry_header {
     int64_t *shapes;
     ferry_metadata *metadata; /* Without the checksum key. */
     size_t metadata_count;
-    bool has_metadata, has_checksums;
+    bool has_metadata, has_checksums, has_ranks;
 } ferry_header;
 
 /* How long the header is, given the file's first FERRY_HEAD_BYTES; or why it can't have one. */

@@ -34,6 +34,11 @@ class _Meter:
                 self.finished += size
                 return size
 
+    def advance(self, size: int) -> None:
+        self.finished += size
+        if self.total and time.monotonic() >= self._due:
+            self.show(min(self.finished, self.total - 1))
+
     def finish(self) -> None:
         self.show(self.total)
 
@@ -59,6 +64,12 @@ def expect(count_bytes: Callable[[], int]) -> None:
     if (meter := _meter.get()) and not meter.total:
         with reporting(None):  # What it reads to find out is no part of the work.
             meter.total = count_bytes()
+
+
+def counter() -> Callable[[int], None] | None:
+    """What to tell of bytes that move without `wait`, if anyone listens."""
+    meter = _meter.get()
+    return meter.advance if meter else None
 
 
 def wait(request: Request) -> int:

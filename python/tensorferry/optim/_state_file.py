@@ -24,8 +24,8 @@ from .._disk.view import View
 from .._errors import FormatError
 from .._formats.safetensors.reader import SafetensorsReader
 from .._io.progress import expect
-from ..torch._safetensors import write_file
 from ..torch._safetensors.dtypes import describe
+from ..torch._safetensors.saving import write_file
 
 if TYPE_CHECKING:
     from .._io.progress import Progress

@@ -20,8 +20,8 @@ from .._native import Buffer, allocate_arena, copy_many, open_replacement
 from .._torch_memory import locate
 from .._types import AnyPath, Progress
 from ._background import queue
-from ._safetensors import checked_spec
-from ._safetensors import write_file as save_file
+from ._safetensors.saving import checked_spec
+from ._safetensors.saving import write_file as save_file
 from ._zip.saving import pickle_apart, tensor_of, write_checkpoint
 
 _ALIGNMENT = 64

@@ -200,6 +200,11 @@ int ferry_file_get_save_info(const ferry_file *file, ferry_save_info *info)
     return ferry_sized_export(info, &found, sizeof found, "ferry_save_info");
 }
 
+void ferry_file_allow_copying(ferry_file *file)
+{
+    file->replacement.flags &= ~(unsigned)FERRY_OPEN_ATOMIC;
+}
+
 ferry_file_facts ferry_file_get_facts(const ferry_file *file)
 {
     return (ferry_file_facts){file->path, file->fd,

@@ -7,6 +7,9 @@
 /* A private file with no name. Its errors name the directory. End it with ferry_file_free(). */
 int ferry_file_open_unnamed(ferry_engine *engine, const char *directory, ferry_file **file);
 
+/* For one opened with FERRY_OPEN_ATOMIC: if its rename is refused after all, copy it into place. */
+void ferry_file_allow_copying(ferry_file *file);
+
 /* They hold while the file is open. */
 typedef struct ferry_file_facts {
     const char *path;

@@ -1,6 +1,8 @@
 """Saving and loading safetensors, against the stock library."""
 
+import json
 import os
+import random
 import zlib
 from pathlib import Path
 
@@ -11,18 +13,20 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 from older_torch import has
-from safetensors_support import assert_same, engine_count, forge, random_tensor
+from safetensors_support import assert_same, engine_count, flip_bit, forge, random_tensor
 from support import KIB, MIB, count_descriptors, fork
 
 import tensorferry as ferry
 import tensorferry.numpy
 from tensorferry._formats.safetensors.dtypes import BITS
-from tensorferry._formats.safetensors.header import CHECKSUM_KEY
-from tensorferry._formats.safetensors.writer import SafetensorsWriter
+from tensorferry._formats.safetensors.writer import write_tensors
 from tensorferry.torch import load_file, safe_open, save_file
 from tensorferry.torch._safetensors.dtypes import DTYPES
 
-KEPT_FILE = Path(__file__).parents[1] / "data" / "version_1.safetensors"
+VERSION_1, VERSION_2 = (
+    Path(__file__).parents[1] / "data" / f"version_{number}.safetensors" for number in (1, 2)
+)
+CHECKSUM_KEY = "tensorferry.crc32"
 NUMPY_DTYPES = ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8"]
 
 
@@ -116,45 +120,90 @@ def test_names_and_metadata_stay_text(path, names, metadata):
     save_file(tensors, path, metadata)
     assert_same(safetensors.torch.load_file(path), tensors)
     with safe_open(path, "pt") as file:
-        assert (file.metadata(), file.keys(), file.offset_keys()) == (
-            metadata,
-            sorted(names),
-            names,
-        )
-    seen_by_others = stock_metadata(path)
-    del seen_by_others[CHECKSUM_KEY]
-    assert seen_by_others == ({"format": "pt"} if metadata is None else metadata)
+        assert (file.metadata(), file.keys()) == (metadata, sorted(names))
+    assert (list(load_file(path)), stock_metadata(path)) == (names, metadata)
 
 
-def test_the_checksum_key_is_as_documented(path):
+def sections(path):
+    """The header as JSON, and the data."""
+    contents = path.read_bytes()
+    start = 8 + int.from_bytes(contents[:8], "little")
+    return json.loads(contents[8:start]), contents[start:]
+
+
+@pytest.mark.parametrize("metadata", [None, {}, {"format": "pt", "hash": "1f"}])
+def test_only_white_space_tells_our_file_from_the_stock_one(path, tmp_path, metadata):
+    shapes = {"z": (3,), "é": (1, 1), "Z": (2, 0), "a.10": (5,), "a.2": (7,), "a": (300, 301)}
+    pairs = [
+        (f"{name}{number}", random_tensor(dtype, *shape, seed=number))
+        for number, dtype in enumerate(DTYPES.values())
+        for name, shape in shapes.items()
+    ]
+    random.Random(0).shuffle(pairs)
+    tensors, stock = dict(pairs), tmp_path / "stock"
+    save_file(tensors, path, metadata)
+    safetensors.torch.save_file(tensors, stock, metadata)
+    assert sections(path) == sections(stock)
+    assert list(sections(path)[0]) == list(sections(stock)[0])
+    assert list(load_file(path)) == list(tensors)
+    with safe_open(path) as ours, safetensors.safe_open(path, "pt") as theirs:
+        filled = [[n for n in file.offset_keys() if tensors[n].numel()] for file in (ours, theirs)]
+    assert filled[0] == filled[1]
+
+
+def test_numpy_writes_the_stock_data_section(path, tmp_path):
+    arrays = {f"{-n}": np.arange(n + 1).astype(dtype) for n, dtype in enumerate(NUMPY_DTYPES * 2)}
+    tensorferry.numpy.save_file(arrays, path)
+    safetensors.numpy.save_file(arrays, tmp_path / "stock")
+    assert sections(path) == sections(tmp_path / "stock")
+    assert list(tensorferry.numpy.load_file(path)) == list(arrays)
+
+
+def spelt(*words):
+    return bytes(b" \t\n\r"[word >> shift & 3] for word in words for shift in range(30, -2, -2))
+
+
+def test_the_checksums_are_as_documented(path):
     save_file({"b": torch.ones(3, dtype=torch.int8), "a": torch.ones(5)}, path, {"k": "v"})
-    data = path.read_bytes()
-    version, length, header_crc, has_metadata, crcs = stock_metadata(path)[CHECKSUM_KEY].split(":")
-    assert (version, length, has_metadata, len(data)) == ("1", "000004088", "1", 4096 + 23)
-    assert int(header_crc, 16) == zlib.crc32(data[8 + 58 : 4096])
-    assert crcs == f"{zlib.crc32(data[4096:-3]):08x}{zlib.crc32(data[-3:]):08x}"
+    contents = path.read_bytes()
+    header, a, b = contents[8:4096], contents[4096:-3], contents[-3:]
+    text = json.dumps(sections(path)[0], separators=(",", ":")).encode()
+    guarded = text[:-1].ljust(4088 - 9 * 16 - 1) + spelt(zlib.crc32(a), 1, zlib.crc32(b), 0, 2, 2)
+    assert header == guarded + spelt(zlib.crc32(guarded), 4088, 0x66657272) + b"}"
 
 
-def test_a_kept_file_is_still_read_and_written(path):
+def test_checksums_of_a_later_version_are_passed_over(path):
+    contents = VERSION_2.read_bytes()
+    guarded = contents[8 : 4096 - 4 * 16 - 1] + spelt(3)
+    header = guarded + spelt(zlib.crc32(guarded), 4088, 0x66657272) + b"}"
+    path.write_bytes(forge(header, contents[4096:]))
+    assert (ferry.verify(path).items, ferry.verify(path).checksummed) == (4, 0)
+
+
+@pytest.mark.parametrize("kept", [VERSION_1, VERSION_2])
+def test_a_kept_file_is_still_read_and_checked(path, kept):
     tensors = {
         "weight": torch.arange(6.0).view(2, 3),
         "bias": torch.tensor([0.5, -2.0], dtype=torch.bfloat16),
         "step": torch.tensor(7),
         "none": torch.empty(0, 4),
     }
-    assert_same(load_file(KEPT_FILE), tensors)
-    assert ferry.verify(KEPT_FILE).checksummed == 4
+    assert_same(load_file(kept), tensors)
+    assert ferry.verify(kept).checksummed == 4
     save_file(tensors, path, {"format": "pt"})
-    assert path.read_bytes() == KEPT_FILE.read_bytes()
+    assert path.read_bytes() == VERSION_2.read_bytes()
+    path.write_bytes(kept.read_bytes())
+    flip_bit(path, -1)
+    with pytest.raises(ferry.ChecksumError, match="'bias' is damaged"):
+        load_file(path)
 
 
 @pytest.mark.parametrize("save", [safetensors.torch.save_file, save_file])
-def test_copied_metadata_does_not_condemn_new_weights(path, save):
-    save_file({"w": torch.zeros(5)}, path, {"note": ""})
-    copied = stock_metadata(path)
+def test_metadata_copied_from_version_1_does_not_condemn_new_weights(path, save):
+    copied = {CHECKSUM_KEY: stock_metadata(VERSION_1)[CHECKSUM_KEY]}
     # One of these notes makes the stock library's header exactly as long as ours was.
     lengths = set()
-    for note in ["", *("x" * length for length in range(3930, 3980, 8))]:
+    for note in ["", *("x" * length for length in range(3900, 3980, 8))]:
         save({"w": torch.ones(5)}, path, copied | {"note": note})
         lengths.add(int.from_bytes(path.read_bytes()[:8], "little"))
         with safe_open(path, "pt") as file:
@@ -162,6 +211,18 @@ def test_copied_metadata_does_not_condemn_new_weights(path, save):
             assert file.get_tensor("w").tolist() == [1] * 5
         assert ferry.verify(path).checksummed == (save is save_file)
     assert 4088 in lengths
+
+
+@pytest.mark.parametrize("keeps_length", [True, False])
+def test_a_header_that_another_tool_has_rewritten_loads_unchecked(path, keeps_length):
+    save_file({"w": torch.ones(5)}, path)
+    header, data = sections(path)
+    if keeps_length:
+        text = json.dumps({"__metadata__": {"k": "v"}} | header).encode().ljust(4088)
+    else:
+        text = b'{"__metadata__":{"k":"v"},' + path.read_bytes()[9:4096]
+    path.write_bytes(forge(text, data))
+    assert (load_file(path)["w"].tolist(), ferry.verify(path).checksummed) == ([1] * 5, 0)
 
 
 def test_what_the_stock_reader_tolerates_loads(path):
@@ -278,12 +339,11 @@ def test_a_device_that_the_engine_cannot_reach_is_served_through_torch(path, mon
 
 def test_a_tensor_may_be_written_in_pieces_but_not_in_part(path):
     specs = [("a", "U8", [5]), ("b", "U8", [2])]
-    with SafetensorsWriter(path, specs) as writer:
-        writer.write([("a", b"12"), ("b", b"xy"), ("a", b"3")])
-        writer.write([("a", b"45")])
-    with pytest.raises(ValueError, match="'a' got 0 of 5"), SafetensorsWriter(path, specs):
-        pass
-    with pytest.raises(ValueError, match="failed"), SafetensorsWriter(path, specs[1:]) as writer:  # noqa: SIM117
-        with pytest.raises(ValueError, match="only 2 bytes"):
-            writer.write([("b", b"xy"), ("b", b"z")])
+    write_tensors(path, specs, lambda _: [[b"12", b"3"], [b"45", b"xy"]])
+    with pytest.raises(ValueError, match="'a' got 0 of 5"):
+        write_tensors(path, specs, lambda _: [])
+    with pytest.raises(ValueError, match="'a' has only 5 bytes"):
+        write_tensors(path, specs, lambda _: [[b"1234", b"5x", b"y"]])
+    with pytest.raises(ValueError, match="bytes for no tensor"):
+        write_tensors(path, specs, lambda _: [[b"12345", b"xy", b"z"]])
     assert {k: bytes(v) for k, v in load_file(path).items()} == {"a": b"12345", "b": b"xy"}

@@ -2,12 +2,14 @@
 
 import contextlib
 import gzip
+import os
 import random
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors_support import assert_same, flip_bit, forge, random_tensor
+from safetensors_support import flip_bit, forge, random_tensor
 from support import MIB, count_descriptors
 
 import tensorferry as ferry
@@ -119,16 +121,20 @@ def test_a_flipped_bit_names_its_tensor(path, read):
     read(path)
 
 
-def test_no_flipped_bit_in_the_header_changes_what_is_loaded(path):
-    tensors = {"a": torch.arange(6).view(2, 3), "b": torch.ones(2)}
-    save_file(tensors, path, {"step": "100"})
-    for offset in [*range(260), 2000, *range(4076, 4096)]:
-        flip_bit(path, offset, offset % 8)
-        with contextlib.suppress(ferry.FormatError), safe_open(path) as file:
-            assert offset < 66, "only damage to the checksum key itself can go unnoticed"
-            assert file.metadata()["step"] == "100"
-            assert_same(file.get_tensors(), tensors)
-        flip_bit(path, offset, offset % 8)
+@pytest.mark.parametrize("version", [1, 2])
+def test_any_changed_byte_of_the_header_is_reported(path, version):
+    sound = (Path(__file__).parents[1] / "data" / f"version_{version}.safetensors").read_bytes()
+    path.write_bytes(sound)
+    with path.open("r+b", buffering=0) as file:
+        for offset in [*range(400), 2000, *range(3870, 4096)]:
+            # White space for white space leaves the JSON as it was.
+            for byte in {sound[offset] ^ 1 << offset % 8, b" \t\n\r"[offset % 4]} - {sound[offset]}:
+                os.pwrite(file.fileno(), bytes([byte]), offset)
+                with contextlib.suppress(ferry.FormatError):
+                    ferry.verify(path)
+                    assert version == 1 and offset < 66, "only its key's own start can go unnoticed"
+            os.pwrite(file.fileno(), sound[offset : offset + 1], offset)
+    assert ferry.verify(path).checksummed == 4
 
 
 def test_garbled_headers_raise_nothing_but_format_errors(path):

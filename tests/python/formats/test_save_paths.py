@@ -21,7 +21,7 @@ from saves import KINDS, edition_of, ours, tensors, torch
 from support import fork
 
 import tensorferry as ferry
-from tensorferry._formats.safetensors.writer import SafetensorsWriter
+from tensorferry._formats.safetensors.writer import write_tensors
 
 NOBODY = 65534
 FILES = {name: kind for name, kind in KINDS.items() if name != "dcp"}
@@ -376,11 +376,8 @@ def test_in_place_a_bad_source_costs_nothing(path):
 
 def test_a_tensor_that_changes_after_its_checksum_was_written(path):
     versions = iter([b"one", b"two"])
-    with (
-        pytest.raises(RuntimeError, match="'a' changed while"),
-        SafetensorsWriter(path, [("a", "U8", [3])], atomic=False) as writer,
-    ):
-        writer.fill(lambda: writer.write([("a", next(versions))]))
+    with pytest.raises(RuntimeError, match="'a' changed while"):
+        write_tensors(path, [("a", "U8", [3])], lambda _: [[next(versions)]], atomic=False)
     assert not path.exists()
 
 

@@ -63,6 +63,12 @@ def stream(path, edition, **options):
             out.write(array)
 
 
+def add_each(state, path, **options):
+    with ours.TensorWriter(path, **options) as out:
+        for name, tensor in state.items():
+            out.add(name, tensor)
+
+
 @contextlib.contextmanager
 def _dcp_call():
     """DCP wraps every error, and warns that there is only one rank."""
@@ -137,6 +143,7 @@ KINDS = {
     "writer": Kind(stream, read_flat),
     "numpy": _of_dict(tensorferry.numpy.save_file, tensorferry.numpy.load_file, arrays),
     "safetensors": _of_dict(ours.save_file, ours.load_file),
+    "added": _of_dict(add_each, ours.load_file),
     "zip": _of_dict(ours.save, ours.load),
     "async": _of_dict(
         lambda *arguments, **options: ours.async_save(*arguments, **options).result(), ours.load

@@ -70,7 +70,8 @@ class OpenSafetensors(Generic[Array]):
 
     def offset_keys(self) -> list[str]:
         """The tensors' names, in the order of their data."""
-        return list(self._reader().entries)
+        entries = self._reader().entries
+        return sorted(entries, key=lambda name: (entries[name].offset, entries[name].size))
 
     def metadata(self) -> dict[str, str] | None:
         metadata = self._reader().metadata

@@ -16,9 +16,9 @@ from ..._io.progress import expect, reporting
 from ..._torch_memory import engine_reaches
 from ..._types import AnyPath, Progress
 from .._background.queue import wait_for
-from . import save_file
 from .dtypes import describe
 from .loading import Device, Torch
+from .saving import save_file
 from .sharing import Footprint, overlapping, overwritten
 
 
