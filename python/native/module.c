@@ -61,6 +61,7 @@ PyMODINIT_FUNC PyInit__native(void)
     static int (*const parts[])(PyObject *) = {adamw_add_to_module,
                                                buffer_add_to_module,
                                                checkpoint_add_to_module,
+                                               checkpoint_writer_add_to_module,
                                                checksum_add_to_module,
                                                copy_add_to_module,
                                                engine_add_to_module,
