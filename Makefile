@@ -27,7 +27,7 @@ help:
 	echo "  test-c        the C suite: $(C_TESTS)"
 	echo "  test-fuzz     each parser, briefly; FUZZ='--seconds 600' for longer"
 	echo "  test-kernels  the AVX-512 and NEON kernels, emulated"
-	echo "  test-example  the C example"
+	echo "  test-example  the C examples"
 	echo "  test-python   pytest"
 	echo "make soak     100,000 simulated runs, 1,000 SIGKILLs and ten minutes of mixed work"
 	echo "make test-gpu       the GPU tests and benchmark, on a real GPU"
@@ -89,6 +89,7 @@ test-oldest test-newest: test-%: dist
 test-example: extras
 	build/extras/examples/roundtrip build/extras/roundtrip.bin
 	rm build/extras/roundtrip.bin
+	build/extras/examples/load_model tests/python/data/version_1.safetensors
 
 # The longest job. With its set-up as prerequisites, a parallel make would start it last.
 test-python: toolchain

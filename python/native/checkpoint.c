@@ -249,7 +249,7 @@ static PyObject *check_index_head(PyObject *Py_UNUSED(module), PyObject *args)
     return examine_head(args, true);
 }
 
-static PyObject *identify(PyObject *Py_UNUSED(module), PyObject *object)
+static PyObject *identify_head(PyObject *Py_UNUSED(module), PyObject *object)
 {
     Py_buffer head;
     if (PyObject_GetBuffer(object, &head, PyBUF_SIMPLE) < 0)
@@ -266,7 +266,7 @@ static PyObject *describe_kind(PyObject *Py_UNUSED(module), PyObject *args)
                                               : NULL;
 }
 
-static PyObject *find_model(PyObject *Py_UNUSED(module), PyObject *object)
+static PyObject *find_in_folder(PyObject *Py_UNUSED(module), PyObject *object)
 {
     PyObject *path;
     if (!PyUnicode_FSConverter(object, &path))
@@ -300,7 +300,8 @@ static PyObject *refuse_missing_shards(PyObject *Py_UNUSED(module), PyObject *ob
 }
 
 static PyMethodDef functions[] = {
-    {"identify", identify, METH_O, "identify(head, /)\n--\n\nThe number of a file's kind."},
+    {"identify_head", identify_head, METH_O,
+     "identify_head(head, /)\n--\n\nThe number of a file's kind."},
     {"describe_kind", describe_kind, METH_VARARGS,
      "describe_kind(kind, /)\n--\n\nWhat such a file is."},
     {"header_length", header_length, METH_VARARGS,
@@ -313,7 +314,8 @@ static PyMethodDef functions[] = {
     {"parse_index", parse_index, METH_VARARGS,
      "parse_index(text, path, /)\n--\n\n"
      "Each tensor's shard, and their total size. The text is overwritten."},
-    {"find_model", find_model, METH_O, "find_model(path, /)\n--\n\nA folder's index or only file."},
+    {"find_in_folder", find_in_folder, METH_O,
+     "find_in_folder(path, /)\n--\n\nA folder's index or only file."},
     {"refuse_missing_shards", refuse_missing_shards, METH_O,
      "refuse_missing_shards(folder, /)\n--\n\nSee that each numbered set of shards is whole."},
     {0},

@@ -1,6 +1,6 @@
 # With FERRY_SANITIZE naming fuzzer-no-link, under clang. Otherwise they are only compiled.
 set(cli ${PROJECT_SOURCE_DIR}/cli)
-foreach(name settings sizes sweep_config)
+foreach(name header index settings sizes sweep_config)
   if(FERRY_SANITIZE MATCHES fuzzer)
     add_executable(fuzz_${name} ${name}.c ${cli}/common/complain.c ${cli}/common/text.c
       ${cli}/tune/grid.c ${cli}/tune/sweep_config.c)

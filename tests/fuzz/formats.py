@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 
 import atheris
@@ -16,6 +17,8 @@ with atheris.instrument_imports(include=["tensorferry"]):
     import tensorferry as ferry
     import tensorferry._verify.paths
     import tensorferry.numpy
+    from tensorferry._convert.convert import convert
+    from tensorferry._convert.sources import read_contents
 
 
 def check_and_load(path):
@@ -51,13 +54,33 @@ def shard_index(folder, data):
 
 def dcp_metadata(folder, data):
     (folder / "dcp/.metadata").write_bytes(data)
-    ferry.verify(folder / "dcp")
+    with contextlib.suppress(ferry.FormatError):
+        ferry.verify(folder / "dcp")
+    list_and_convert(folder / "dcp")
+
+
+def contents(folder, data):
+    """The input is the pickle of a sound archive."""
+    with (
+        zipfile.ZipFile(seeds.DATA / "0.1.0.pt") as sound,
+        zipfile.ZipFile(folder / "input.pt", "w") as changed,
+    ):
+        for name in sound.namelist():
+            changed.writestr(name, data if name.endswith("data.pkl") else sound.read(name))
+    list_and_convert(folder / "input.pt")
+
+
+def list_and_convert(path):
+    with contextlib.ExitStack() as files:
+        found = read_contents(str(path), files)
+        if sum(tensor.size for tensor in found.tensors.values()) < 1 << 20:
+            convert(found, str(path.with_name("converted")), "BF16", None, lambda _: None)
 
 
 def main():
-    target = {f.__name__: f for f in (safetensors, zip_archive, shard_index, dcp_metadata)}[
-        sys.argv.pop(1)
-    ]
+    target = {
+        f.__name__: f for f in (safetensors, zip_archive, shard_index, dcp_metadata, contents)
+    }[sys.argv.pop(1)]
     folder = Path(tempfile.mkdtemp(dir="."))
     shutil.copytree(seeds.DCP_FOLDER, folder / "dcp")
     for name, shard in seeds.SHARDS.items():

@@ -11,8 +11,8 @@ import seeds
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build/fuzz"
-IN_C = ["sizes", "settings", "sweep_config"]
-IN_PYTHON = ["safetensors", "zip_archive", "shard_index", "dcp_metadata"]
+IN_C = ["header", "index", "sizes", "settings", "sweep_config"]
+IN_PYTHON = ["safetensors", "zip_archive", "shard_index", "dcp_metadata", "contents"]
 LIMITS = ["-rss_limit_mb=256", "-malloc_limit_mb=256", "-max_len=16384"]
 
 

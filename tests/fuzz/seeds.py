@@ -33,7 +33,27 @@ def safetensors():
         }
         for dtype, bits in BITS.items()
     ]
-    return [ours, *(json.dumps(each).encode() for each in headers)], [*JSON_WORDS, *BITS]
+    stored = (DATA / "version_1.safetensors").read_bytes()
+    return [ours, stored, *(json.dumps(each).encode() for each in headers)], [*JSON_WORDS, *BITS]
+
+
+def header():
+    def without_data(file):
+        return file[8 : 8 + int.from_bytes(file[:8], "little")].replace(b" " * 256, b"")
+
+    (ours, stored, *bare), words = safetensors()
+    return [without_data(ours), without_data(stored), *bare], [*words, "\\ud83d\\ude00", "é"]
+
+
+def index():
+    return shard_index()
+
+
+def contents():
+    with zipfile.ZipFile(DATA / "0.1.0.pt") as file:
+        pickled = next(file.read(name) for name in file.namelist() if name.endswith("data.pkl"))
+    words = ["_rebuild_tensor_v3", "_rebuild_parameter", "HalfStorage", "neg", "conj", "Size"]
+    return [pickled], words
 
 
 def zip_archive():

@@ -12,9 +12,9 @@ from .._formats.dcp.contents import add_dcp
 from .._formats.dcp.folder import is_part_of_checkpoint
 from .._formats.kinds import Kind, identify_path, shown, wrong_kind
 from .._formats.safetensors.contents import add_safetensors
-from .._formats.safetensors.shards import INDEX_SUFFIX, is_index, read_index
+from .._formats.safetensors.shards import INDEX_SUFFIX, find_model, is_index, read_index
 from .._formats.zip.contents import SAVE_AGAIN, add_zip
-from .._native import find_model, refuse_missing_shards
+from .._native import refuse_missing_shards
 
 # In the order that transformers looks, and then under any other name.
 _TORCH_NAMES = (

@@ -6,10 +6,9 @@ import enum
 import os
 import reprlib
 
-from .. import _native
 from .._errors import FormatError
 from .._io.batch import read_bytes
-from .._native import File
+from .._native import File, describe_kind, identify_head
 from .._types import AnyPath
 
 HEAD_BYTES = 512
@@ -35,7 +34,7 @@ class Kind(enum.Enum):
 
 def identify(head: bytes | bytearray) -> Kind:
     """What a file that starts with these bytes, up to HEAD_BYTES of them, seems to be."""
-    return Kind(_native.identify(head))
+    return Kind(identify_head(head))
 
 
 def identify_file(file: File) -> Kind:
@@ -56,6 +55,4 @@ def shown(value: object) -> str:
 
 def wrong_kind(path: AnyPath, kind: Kind, expected: str) -> FormatError:
     """The error for a file that is not what was expected, such as "a safetensors file"."""
-    return FormatError(
-        f"{os.fsdecode(path)}: not {expected}: it is {_native.describe_kind(kind.value)}"
-    )
+    return FormatError(f"{os.fsdecode(path)}: not {expected}: it is {describe_kind(kind.value)}")

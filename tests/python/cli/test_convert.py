@@ -50,7 +50,7 @@ def convert(source, *flags, to="out.safetensors"):
     assert result.returncode == 0, result.stderr
     files = sorted(Path(to).glob("*.safetensors")) if os.path.isdir(to) else [to]
     tensors = {name: t for file in files for name, t in safetensors.torch.load_file(file).items()}
-    assert ferry.verify(to).checksummed == len(tensors)
+    assert sum(ferry.verify(file).checksummed for file in files) == len(tensors)
     assert f"wrote {len(tensors):,} tensor" in result.stdout
     return tensors, result.stderr
 
@@ -166,7 +166,7 @@ class InBoxes(DefaultSavePlanner):
                     self.boxes[name, corner] = box
                     left += box.shape[1]
                 top += band.shape[0]
-        return SavePlan(items[::-1])
+        return SavePlan(items[::-1], planner_data=self.mappings)
 
     def resolve_data(self, item):
         return self.boxes[item.index.fqn, item.index.offset]

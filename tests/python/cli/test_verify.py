@@ -131,6 +131,6 @@ def test_the_command_finds_its_python_from_inside_a_repaired_wheel(tmp_path):
     (tmp_path / "bin" / "python3").write_text("#!/bin/sh\nexit 9")
     (tmp_path / "bin" / "python3").chmod(0o755)
     torch.save(STATE, tmp_path / "model.pt")
-    for command in ("verify", "inspect", "convert"):
-        arguments = [shutil.copy(PROGRAM, scripts), command, tmp_path / "model.pt"]
+    for command in (["verify"], ["inspect"], ["convert", tmp_path / "source"]):
+        arguments = [shutil.copy(PROGRAM, scripts), *command, tmp_path / "model.pt"]
         assert subprocess.run(arguments, env={}).returncode == 9

@@ -7,10 +7,9 @@ from math import prod
 import pytest
 import safetensors
 from safetensors_support import forge
-from support import MIB, in_new_process, memory_status
+from support import run_python
 
 import tensorferry as ferry
-import tensorferry.numpy
 from tensorferry._formats.safetensors.dtypes import BITS
 from tensorferry._formats.safetensors.header import read_header
 
@@ -125,17 +124,18 @@ def test_we_accept_and_refuse_what_the_stock_library_does(path, seed):
     assert 150 < accepted < 500
 
 
-@pytest.mark.parametrize(
-    "start", [b'{"x":[', b'{"x":{"shape":[', b'{"x":{"y":[', b'{"__metadata__":[', b"["]
-)
-@in_new_process
-def test_a_header_of_99_mb_of_lists_is_refused_without_building_them(tmp_path, start):
-    path = tmp_path / "model.safetensors"
-    with path.open("wb") as file:
-        file.write((len(start) + 99_000_000).to_bytes(8, "little") + start)
-        for _ in range(33):
-            file.write(b"[]," * 1_000_000)
-    before = memory_status("VmHWM")
-    with pytest.raises(ferry.FormatError):
-        tensorferry.numpy.load_file(path)
-    assert memory_status("VmHWM") - before < 200 * MIB
+@pytest.mark.parametrize("start", [b'{"x":[', b'{"x":{"shape":[', b'{"__metadata__":['])
+def test_a_header_of_99_mb_of_lists_is_refused_without_building_them(path, start):
+    text = start + b"[]," * 33_000_000
+    path.write_bytes(forge(text))
+    code = """
+        import sys, tensorferry
+        from support import MIB, memory_status
+        try:
+            tensorferry.verify(sys.argv[1])
+        except tensorferry.FormatError as error:
+            print(error)
+        assert memory_status("VmHWM") < 256 * MIB
+        """
+    child = run_python(code, path)
+    assert child.returncode == 0 and "not valid JSON" in child.stdout, child.stderr

@@ -14,8 +14,7 @@ def add_safetensors(contents: Contents, path: str, files: ExitStack) -> None:
     file = files.enter_context(File(path))
     header = read_header(file, path)
     checksums = header.checksums or [None] * len(header.entries)
-    pairs = zip(header.entries, checksums, strict=True)
-    for entry, crc in sorted(pairs, key=lambda pair: (pair[0].offset, pair[0].size)):
+    for entry, crc in zip(header.entries, checksums, strict=True):
         block = Block(file, entry.offset, entry.size, crc, f"{path}: tensor {shown(entry.name)}")
         chunk = Chunk(block, 0, 1, (entry.size,), (1,), (0,))
         contents.add_tensor(

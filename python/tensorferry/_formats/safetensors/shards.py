@@ -7,11 +7,10 @@ import warnings
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 
-from ... import _native
 from ..._errors import FormatError
 from ..._io.batch import read_bytes
 from ..._io.progress import expect
-from ..._native import File
+from ..._native import File, check_index_head, find_in_folder, parse_index
 from ..._types import AnyPath
 from ..kinds import HEAD_BYTES, Kind, identify_path, shown
 from .header import Entry
@@ -41,7 +40,7 @@ def is_index(path: str) -> bool:
 def find_model(path: AnyPath) -> str:
     """The file or the index that a path means."""
     name = os.fsdecode(path)
-    return _native.find_model(name) if os.path.isdir(name) else name
+    return find_in_folder(name) if os.path.isdir(name) else name
 
 
 def open_each(
@@ -53,7 +52,7 @@ def open_each(
     """
     name = os.fsdecode(path)
     if os.path.isdir(name):
-        path = name = _native.find_model(name)
+        path = name = find_in_folder(name)
     if is_index(name) and identify_path(name) is not Kind.SAFETENSORS:
         shard_of = read_index(name)
         expect(lambda: sum(map(os.path.getsize, set(shard_of.values()))))
@@ -107,9 +106,9 @@ def open_shards(
 def read_index(path: str) -> ShardIndex:
     with File(path) as file:
         size = file.size
-        _native.check_index_head(read_bytes(file, 0, min(size, HEAD_BYTES)), size, path)
+        check_index_head(read_bytes(file, 0, min(size, HEAD_BYTES)), size, path)
         text = read_bytes(file, 0, size)
     try:
-        return ShardIndex(*_native.parse_index(text, path))
+        return ShardIndex(*parse_index(text, path))
     except FileNotFoundError as error:
         raise MissingShardError(error.errno, error.strerror, error.filename) from None
