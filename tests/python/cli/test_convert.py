@@ -126,7 +126,7 @@ def test_views_are_written_by_value(flags):
         "expanded": base[5].expand(900, -1),
         "windows": base[0].unfold(0, 30, 7),
         "channels last": torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
-        "negated": pairs.conj().imag,
+        "negated": pairs.clone().conj().imag,
         "conjugated": pairs.conj(),
         "both": torch._neg_view(pairs.conj()).T,
         "parameter": torch.nn.Parameter(base[9]),
