@@ -54,6 +54,13 @@ def drop_cache(path: Path) -> None:
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def read_through_cache(path: Path) -> None:
+    scratch = bytearray(4 * buffers.MIB)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(scratch):
+            pass
+
+
 def block_device(path: Path) -> Path:
     """Where sysfs describes the path's drive. Absent for tmpfs, overlays and the like."""
     device = path.stat().st_dev

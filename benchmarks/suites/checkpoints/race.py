@@ -120,7 +120,7 @@ class Races:
                 self._clear_destination()
             for each in path.iterdir() if path.is_dir() else [path]:
                 if warm:
-                    _read_through_cache(each)
+                    disk.read_through_cache(each)
                 else:
                     disk.drop_cache(each)
             memory.forget_freed()
@@ -168,10 +168,3 @@ class Races:
         best = timing.fastest(candidates, before_each=lambda: disk.settle(self._directory))
         task = Task(work, path, self._bare.size)
         return Contender(self._limit.plan(best, self._bare, task), finish=finish)
-
-
-def _read_through_cache(path: Path) -> None:
-    scratch = bytearray(4 * MIB)
-    with path.open("rb", buffering=0) as file:
-        while file.readinto(scratch):
-            pass

@@ -6,7 +6,6 @@ import errno
 import os
 import resource
 import weakref
-from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from .._native import File, open_shared
 
 # Each may hold two descriptors, and the program needs the rest.
 _SHARE_OF_DESCRIPTORS = 8
-_open: OrderedDict[weakref.ref[KeptFile], None] = OrderedDict()  # The oldest first.
+_open: set[weakref.ref[KeptFile]] = set()
 
 
 class _Trace(NamedTuple):
@@ -27,7 +26,7 @@ class _Trace(NamedTuple):
 
 
 class KeptFile:
-    """A file to read, which gives up its descriptor when too many have been opened since."""
+    """A file to read, which gives up its descriptor when too many are open."""
 
     def __init__(self, file: File, *, cached: bool = False) -> None:
         self._cached = cached
@@ -52,14 +51,14 @@ class KeptFile:
             file.close()
 
     def _hold(self, file: File) -> None:
-        self._file: File | None = file
-        _open[weakref.ref(self, _forget)] = None
         most = max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _SHARE_OF_DESCRIPTORS)
-        while len(_open) > most:
+        while len(_open) >= most:
             # Another thread came first, or the file is closed or can't be mapped.
             with suppress(KeyError, ValueError, OSError):
-                if (oldest := _open.popitem(last=False)[0]()) is not None:
-                    oldest._let_go()
+                if (other := _open.pop()()) is not None:
+                    other._let_go()
+        self._file: File | None = file
+        _open.add(weakref.ref(self, _open.discard))  # A callback in Python could swallow a Ctrl-C.
 
     def _let_go(self) -> None:
         """The descriptor closes once no read is using it."""
@@ -68,10 +67,6 @@ class KeptFile:
             path = os.readlink(f"/proc/self/fd/{file._fileno()}")
             self._trace = _Trace(path, status, memoryview(file._map(status.st_size)))
         self._file = None
-
-
-def _forget(reference: weakref.ref[KeptFile]) -> None:
-    _open.pop(reference, None)
 
 
 def _copy_ranges(trace: _Trace, ranges: Iterable[tuple[int, int]]) -> File:

@@ -1,12 +1,16 @@
 """The checkpoint benchmark runs, and checks its results. Speeds are never asserted."""
 
 import dataclasses
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from benchmarks.contenders import checkpoints as checkpoints_libraries
 from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.suites.checkpoints import __main__ as checkpoints
+from benchmarks.suites.loads import __main__ as loads
 
 
 def run(tmp_path, *rows):
@@ -38,3 +42,26 @@ def test_wrong_bytes_stop_the_run(tmp_path, monkeypatch, row):
     monkeypatch.setitem(checkpoints_libraries.OURS, "torch", wrong)
     with pytest.raises(WrongBytesError):
         run(tmp_path, row)
+
+
+def test_each_kind_of_load_is_printed(tmp_path):
+    options = ["--dir", tmp_path, "--size", "2M", "--rounds", "1"]
+    command = [sys.executable, "-m", "benchmarks.suites.loads", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for work in (
+        "`mmap=True`, warm",
+        "MB read",
+        "files of 64 KiB",
+        "slices",
+        "get_tensor",
+        "CPU ms",
+    ):
+        assert work in done.stdout
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_wrong_load_stops_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorferry.torch.load_file", lambda path, **options: {})
+    with pytest.raises(WrongBytesError):
+        loads.main(["--dir", str(tmp_path), "--size", "2M", "--rows", "mmap"])

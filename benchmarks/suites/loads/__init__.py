@@ -1,0 +1,1 @@
+"""Loads other than that of one large, cold file by one process."""
