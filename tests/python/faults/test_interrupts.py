@@ -133,6 +133,24 @@ def test_ctrl_c_leaves_an_open_file_usable(path):
                 read()
 
 
+@pytest.mark.parametrize("raises", [False, True])
+def test_an_interruption_of_read_ahead(path, raises):
+    expected = {f"{at:02}": saves.torch.full((30_000,), at) for at in range(12)}
+    saves.ours.save_file(expected, path)
+    files = [saves.ours.safe_open(path)]
+
+    def read():
+        for name, tensor in expected.items():
+            assert files[0].get_tensor(name).equal(tensor)
+
+    for place, error in at_every_line(read, press_ctrl_c if raises else read):
+        with noting(place):
+            assert isinstance(error, KeyboardInterrupt) if raises else error is None
+            with files[0]:
+                read()
+            files[0] = saves.ours.safe_open(path)
+
+
 def test_ctrl_c_leaves_no_progress_callback_behind(path):
     def save():
         saves.ours.save(saves.tensors(0), path, progress=lambda *_: None)

@@ -69,6 +69,7 @@ class ReadAhead(Generic[Array]):
         self._taken.append(name)
         self._plan()
         if read is not None:
+            read.request._ends_within(None)  # What a signal handler raises must get through.
             try:
                 read.request.wait()
             except (OSError, EOFError):
@@ -156,7 +157,7 @@ class ReadAhead(Generic[Array]):
         for reader, places in groupby(due, lambda place: place[0]):
             entries = (entry for _, entry in places)
             for batch in in_groups(entries, lambda entry: entry.size, _BATCH_BYTES, _BATCH_TENSORS):
-                with suppress(Exception):  # Likewise.
+                with suppress(TypeError, MemoryError, EOFError):  # Likewise.
                     self._start(reader, batch)
 
     def _start(self, reader: SafetensorsReader, entries: Sequence[Entry]) -> None:
