@@ -20,7 +20,7 @@
 /* Batches too small for a huge page share an arena, so that each needs no mapping of its own. */
 #define COMMON_ARENA_SIZE (32 * FERRY_MIB)
 
-typedef enum origin { ALLOCATED, IN_ARENA, MAPPED } origin;
+typedef enum memory_origin { ALLOCATED, IN_ARENA, MAPPED } memory_origin;
 
 /* Counted apart from the Python object, so that a DLPack deleter needs no GIL or interpreter. */
 typedef struct allocation {
@@ -28,7 +28,7 @@ typedef struct allocation {
     void *data;
     int64_t size;
     int64_t stride;
-    origin origin;
+    memory_origin origin;
     ferry_arena *arena;
 } allocation;
 
@@ -41,7 +41,7 @@ static PyTypeObject *buffer_type;
 static ferry_arena *common_arena;
 
 /* One that is not ALLOCATED gets its data later. */
-static allocation *allocation_create(uint64_t size, origin origin)
+static allocation *allocation_create(uint64_t size, memory_origin origin)
 {
     allocation *memory = calloc(1, sizeof *memory);
     if (!memory || (origin == ALLOCATED && ferry_buffer_alloc(size, &memory->data) < 0)) {
@@ -86,7 +86,7 @@ static PyObject *buffer_wrap(allocation *memory)
     return (PyObject *)self;
 }
 
-static PyObject *buffer_create(PyObject *nbytes, origin origin)
+static PyObject *buffer_create(PyObject *nbytes, memory_origin origin)
 {
     uint64_t size;
     if (parse_byte_count(nbytes, "nbytes", &size) < 0)
