@@ -54,9 +54,8 @@ def test_a_slice_outlives_its_handle_as_in_the_stock_library(path):
     assert (part[2:4].tolist(), part[...].tolist()) == ([2, 3], list(range(6)))
 
 
-# Layers 0 and 1 come in turn as text too, so by number the first guess is wrong.
-@pytest.mark.parametrize(("order", "wasted"), [(sorted, 0), (list, 0), (by_number, 8)])
-def test_names_in_order_are_read_ahead_and_each_only_once(tmp_path, order, wasted):
+@pytest.mark.parametrize("order", [sorted, list, by_number])
+def test_names_in_order_are_read_ahead_and_each_only_once(tmp_path, order):
     tensors = layers()
     save_shards(tensors, tmp_path, 1)
     with safe_open(tmp_path, "pt") as file:
@@ -64,7 +63,7 @@ def test_names_in_order_are_read_ahead_and_each_only_once(tmp_path, order, waste
         loaded = {name: file.get_tensor(name) for name in names[:6]}
         eventually(lambda: engine_count("read_bytes") - before > 12 * SIZE)
         loaded |= {name: file.get_slice(name)[...] for name in names[6:]}
-    assert engine_count("read_bytes") - before < (len(tensors) + wasted + 0.5) * SIZE
+    assert engine_count("read_bytes") - before < (len(tensors) + 0.5) * SIZE
     assert_same(loaded, tensors)
 
 

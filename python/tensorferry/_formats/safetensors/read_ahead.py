@@ -59,7 +59,7 @@ class ReadAhead(Generic[Array]):
         self._run, self._needed_run = 0, 1
         self._order: _Order | None = None
         self._next = 0  # In that order.
-        self._passed: set[str] = set()  # Those beyond it that the caller has had.
+        self._had: set[str] = set()  # By the caller, in this pass over the names.
         self._held: set[str] = set()
         self._held_bytes = self._allowance = 0
 
@@ -109,22 +109,24 @@ class ReadAhead(Generic[Array]):
 
     def _note(self, name: str) -> None:
         previous, self._previous = self._previous, name
+        if name in self._had:
+            self._had.clear()
+        self._had.add(name)
         if name in self._held:
             self._held.discard(name)
             self._held_bytes -= self._cost(name)
             self._reads.pop(name, None)  # If it was started as another thread asked for it.
-        elif self._order and 0 <= self._order.positions[name] - self._next < _JITTER:
-            self._passed.add(name)
-        else:
+        elif not (self._order and 0 <= self._order.positions[name] - self._next < _JITTER):
             order = None if previous is None else self._order_of(previous, name)
             self._run = self._run + 1 if order else 0
             if not order or self._run < self._needed_run:
                 return
             if self._held:  # The last guess was wrong, so the next needs more to go on.
                 self._needed_run *= 2
-            self._drop()
-            self._order, self._next, self._passed = order, order.positions[name] + 1, set()
-            self._run, self._allowance = 0, _FIRST_BYTES
+            if self._held_bytes > _MOST_BYTES // 2:  # Less is kept, since its turn may yet come.
+                self._drop()
+            self._order, self._next = order, order.positions[name] + 1
+            self._run, self._allowance = 0, self._held_bytes + _FIRST_BYTES
         self._allowance = min(_MOST_BYTES, self._allowance + _GROWTH * self._cost(name))
 
     def _order_of(self, previous: str, name: str) -> _Order | None:
@@ -148,7 +150,7 @@ class ReadAhead(Generic[Array]):
         due = []
         while self._next < len(order.names):
             name = order.names[self._next]
-            if name not in self._passed:
+            if name not in self._had and name not in self._held:
                 room -= self._cost(name)
                 if room < 0:
                     break

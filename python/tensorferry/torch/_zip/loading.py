@@ -116,13 +116,11 @@ class _Batch:
         self.headers = [bytearray(record.header_size) for record in self.records]
 
     def start(self, file: File, window: Window) -> None:
-        pairs: list[tuple[Any, int]] = []
-        for record, tensor, header in zip(self.records, self.tensors, self.headers, strict=True):
-            pairs += (tensor, record.likely_offset), (header, record.header_offset)
+        offsets = [record.likely_offset for record in self.records]
+        offsets += [record.header_offset for record in self.records]
         is_checked = any(record.crc for record in self.records)
-        read = (
-            file._read_checksummed(pairs, self.checksums) if is_checked else file.read_many(pairs)
-        )
+        memory: list[Any] = [*self.tensors, *self.headers]
+        read = file._read_new(memory, offsets, self.checksums if is_checked else None)
         window.add([read], then=[self._arrive])
         self.has_started = True
 
@@ -197,7 +195,7 @@ class _Reader:
         tensor, batch.tensors[index] = batch.tensors[index], _TAKEN
         if self._archive.data_offset(record, batch.headers[index]) != record.likely_offset:
             return tensor, self._read_now(record, tensor)
-        return tensor, batch.checksums[2 * index]
+        return tensor, batch.checksums[index]
 
     def _read_now(self, record: Record, into: Tensor) -> int:
         offset = self._archive.data_offset(record)
