@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from ..._native import File
@@ -13,7 +14,7 @@ from .header import read_header
 def add_safetensors(contents: Contents, path: str, files: ExitStack) -> None:
     file = files.enter_context(File(path))
     header = read_header(file, path)
-    checksums = header.checksums or [None] * len(header.entries)
+    checksums: Sequence[int | None] = header.checksums or [None] * len(header.entries)
     for entry, crc in zip(header.entries, checksums, strict=True):
         block = Block(file, entry.offset, entry.size, crc, f"{path}: tensor {shown(entry.name)}")
         chunk = Chunk(block, 0, 1, (entry.size,), (1,), (0,))
