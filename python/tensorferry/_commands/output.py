@@ -23,10 +23,11 @@ def complain(message: str) -> None:
 def complain_of(error: BaseException, path: str) -> int:
     """`path` is named if the error names none."""
     if isinstance(error, OSError) and not isinstance(error, ValueError):
-        complain(f"{os.fsdecode(error.filename or path)}: {error.strerror or error}")
+        path, message = os.fsdecode(error.filename or path), str(error.strerror or error)
     else:
         message = str(error) or "out of memory"
-        complain(message if path in message else f"{path}: {message}")
+        path = "" if path in message else path
+    complain(f"{path}: {message}" if path else message)
     return FAILED
 
 

@@ -11,7 +11,7 @@ from .._formats.kinds import shown
 from .._formats.safetensors.writer import write_tensors
 from .._io.progress import reporting
 from .._types import Progress
-from .pieces import check_shared_blocks
+from .pieces import check_shared_blocks, is_in_order
 from .stream import Stream
 
 _ONE_SHARD = 1 << 60
@@ -34,6 +34,7 @@ def convert(
     if max_shard_size is None and (destination.endswith("/") or os.path.isdir(destination)):
         max_shard_size = _ONE_SHARD
     _refuse_own_source(contents, destination)
+    _refuse_too_large(contents)
     names, tensors = list(contents.tensors), list(contents.tensors.values())
     dtypes = [dtype if dtype and _is_cast(each.dtype) else each.dtype for each in tensors]
     metadata = contents.metadata
@@ -51,6 +52,17 @@ def convert(
 
 def _is_cast(stored: str) -> bool:
     return stored.startswith(("F", "BF")) and not keeps_dtype(stored)
+
+
+def _refuse_too_large(contents: Contents) -> None:
+    """A few bytes in a file can be expanded to any size."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for name, tensor in contents.tensors.items():
+        if tensor.size > memory and not is_in_order(tensor):
+            raise MemoryError(
+                f"tensor {shown(name)} is not stored in row-major order, and putting it in order "
+                f"needs {tensor.size:,} bytes of memory"
+            )
 
 
 def _refuse_own_source(contents: Contents, destination: str) -> None:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
 from .._native import File
+
+# Python's strings may hold lone surrogates, and UTF-8 may not.
+NOT_UNICODE = re.compile("[\ud800-\udfff]")
+_MOST_BYTES = 1 << 62
 
 
 class Block(NamedTuple):
@@ -60,11 +65,17 @@ class Contents:
     lacks_bytes: bool = False  # Whether the index's total shows that those are no tied weights.
 
     def add_tensor(self, name: str, tensor: StoredTensor) -> None:
-        if self.tensors.setdefault(name, tensor) is not tensor:
+        if name == "__metadata__" or NOT_UNICODE.search(name):
+            self.unsupported[name] = "under a name that safetensors does not allow"
+        elif prod(filter(None, tensor.item_shape)) * tensor.item_size > _MOST_BYTES:
+            self.unsupported[name] = "a tensor whose shape is past the limit of 2^62 bytes"
+        elif self.tensors.setdefault(name, tensor) is not tensor:
             self.unsupported[name] = "the name of a second tensor"
 
     def add_metadata(self, name: str, text: str) -> None:
         if self.metadata is None:
             self.metadata = {}
-        if self.metadata.setdefault(name, text) != text:
+        if NOT_UNICODE.search(name):
+            self.unsupported[name] = "under a name that safetensors does not allow"
+        elif self.metadata.setdefault(name, text) != text:
             self.unsupported[name] = "the name of a second, different value"

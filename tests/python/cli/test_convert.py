@@ -226,6 +226,8 @@ def test_what_safetensors_cannot_hold_is_named_and_stops_it_unless_skipped():
         "subclass": (torch.ones(1).as_subclass(Subclass), "a tensor of the class test_convert.Sub"),
         "args": (argparse.Namespace(w=torch.ones(1)), "a Python object (argparse.Namespace)"),
         "module": (torch.nn.Linear(1, 1), "a Python object (torch.nn.modules.linear.Linear)"),
+        "__metadata__": (torch.ones(1), "under a name that safetensors does not allow"),
+        "vast": (1 << 20_000, "a Python object (int)"),
         "a.b": (torch.zeros(1), "the name of a second tensor"),
     }
     state = {"a": {"b": torch.ones(1)}, "loop": loop, "keys": {(1, 2): torch.ones(1)}}
@@ -264,6 +266,30 @@ def test_a_pickle_that_unfolds_without_end_is_refused():
         nested = [nested, nested]
     torch.save(nested, "source")
     assert_nothing_written(run("convert", "source", "out.safetensors"), "too many times")
+
+
+def test_a_tensor_that_expands_beyond_memory_is_refused():
+    torch.save({"w": torch.ones(1).expand(1 << 50)}, "source")
+    assert_nothing_written(run("convert", "source", "out.safetensors"), "'w'", "bytes of memory")
+
+
+def test_text_that_is_not_unicode_is_escaped_or_named():
+    torch.save({"path": "\udcff", "\udcff": torch.ones(1)}, "source")
+    assert "left out '\\udcff'" in convert("source", "--skip-unsupported")[1]
+    assert json.loads(metadata_of("out.safetensors")["path"]) == "\udcff"
+
+
+def test_ranks_that_saved_on_their_own_must_agree():
+    os.mkdir("source")
+    for rank in range(2):
+        state = {"same": torch.ones(2), "own": torch.tensor(rank), "step": 5, "seed": rank}
+        dcp.save(state, checkpoint_id=f"{rank}")
+        data = Path(f"{rank}/.metadata").read_bytes().replace(b"__0_0.", b"__%d_0." % rank)
+        Path(f"source/__{rank}.metadata").write_bytes(data)
+        os.rename(f"{rank}/__0_0.distcp", f"source/__{rank}_0.distcp")
+    tensors, said = convert("source", "--skip-unsupported")
+    assert list(tensors) == ["same"] and metadata_of("out.safetensors")["step"] == "5"
+    assert "left out 'own'" in said and "left out 'seed'" in said
 
 
 def test_other_roots_than_a_dict():

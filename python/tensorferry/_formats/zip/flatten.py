@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..._compat import pickles
 from ..._errors import FormatError
+from ..contents import NOT_UNICODE
 from ..safetensors.dtypes import BITS, NAMES
 from .outline import Inert, Storage, outline
 
@@ -82,7 +83,8 @@ class _Flattener:
             except _NotPlainError:
                 pass
             else:
-                yield name or "value", plain if isinstance(plain, str) else json.dumps(plain)
+                is_text = isinstance(plain, str) and not NOT_UNICODE.search(plain)
+                yield name or "value", plain if is_text else json.dumps(plain)
                 return
         if pairs is None:
             yield name or "tensor", _tensor_in(node)
@@ -91,7 +93,7 @@ class _Flattener:
         else:
             prefix = f"{name}." if above or name else ""
             for number, (key, child) in enumerate(pairs):
-                if isinstance(key, str | int | float | None):
+                if _is_scalar(key):
                     yield from self._member(f"{prefix}{key}", child, (*above, id(node)))
                 else:
                     yield f"{prefix}#{number}", Unsupported("under a key that is no text or number")
@@ -104,7 +106,7 @@ class _Flattener:
     def _plain(self, node: Any, above: tuple[int, ...]) -> Any:
         """What json.dumps takes."""
         self._spend(1 + len(node) // 8 if isinstance(node, str) else 1)
-        if isinstance(node, str | int | float | None):
+        if _is_scalar(node):
             return node
         pairs = _pairs_in(node)
         if pairs is None or id(node) in above or len(above) == _MOST_DEPTH:
@@ -112,7 +114,7 @@ class _Flattener:
         above = (*above, id(node))
         members = {}
         for key, child in pairs:
-            if not isinstance(key, str | int | float | None):
+            if not _is_scalar(key):
                 raise _NotPlainError
             members[self._plain(key, above)] = self._plain(child, above)
         is_dict = isinstance(node, dict) or _maker(node) in _DICTS
@@ -122,6 +124,11 @@ class _Flattener:
         self._work_left -= work
         if self._work_left < 0:
             raise FormatError(f"{self._label}: its pickle repeats its containers too many times")
+
+
+def _is_scalar(node: object) -> bool:
+    """Python refuses to print a number of thousands of digits."""
+    return node.bit_length() < 1024 if isinstance(node, int) else isinstance(node, str | float | None)
 
 
 def _maker(node: object) -> str:
