@@ -20,6 +20,7 @@ BENCHMARKS = {
     "small-checkpoints": "-m benchmarks.suites.checkpoints --rows small-* --rounds 2 --dir",
     "checkpoint-memory": "-m benchmarks.suites.checkpoints --rows memory* --dir",
     "loads": "-m benchmarks.suites.loads --dir",
+    "streaming": "-m benchmarks.suites.streaming --dir",
     "optimizer": "-m benchmarks.suites.optimizer --rounds 3 --dir",
     "store": "-m benchmarks.suites.swap store --dir",
     "offload": "-m benchmarks.suites.swap speed --dir",

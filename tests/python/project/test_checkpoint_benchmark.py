@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.contenders import checkpoints as checkpoints_libraries
 from benchmarks.harness.tasks import WrongBytesError
+from benchmarks.suites import streaming
 from benchmarks.suites.checkpoints import __main__ as checkpoints
 from benchmarks.suites.loads import __main__ as loads
 
@@ -65,3 +66,9 @@ def test_a_wrong_load_stops_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr("tensorferry.torch.load_file", lambda path, **options: {})
     with pytest.raises(WrongBytesError):
         loads.main(["--dir", str(tmp_path), "--size", "2M", "--rows", "mmap"])
+
+
+def test_the_memory_of_writing_and_converting_is_printed(tmp_path, capsys):
+    streaming.main(["--dir", str(tmp_path), "--sizes", "2000000"])
+    assert "| 0.002 GB" in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())

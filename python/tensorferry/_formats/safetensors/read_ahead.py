@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -69,7 +70,7 @@ class ReadAhead(Generic[Array]):
         self._taken.append(name)
         self._plan()
         if read is not None:
-            read.request._ends_within(None)  # What a signal handler raises must get through.
+            read.request._ends_within(math.inf)  # What a signal handler raises must get through.
             try:
                 read.request.wait()
             except (OSError, EOFError):
