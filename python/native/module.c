@@ -68,6 +68,7 @@ PyMODINIT_FUNC PyInit__native(void)
                                                file_add_to_module,
                                                gpu_add_to_module,
                                                guard_add_to_module,
+                                               items_add_to_module,
                                                mailbox_add_to_module,
                                                request_add_to_module,
                                                saving_add_to_module,
