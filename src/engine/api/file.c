@@ -58,9 +58,14 @@ static bool has_local_peers(void)
     return ranks && strtol(ranks, NULL, 10) > 1;
 }
 
+static bool insists_on_direct(const ferry_file *file)
+{
+    return file->engine->options.direct == FERRY_ON || file->engine->options.gds == FERRY_ON;
+}
+
 static bool belongs_in_cache(const ferry_file *file, unsigned flags, uint64_t size)
 {
-    if (file->engine->options.direct == FERRY_ON || file->engine->options.gds == FERRY_ON)
+    if (insists_on_direct(file))
         return false;
     return (flags & FERRY_OPEN_CACHED) ||
            ((flags & FERRY_OPEN_SHARED) &&
@@ -111,8 +116,8 @@ static int set_up(ferry_file *file, unsigned flags)
     file->device = status.st_dev;
     file->inode = status.st_ino;
     ferry_page_cache_init(&file->cache, file->fd, status.st_uid);
-    file->caches_small_reads = (flags & (FERRY_OPEN_SHARED | FERRY_OPEN_CACHED)) &&
-                               file->engine->options.direct != FERRY_ON;
+    file->caches_small_reads =
+        (flags & (FERRY_OPEN_SHARED | FERRY_OPEN_CACHED)) && !insists_on_direct(file);
     const bool is_shared = file->is_writable && !file->is_private;
     /* A lock that succeeds there may still bind only this host. */
     const bool is_remote = is_shared && ferry_mount_kind_of(file->fd) != FERRY_MOUNT_LOCAL;
