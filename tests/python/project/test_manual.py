@@ -143,6 +143,15 @@ def test_the_output_of_verify_and_the_checksum_key(tmp_path):
     assert shape(kept).startswith(shape(header[1]).partition('"x"')[0])
 
 
+def test_the_output_of_inspect_and_convert(tmp_path):
+    require("torch")
+    exec("\n".join(examples("guides/converting", "python", tmp_path)), {})
+    [session] = examples("guides/converting", "console", tmp_path)
+    for step in session.split("$ tensorferry ")[1:]:
+        command, printed = step.split("\n", 1)
+        assert cli_support.run(*command.split(), stderr=subprocess.STDOUT).stdout == printed
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links(page):
     for target, heading in re.findall(

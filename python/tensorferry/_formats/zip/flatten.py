@@ -128,7 +128,9 @@ class _Flattener:
 
 def _is_scalar(node: object) -> bool:
     """Python refuses to print a number of thousands of digits."""
-    return node.bit_length() < 1024 if isinstance(node, int) else isinstance(node, str | float | None)
+    return (
+        node.bit_length() < 1024 if isinstance(node, int) else isinstance(node, str | float | None)
+    )
 
 
 def _maker(node: object) -> str:
