@@ -101,6 +101,24 @@ static uint64_t shards_in_set(const char *name, ferry_text *stem)
     return total;
 }
 
+/* Then other shards of that stem are what a save that was cut short has left. */
+static bool has_own_model(ferry_text stem, char *const *names, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (strncmp(names[i], stem.data, stem.size) == 0 &&
+            (strcmp(names[i] + stem.size, FERRY_SAFETENSORS_SUFFIX) == 0 ||
+             strcmp(names[i] + stem.size, FERRY_SAFETENSORS_SUFFIX FERRY_INDEX_SUFFIX) == 0))
+            return true;
+    return false;
+}
+
+/* Without its index it is part of a model at best. */
+static bool is_spare_shard(const char *name)
+{
+    const char *end = strstr(name, FERRY_SPARE_MARK);
+    return end && back_over_number(name, &end, "model-") && end == name;
+}
+
 int ferry_refuse_missing_shards(const char *path, char *const *names, size_t count)
 {
     ferry_text stem, other, whole_stem = {"", 0};
@@ -112,7 +130,8 @@ int ferry_refuse_missing_shards(const char *path, char *const *names, size_t cou
         size_t found = 0;
         for (size_t j = 0; j < count; j++)
             found += shards_in_set(names[j], &other) == total && ferry_text_equals(stem, other);
-        if (found < total)
+        if (found < total &&
+            (ferry_ends_with(names[i], ".bin") || !has_own_model(stem, names, count)))
             return ferry_format_error(path, "it holds only %zu of the %" PRIu64 " shards of %s",
                                       found, total, ferry_quote(stem).text);
         whole_stem = stem;
@@ -134,7 +153,7 @@ static int choose(const char *path, const ferry_folder *folder, char **found)
         for (size_t i = 0; i < folder->count; i++) {
             char *name = folder->names[i];
             if ((*ending == '.' ? ferry_ends_with(name, ending) : strcmp(name, ending) == 0) &&
-                count++ < 2)
+                !is_spare_shard(name) && count++ < 2)
                 matches[count - 1] = name;
         }
         if (count > 1)

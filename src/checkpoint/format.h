@@ -9,6 +9,8 @@
 #define FERRY_CHECKSUM_KEY "tensorferry.crc32"
 #define FERRY_SAFETENSORS_SUFFIX ".safetensors"
 #define FERRY_INDEX_SUFFIX ".index.json"
+/* In model-00001-save-0123abcd.safetensors, a shard that can't have its usual name. */
+#define FERRY_SPARE_MARK "-save-"
 
 #define FERRY_BEFORE_VERSION "{\"" FERRY_METADATA_NAME "\":{\"" FERRY_CHECKSUM_KEY "\":\""
 

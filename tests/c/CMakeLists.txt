@@ -4,7 +4,7 @@ find_library(cmocka_library cmocka REQUIRED)
 set(wrappers ${CMAKE_CURRENT_SOURCE_DIR}/support/failing_calls.c)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${wrappers})
 file(STRINGS ${wrappers} wrapped REGEX "^(WRAP|MAY_FAIL)")
-list(TRANSFORM wrapped REPLACE "^[A-Z_]+\\((-?errno, )?[^,]+, ([a-z0-9_]+),.*" "\\2")
+list(TRANSFORM wrapped REPLACE "^[A-Z_]+\\((-?errno, |NULL, )?[^,]+, ([a-z0-9_]+),.*" "\\2")
 list(TRANSFORM wrapped PREPEND "LINKER:--wrap=")
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)

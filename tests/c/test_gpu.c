@@ -480,6 +480,28 @@ static void programs_without_a_toolkit_can_make_and_fill_memory(void **state)
     ferry_gpu_free(NULL);
 }
 
+static void a_checkpoint_is_written_from_the_gpu_and_the_host(void **state)
+{
+    (void)state;
+    for (size_t path = 0; path < 2; path++) {
+        ferry_engine *engine = engine_with(both_paths[path]);
+        char *source = random_gpu_bytes(0, SIZE, 1);
+        const ferry_tensor tensors[] = {
+            {{"a", 1}, "U8", 0, NULL, "h", NULL},
+            {{"b", 1}, "U8", 1, (int64_t[]){SIZE}, source, ON_GPU(NULL)}};
+        ferry_checkpoint *checkpoint;
+        ferry_tensor_info info = {.struct_size = sizeof info};
+        assert_ok(ferry_checkpoint_write(engine, "file", tensors, 2, NULL));
+        assert_ok(ferry_checkpoint_open(engine, "file", 0, &checkpoint));
+        assert_ok(ferry_checkpoint_verify(checkpoint));
+        assert_ok(ferry_checkpoint_get_tensor(checkpoint, 1, &info));
+        assert_int_equal(info.checksum, ferry_crc32(0, fake_gpu_peek(source), SIZE));
+        ferry_checkpoint_free(checkpoint);
+        ferry_engine_free(engine);
+        fake_gpu_free(source);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -496,6 +518,7 @@ int main(void)
         GPU_TEST(a_store_stripes_gpu_memory_on_either_path),
         GPU_TEST(checksums_are_kept_on_either_path),
         GPU_TEST(strided_memory_moves_as_it_does_on_the_host),
+        GPU_TEST(a_checkpoint_is_written_from_the_gpu_and_the_host),
         GPU_TEST(a_permuted_tensor_takes_a_few_copies),
         GPU_TEST(programs_without_a_toolkit_can_make_and_fill_memory),
     };

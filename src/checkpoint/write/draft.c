@@ -1,7 +1,9 @@
 #include "checkpoint/write/draft.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -28,6 +30,16 @@ static int open_elsewhere(ferry_draft *draft, const ferry_destination *to)
                                        place);
 }
 
+/* So that a path that can't be written at all is refused now, and not after all the data. */
+static bool is_writable(const char *path)
+{
+    const int parent = ferry_open_parent(path, path);
+    const bool takes_files = parent >= 0 && faccessat(parent, ".", W_OK, AT_EACCESS) == 0;
+    if (parent >= 0)
+        close(parent);
+    return takes_files || faccessat(AT_FDCWD, path, W_OK, AT_EACCESS) == 0;
+}
+
 int ferry_draft_open(ferry_draft *draft, const ferry_destination *to)
 {
     struct stat old;
@@ -40,8 +52,11 @@ int ferry_draft_open(ferry_draft *draft, const ferry_destination *to)
     int rc = ferry_file_open(to->engine, to->path, FERRY_OPEN_REPLACE | flags, &draft->file);
     if (rc < 0) {
         const bool may_go_in_place = !(to->flags & FERRY_OPEN_ATOMIC) && ferry_is_refusal(rc) &&
-                                     (exists ? S_ISREG(old.st_mode) : rc == -EOPNOTSUPP);
-        return may_go_in_place ? open_elsewhere(draft, to) : rc;
+                                     (!exists || S_ISREG(old.st_mode));
+        if (!may_go_in_place)
+            return rc;
+        return is_writable(to->path) ? open_elsewhere(draft, to)
+                                     : ferry_errno_error(rc, to->path, "cannot be written");
     }
     if (!(to->flags & FERRY_OPEN_ATOMIC))
         ferry_file_allow_copying(draft->file);

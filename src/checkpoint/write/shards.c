@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "checkpoint/format.h"
 #include "os/descriptor.h"
+#include "os/permissions.h"
 #include "os/temporary.h"
 
 #define SINGLE "model.safetensors"
@@ -34,8 +35,9 @@ static ferry_shard_name usual_name(const ferry_shards *folder, size_t shard)
 static ferry_shard_name spare_name(const ferry_shards *folder, size_t shard)
 {
     ferry_shard_name name;
-    (void)snprintf(name.text, sizeof name.text, "model-%05zu-save-%08" PRIx32 ".safetensors",
-                   shard + 1, folder->token);
+    (void)snprintf(name.text, sizeof name.text,
+                   "model-%05zu" FERRY_SPARE_MARK "%08" PRIx32 ".safetensors", shard + 1,
+                   folder->token);
     return name;
 }
 
@@ -47,7 +49,7 @@ static size_t number_in(const char *name)
     if (sscanf(name, "model-%9[0-9]-of-%*[0-9].safetensors%n", digits, &end) < 1)
         return 0;
     if (!end)
-        (void)sscanf(name, "model-%*[0-9]-save-%*8[0-9a-f].safetensors%n", &end);
+        (void)sscanf(name, "model-%*[0-9]" FERRY_SPARE_MARK "%*8[0-9a-f].safetensors%n", &end);
     return end && !name[end] && strlen(digits) >= 5 ? strtoul(digits, NULL, 10) : 0;
 }
 
@@ -117,7 +119,9 @@ int ferry_shards_open(ferry_shards *folder, const ferry_destination *to)
         return ferry_errno_error(folder->directory, to->path, "shards need a folder");
     ferry_temporary_remove_leftovers(folder->directory);
     rc = ferry_mount_probe(folder->directory, &folder->can);
-    if (rc < 0)
+    if (ferry_is_refusal(rc))
+        folder->can = (ferry_mount_abilities){0}; /* It may take only some names. */
+    else if (rc < 0)
         return ferry_errno_error(rc, to->path, "cannot make files in this folder");
     if (!(to->flags & FERRY_OPEN_ATOMIC))
         return 0;
@@ -151,6 +155,40 @@ int ferry_shards_add(ferry_shards *folder, ferry_destination *shard)
 }
 
 /* ---- The commit ---- */
+
+/* Leaves the file's path in folder->member. */
+static bool find_old_weights(ferry_shards *folder, struct stat *status)
+{
+    bool is_found = stat(path_of(folder, SINGLE), status) == 0;
+    DIR *listing = is_found ? NULL : opendir(folder->to.path);
+    if (!listing)
+        return is_found;
+    /* NOLINTNEXTLINE(concurrency-mt-unsafe): the stream is this thread's own */
+    for (const struct dirent *entry; !is_found && (entry = readdir(listing));)
+        is_found = number_in(entry->d_name) && stat(path_of(folder, entry->d_name), status) == 0;
+    closedir(listing);
+    return is_found && S_ISREG(status->st_mode);
+}
+
+/* Shards have new names, so none has an old file of its own to take them from. */
+static int keep_permissions(ferry_shards *folder)
+{
+    struct stat old;
+    if (!folder->can.renames || !find_old_weights(folder, &old))
+        return 0;
+    int rc = 0;
+    for (size_t i = 0; rc == 0 && i < folder->count; i++) {
+        const int fd = FERRY_SYSCALL(
+            openat(folder->directory, folder->names[i].text, O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
+        if (fd < 0)
+            return ferry_is_refusal(fd)
+                       ? 0
+                       : ferry_errno_error(fd, folder->to.path, "cannot open a new shard");
+        rc = ferry_copy_permissions(fd, folder->member, &old);
+        close(fd);
+    }
+    return rc;
+}
 
 static int rename_shard(ferry_shards *folder, size_t shard, const char *to)
 {
@@ -304,7 +342,9 @@ int ferry_shards_commit(ferry_shards *folder, const ferry_items *items, const fe
         return rc;
     const bool needs_no_index = folder->count == 1 && folder->can.renames &&
                                 (folder->can.replaces || !exists(folder, SINGLE));
-    rc = needs_no_index ? commit_single(folder) : commit_indexed(folder, items);
+    rc = keep_permissions(folder);
+    if (rc == 0)
+        rc = needs_no_index ? commit_single(folder) : commit_indexed(folder, items);
     /* Before the lock goes, or another commit could take over a name that is then removed. */
     for (; !folder->is_reachable && folder->count; folder->count--)
         (void)ferry_temporary_remove(folder->directory, folder->names[folder->count - 1].text, 0);

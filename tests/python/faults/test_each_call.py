@@ -4,11 +4,12 @@ import errno
 import gc
 import itertools
 import logging
+import os
 import warnings
 
 import pytest
 from fork_server import in_forked_process
-from saves import KINDS, assert_tidy, flat, patch_and_swap
+from saves import KINDS, assert_tidy, flat, load_shards, patch_and_swap, save_shards, shard_names
 from support import count_descriptors, count_threads, eventually, require
 
 import tensorferry as ferry
@@ -62,6 +63,23 @@ def test_saving_and_loading(calls, tmp_path, name):
     gc.collect()
     assert count_descriptors() == descriptors
     eventually(lambda: count_threads() <= threads)
+
+
+@pytest.mark.parametrize(("old", "new"), [(2, 2), (1, 2), (2, 1)])
+@in_forked_process
+def test_saving_shards(calls, tmp_path, old, new):
+    save_shards(tmp_path, 1, old)
+    load_shards(tmp_path)
+    descriptors, kept_old = count_descriptors(), 0
+    for error in fail_each(calls, lambda: save_shards(tmp_path, 2, new)):
+        found = load_shards(tmp_path)
+        assert found == 2 or (error and found == 1)
+        assert not [name for name in os.listdir(tmp_path) if name.startswith(".")]
+        kept_old += found == 1
+        save_shards(tmp_path, 1, old)
+        assert sorted(os.listdir(tmp_path)) == shard_names(old)
+    assert kept_old >= 10
+    assert count_descriptors() == descriptors
 
 
 @in_forked_process

@@ -1,13 +1,25 @@
 """After a power cut at any point, a path holds the old checkpoint or the new one."""
 
 import functools
+import itertools
 import multiprocessing
+import os
 from pathlib import Path
 
 import pytest
 from fork_server import in_forked_process
 from power_cuts import History, editions_after_cuts
-from saves import KINDS, dcp, load_dcp, our_dcp, tensors, torch
+from saves import (
+    KINDS,
+    dcp,
+    load_dcp,
+    load_shards,
+    our_dcp,
+    save_shards,
+    shard_names,
+    tensors,
+    torch,
+)
 
 import tensorferry as ferry
 
@@ -34,6 +46,39 @@ def test_a_save_is_all_or_nothing(calls, tmp_path, name):
     save, load = KINDS[name]
     assert record(tmp_path, save)[1](load) == ({OLD, NEW}, {NEW})
     assert record(tmp_path, save, has_old=False)[1](load) == ({None, NEW}, {NEW})
+
+
+@pytest.mark.parametrize(("old", "new"), [(2, 2), (3, 2), (1, 2), (2, 1)])
+@in_forked_process
+def test_a_sharded_folder_holds_the_old_model_or_the_new(calls, tmp_path, old, new):
+    def save(path, edition):
+        save_shards(path, edition, old if edition == OLD else new)
+
+    def load_and_save_again(path):
+        edition = load_shards(path)
+        report = ferry.verify(path)
+        assert report.checksummed == report.items
+        if next(is_sampled):
+            save_shards(path, 3, 2)
+            left = [name for name in sorted(os.listdir(path)) if not name.startswith(".")]
+            assert (load_shards(path), left) == (3, shard_names(2))
+        return edition
+
+    is_sampled = itertools.cycle([True] + [False] * 16)  # Real saves are slow.
+    assert record(tmp_path, save)[1](load_and_save_again) == ({OLD, NEW}, {NEW})
+
+
+@in_forked_process
+def test_part_of_a_first_sharded_model_never_loads(calls, tmp_path):
+    def load(path):
+        try:
+            return load_shards(path)
+        except ferry.FormatError:
+            assert "model.safetensors.index.json" not in os.listdir(path)
+            return None
+
+    _, editions = record(tmp_path, functools.partial(save_shards, count=2), has_old=False)
+    assert editions(load) == ({None, NEW}, {NEW})
 
 
 def save_as_rank(rank, path, edition):

@@ -15,7 +15,7 @@ import pytest
 from fork_server import in_forked_process
 from mounts import needs_mounts
 from restricted import BUCKET, BUCKET_THAT_KEEPS_ALL, in_place_warnings, restricted
-from saves import KINDS, optim, ours, torch
+from saves import KINDS, add_each, load_shards, optim, ours, save_shards, torch
 from support import MIB, eventually, missing, noise, require
 
 import tensorferry as ferry
@@ -116,6 +116,22 @@ def test_every_save_works_and_warns_once_if_not_atomic(rig, tmp_path, restrictio
     assert zipfile.ZipFile(backing / "zip").testzip() is None
     for name in ("adamw", "offload"):
         assert stock.load_file(backing / name)
+
+
+@pytest.mark.parametrize("restrictions", [ATOMIC[-1], "no_replace", "no_hidden", BUCKET])
+@in_forked_process
+def test_shards_replace_the_old_ones(rig, tmp_path, restrictions):
+    backing = tmp_path / "backing" / "model"
+    with mount(rig, tmp_path, restrictions) as folder, in_place_warnings() as warned:
+        for edition, count in enumerate([2, 2, 1, 1, 3]):
+            save_shards(folder / "model", edition, count, (ours.save_file, add_each)[edition % 2])
+            assert load_shards(folder / "model") == edition
+            eventually(lambda n=count: len(list(backing.glob("*.safetensors"))) == n)
+        if restrictions not in ATOMIC:
+            with pytest.raises(OSError, match="cannot be replaced atomically"):
+                save_shards(folder / "model", 9, 2, atomic=True)
+        eventually(lambda: len(files_in(backing)) == 4)
+    assert (load_shards(backing), len(warned)) == (4, restrictions not in ATOMIC)
 
 
 @in_forked_process

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from safetensors_support import assert_same
+from saves import add_each
 from support import missing, require
 
 import tensorferry as ferry
@@ -88,6 +89,19 @@ def test_resnet_does_too(tmp_path):
         library.save_file(tensors, tmp_path / "model.safetensors")
         results.append(logits(tmp_path, "ResNetForImageClassification", inputs))
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("save", [save_file, add_each])
+def test_transformers_loads_our_shards_over_its_own(tmp_path, save):
+    config = transformers.LlamaConfig(
+        num_hidden_layers=2, hidden_size=32, intermediate_size=64, num_attention_heads=2
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path, max_shard_size="30KB")
+    for size in ("30K", "30K", "1G", "20K"):
+        state = transformers.LlamaForCausalLM(config).state_dict()
+        save(state, tmp_path, max_shard_size=size)
+        assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), state)
+        assert ferry.verify(tmp_path).checksummed == ferry.verify(tmp_path).items == len(state)
 
 
 def test_shards_from_transformers_load(tmp_path):

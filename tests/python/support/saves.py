@@ -154,6 +154,24 @@ KINDS = {
 }
 
 
+def save_shards(folder, edition, count, save=ours.save_file, **options):
+    """Three small tensors, in one, two or three files."""
+    state = {name: torch.full((2,), edition) for name in "abc"}
+    save(state, folder, max_shard_size={1: 48, 2: 32, 3: 16}[count], **options)
+
+
+def load_shards(folder):
+    state = ours.load_file(folder)
+    [edition] = torch.cat(list(state.values())).unique().tolist()
+    assert list(state) == ["a", "b", "c"]
+    return edition
+
+
+def shard_names(count):
+    numbered = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
+    return [*numbered, "model.safetensors.index.json"] if count > 1 else ["model.safetensors"]
+
+
 def patch_and_swap(folder, edition):
     """What is not a save: unaligned writes to a shared file, and a store."""
     data, path = flat(edition).tobytes(), os.path.join(folder, "patched")
