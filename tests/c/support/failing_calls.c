@@ -228,6 +228,7 @@ MAY_FAIL(int, fstatvfs, (int fd, struct statvfs *found), (fd, found))
 MAY_FAIL(int, ftruncate, (int fd, off_t size), (fd, size))
 MAY_FAIL(long, iconv_open, (const char *to, const char *from), (to, from))
 MAY_FAIL(int, getrlimit, (int resource, struct rlimit *found), (resource, found))
+MAY_FAIL(int, getrusage, (int who, void *found), (who, found))
 MAY_FAIL(ssize_t, getxattr, (const char *path, const char *name, void *value, size_t size), (path, name, value, size))
 MAY_FAIL(int, kill, (pid_t pid, int number), (pid, number))
 MAY_FAIL(int, linkat, (int from_fd, const char *from, int to_fd, const char *to, int flags), (from_fd, from, to_fd, to, flags))
@@ -279,6 +280,11 @@ WRAP(int, eventfd_write, int fd, uint64_t value)
     if (rc < 0 && errno == EBADF) /* With worse luck, another file would have had its number. */
         abort();
     return rc;
+}
+
+WRAP(DIR *, opendir, const char *path)
+{
+    return fails("opendir") ? NULL : __real_opendir(path);
 }
 
 WRAP(DIR *, fdopendir, int fd)
