@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .._native import _Step
 
 _set_grad_enabled = find("torch._C", "_set_grad_enabled") or torch.set_grad_enabled
+_refuse_address = find("torch._C", "_set_storage_data_ptr_access_error_msg")
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
@@ -38,6 +39,12 @@ def make_wrapper(kind: Any, like: Tensor, device: torch.device, storage_bytes: i
         storage_size=storage_bytes,
     )
     return with_lazy_signs(tensor, like)
+
+
+def refuse_address(wrapper: Tensor, message: str) -> None:
+    """Make whatever reaches for a wrapper's memory raise. It would follow a null pointer."""
+    if _refuse_address:
+        _refuse_address(wrapper.untyped_storage()._cdata, message)
 
 
 def with_lazy_signs(tensor: Tensor, like: Tensor) -> Tensor:

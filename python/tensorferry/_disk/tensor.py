@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy as copying
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._compat.operators import decompose, split_foreach
-from .._compat.tensors import NO_TORCH_FUNCTION, make_wrapper
+from .._compat.tensors import NO_TORCH_FUNCTION, make_wrapper, refuse_address
 from . import operations
 from . import view as views
 from .nested import leaves_of_kind, replaced
@@ -19,6 +19,11 @@ from .storage import check_sound, locked
 from .view import Operand, View
 
 _DATA: Any = vars(Tensor.__mro__[1])["data"]
+_MOST_PRINTED = 1000
+_NO_MEMORY = (
+    "a DiskTensor has no memory to point at or share. Copy its values with target.copy_(tensor), "
+    "or save it with tensorferry.torch"
+)
 
 
 class DiskTensor(Tensor):
@@ -81,6 +86,9 @@ class DiskTensor(Tensor):
         """For the layers that don't import torch. Each piece's memory is used for the next."""
         return (piece for batch in batches([self]) for _, piece in batch)
 
+    def is_shared(self) -> bool:
+        return False  # torch's own would reach for the memory, where it can't raise.
+
     def tolist(self) -> Any:
         return self._read_whole("tolist()").tolist()
 
@@ -111,9 +119,16 @@ class DiskTensor(Tensor):
                 check_sound([view.storage])
                 memo[id(view.storage)] = (*views.copy_storages([view.storage]), view.storage)
         copy = wrap(View(memo[id(view.storage)][0], view.meta, view.device))
+        attributes = {name: value for name, value in vars(self).items() if value is not view}
+        vars(copy).update(copying.deepcopy(attributes, memo))
         return copy.requires_grad_(self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
+        """With the values, if they are few and can be read."""
+        if self.numel() <= _MOST_PRINTED:
+            with suppress(RuntimeError, OSError):
+                plain = repr(load([self])[0]).removeprefix("tensor")
+                return "DiskTensor" + plain.replace("\n ", "\n     ")
         return f"DiskTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __format__(self, specification: str) -> str:
@@ -129,6 +144,7 @@ def _dispatches(kind: Any) -> bool:
 def wrap(view: View) -> DiskTensor:
     """No other tensor may have this view."""
     tensor: DiskTensor = make_wrapper(DiskTensor, view.meta, view.device, view.storage.nbytes)
+    refuse_address(tensor, _NO_MEMORY)
     tensor._disk_view = view
     return tensor
 

@@ -9,7 +9,9 @@ import warnings
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
+import torch.distributed.checkpoint
 from disk_support import in_memory, on_disk, use_tiny_pieces
 from support import MIB, fork, in_new_process, memory_status
 
@@ -227,11 +229,14 @@ def test_conversions_and_copies(swap):
         ours.numpy()[0] = 1
     with pytest.raises(BufferError):
         torch.from_dlpack(ours)
-    assert f"{ours[1, 2]:.1f} {ours}" == (
-        "5.0 DiskTensor(shape=(2, 3), dtype=torch.float32, device='cpu')"
+    assert f"{ours[1, 2]:.1f} {ours.expand(500, 2, 3)}" == (
+        "5.0 DiskTensor(shape=(500, 2, 3), dtype=torch.float32, device='cpu')"
     )
+    assert str(ours) == "DiskTensor([[0., 1., 2.],\n            [3., 4., 5.]])"
 
+    ours.notes = ["kept"]
     whole, row = copy.deepcopy([ours, ours[1]])
+    assert whole.notes == ["kept"]
     row.zero_()
     assert type(whole) is DiskTensor
     assert (whole.tolist(), ours.tolist()) == ([[0, 1, 2], [0, 0, 0]], plain.tolist())
@@ -239,6 +244,28 @@ def test_conversions_and_copies(swap):
     torch.save(ours, saved := io.BytesIO())
     assert b"tensorferry" not in saved.getvalue()
     assert_same(torch.load(io.BytesIO(saved.getvalue())), plain)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_what_reaches_for_its_memory_raises(swap, path):
+    ours, plain = on_disk(torch.ones(MIB), swap), torch.zeros(MIB)
+    plain.data = ours.clone()  # torch gives a subclass no say in this.
+    for use in [
+        plain.sum,
+        ours.data_ptr,
+        ours.share_memory_,
+        lambda: ours[1:].apply_(abs),
+        lambda: torch.utils.dlpack.to_dlpack(ours),
+        lambda: torch.empty(0).set_(ours.untyped_storage()).sum(),
+        lambda: safetensors.torch.save_file({"x": ours}, path),
+    ]:
+        with pytest.raises(RuntimeError, match=r"no memory to point at.*copy_"):
+            use()
+    assert not ours.is_shared()
+    assert ours.sum() == MIB
+    # It copies a subclass's attributes on to an empty tensor, which must not pass for the values.
+    with pytest.raises((RuntimeError, TypeError), match="no memory|pickle"):
+        torch.distributed.checkpoint.async_save({"x": ours}, checkpoint_id=path).result()
 
 
 def test_an_operation_that_passes_the_limit_warns_once(swap):
@@ -269,6 +296,7 @@ def test_errors_and_forks(tmp_path, device):
     def child():
         with pytest.raises(RuntimeError, match="process that made it"):
             ours.sum()
+        assert "shape=(2,)" in repr(ours[:2])
 
     fork(child)()
     device.errno = errno.EIO
