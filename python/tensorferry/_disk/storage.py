@@ -39,6 +39,8 @@ class Scratch(Protocol):
 class Backing(ABC):
     """Holds storages that are locked together, and that a failed change spoils together."""
 
+    is_for_one_storage = False
+
     def __init__(self, scratch: Scratch, subject: str, remedy: str) -> None:
         self.scratch = scratch
         self.access = Access(subject)

@@ -106,7 +106,9 @@ class Swap:
 
     def allocate(self, nbytes: int) -> DiskStorage:
         """A storage with a lock of its own."""
-        return StoreBacking(self, "this DiskTensor", "make it again").allocate(nbytes)
+        backing = StoreBacking(self, "this DiskTensor", "make it again")
+        backing.is_for_one_storage = True
+        return backing.allocate(nbytes)
 
     def warn_if_over_limit(self, nbytes: int, action: str) -> None:
         if nbytes > self.memory_limit and not self._has_warned:

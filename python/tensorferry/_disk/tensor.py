@@ -185,6 +185,22 @@ def fill(pairs: Sequence[tuple[View, Tensor]]) -> None:
         views.copy([(view, operand_of(each)) for view, each in pairs])
 
 
+def take_over(assigned: Tensor, copy: Tensor) -> Tensor:
+    """Whichever is to stand for both: a tensor that was on disk in its own right, or its copy.
+
+    The first takes the copy's place on disk, so that it and its views see what is written there.
+    """
+    if not (isinstance(assigned, DiskTensor) and isinstance(copy, DiskTensor)):
+        return copy
+    old, new = assigned._disk_view, copy._disk_view
+    is_alike = old.place()[1:] == new.place()[1:] and old.device == new.device
+    if not (is_alike and old.is_whole() and old.storage.backing.is_for_one_storage):
+        return copy
+    with locked([old.storage]):
+        old.storage.swap_with(new.storage)
+    return assigned
+
+
 def batches(tensors: Sequence[DiskTensor]) -> Iterator[list[tuple[int, Tensor]]]:
     """Their values in row-major order, as (which tensor, host memory that the next batch uses)."""
     sources = [views.aligned([each._disk_view], range(each.dim()))[0] for each in tensors]

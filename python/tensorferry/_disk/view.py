@@ -51,7 +51,7 @@ class View:
     def __getitem__(self, index: Index) -> View:
         return self.with_meta(self.meta[index])
 
-    def place(self) -> object:
+    def place(self) -> tuple[object, ...]:
         """Equal for views that are the same elements in the same order."""
         meta = self.meta
         layout = meta.dtype, meta.storage_offset(), meta.shape, meta.stride()

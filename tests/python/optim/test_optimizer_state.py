@@ -4,6 +4,7 @@ import collections
 import copy
 import errno
 import pickle
+import weakref
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,12 @@ def roll_back(optimizer, a, b):
     optimizer.state.update(zip(params_of(optimizer), before, strict=False))
 
 
+def assign_and_keep(optimizer, a, b):
+    a["exp_avg"] = a["exp_avg"] * 0.5
+    b["exp_avg"].data = b["exp_avg"].data * 2
+    return a["exp_avg"], a["exp_avg"][3], b["exp_avg"]
+
+
 # What one returns is compared after further steps.
 EDITS = {
     "zero_": each_array(lambda state, key: state[key].zero_()),
@@ -101,6 +108,7 @@ EDITS = {
     "keep across a load": keep_across_a_load,
     "load its own": load_its_own_tensors,
     "roll back": roll_back,
+    "an assigned tensor follows the steps": assign_and_keep,
 }
 
 
@@ -132,6 +140,40 @@ def test_state_passes_to_another_optimizer(make, tmp_path):
     for other in MAKERS.values():
         assert_close(run(make(make_params(SHAPES)), other(make_params(SHAPES), tmp_path)), expected)
     assert_close(run(make(make_params(SHAPES)), torch.optim.AdamW(make_params(SHAPES))), expected)
+
+
+@pytest.mark.parametrize("in_place", [False, True], ids=["new parameter", "new data"])
+def test_parameters_that_grow_and_shrink_leave_nothing_behind(make, in_place):
+    def resize(optimizer, rows):
+        members = optimizer.param_groups[0]["params"]
+        old, state = members[0], optimizer.state.pop(members[0])
+        if in_place:
+            old.data, old.grad = old.data[rows], None
+        else:
+            members[0] = old.detach()[rows].requires_grad_()
+        optimizer.state[members[0]] = {k: v[rows] if v.dim() else v for k, v in state.items()}
+        return weakref.ref(old)
+
+    shapes = [(700, 500), (17,), (5, 5)]
+    ours, theirs = (
+        make(make_params(shapes), eps=0.1),
+        torch.optim.AdamW(make_params(shapes), eps=0.1),
+    )
+    train(ours, theirs)
+    held = [each.state[params_of(each)[1]]["exp_avg"][2:] for each in (ours, theirs)]
+    # One leaves its group for a while, and keeps its state.
+    resting = [each.param_groups[0]["params"].pop() for each in (ours, theirs)]
+    for turn in range(8):
+        rows = torch.arange(690 + turn * (-1) ** turn) % 680
+        old, _ = resize(ours, rows), resize(theirs, rows)
+        train(ours, theirs, seeds=[turn])
+        assert in_place or old() is None
+        assert ours._scratch.store.stats()["live_bytes"] <= 3.5 * 8 * 700 * 500
+    for optimizer, param in zip((ours, theirs), resting, strict=True):
+        optimizer.param_groups[0]["params"].append(param)
+    train(ours, theirs)
+    assert_close(*([params_of(each), each.state_dict()["state"]] for each in (ours, theirs)))
+    assert_close(*held)
 
 
 def test_a_part_that_was_dropped_comes_back_as_zeros(tmp_path):

@@ -123,7 +123,11 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
         if not getattr(self, "found_inf", None):
             with self._access.changing():
                 self._integrity.check()
-                self._adopt(self._assigned())
+                sources = self._assigned()
+                if self._pipeline.keep_only([*self._params(), *self.state]):
+                    self._reserve(self.param_groups)
+                    sources = self._assigned()
+                self._adopt(sources)
                 updates = list(self._updates())
                 self._pipeline.admit((update.param, update.flags) for update in updates)
                 self._clear_leftovers(updates)
@@ -161,14 +165,12 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
             check_readable(sources.values())
             self._admit(sources)
             with self._integrity.changing("moving assigned state to disk"):
-                self._write(sources)
+                for (param, key), copy in self._pipeline.assign(sources).items():
+                    kept = self._pipeline.take_over(param, key, sources[param, key], copy)
+                    self.state[param][key] = kept
 
     def _admit(self, sources: _Sources) -> None:
         self._pipeline.admit((p, AMSGRAD if key == "max_exp_avg_sq" else 0) for p, key in sources)
-
-    def _write(self, sources: _Sources) -> None:
-        for (param, key), tensor in self._pipeline.assign(sources).items():
-            self.state[param][key] = tensor
 
     def _clear_leftovers(self, updates: list[Update]) -> None:
         """A part that `state` lacks starts as zeros, whatever its slot held before."""
@@ -262,14 +264,14 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
 
     def _take_in(self, *, was_sound: bool) -> None:
         self._pipeline.reset(keep_values=was_sound)
-        self._write(
-            {
-                (param, key): value.tensor
-                for param in self._params()
-                for key, value in self.state.get(param, {}).items()
-                if isinstance(value, Saved)
-            }
-        )
+        sources = {
+            (param, key): value.tensor
+            for param in self._params()
+            for key, value in self.state.get(param, {}).items()
+            if isinstance(value, Saved)
+        }
+        for (param, key), tensor in self._pipeline.assign(sources).items():
+            self.state[param][key] = tensor
 
 
 def _flags(group: dict[str, Any]) -> int:

@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ..._disk.access import DEFERRING_SIGNALS
 from ..._disk.sharding import local_shard, sharded_like
 from ..._disk.storage import Backing, DiskStorage, Span
 from ..._disk.store import Swap
-from ..._disk.tensor import fill, view_of, wrap
+from ..._disk.tensor import fill, take_over, view_of, wrap
 from ..._disk.view import View, move_to_scratch
 from ..._io.window import Window
 from ..._native import Guard
@@ -81,7 +82,8 @@ class Pipeline(Backing):
         super().__init__(swap, SUBJECT, REMEDY)
         # The last quarter is for the bounce buffers, or for two batches.
         limit = min(swap.memory_limit, 1 << 62) // 4 * 3
-        self._native = _native.AdamW(swap.store, limit, torch.get_num_threads())
+        self._new_native = partial(_native.AdamW, swap.store, limit, torch.get_num_threads())
+        self._native = self._new_native()
         self.slots: dict[Tensor, Slot] = {}
         self._all_slots: list[Slot] = []
 
@@ -105,6 +107,23 @@ class Pipeline(Backing):
         if any(self.slots.get(param) is not slot for slot, param in owners.items()):
             kept = {param: slot for param, slot in self.slots.items() if slot not in owners}
             self.slots = kept | {param: slot for slot, param in owners.items()}
+
+    def keep_only(self, params: Iterable[Tensor]) -> bool:
+        """Let go of all other parameters, and start afresh if most of the room is now unused.
+
+        Says whether it did. The tensors that were here have then moved elsewhere.
+        """
+        wanted = set(map(id, params))
+        if not wanted.issuperset(map(id, self.slots)):
+            self.slots = {param: slot for param, slot in self.slots.items() if id(param) in wanted}
+        if len(self.slots) == len(self._all_slots):
+            return False
+        used = sum(slot.elements for slot in self.slots.values())
+        if 2 * used >= sum(slot.elements for slot in self._all_slots):
+            return False
+        self.vacate((slot, key) for slot in self._all_slots for key in slot.parts)
+        self._native, self.slots, self._all_slots = self._new_native(), {}, []
+        return True
 
     def tensor_for(self, param: Tensor, key: str) -> Tensor:
         """Over a part that has been vacated."""
@@ -134,6 +153,12 @@ class Pipeline(Backing):
         made = {where: self.tensor_for(*where) for where in sources}
         fill([(view_of(local_shard(made[where])), sources[where]) for where in sources])
         return made
+
+    def take_over(self, param: Tensor, key: str, assigned: Tensor, copy: Tensor) -> Tensor:
+        """As the function, for a part that assign() has just filled."""
+        kept = take_over(assigned, copy)
+        self.slots[param].parts[key] = weakref.ref(view_of(local_shard(kept)).storage)
+        return kept
 
     def reset(self, *, keep_values: bool) -> None:
         parts = [(slot, key) for slot in self._all_slots for key in slot.parts]

@@ -24,7 +24,7 @@ from ..._compat.optim import (
 from ..._disk.nested import Route, leaves, mapped
 from ..._disk.sharding import is_sharded, local_shard
 from ..._disk.store import DEFAULT_MEMORY_LIMIT, StoreBacking, Swap, stored_size
-from ..._disk.tensor import check_readable
+from ..._disk.tensor import check_readable, take_over
 from ..._native import Engine
 from .._base import REMEDY, SUBJECT, DiskOptimizer, Saved, check_unshared, storage_in
 from .checks import Group, check_group, check_per_parameter, probe_state
@@ -113,7 +113,8 @@ class Offloaded(DiskOptimizer, Optimizer):
                 sizes[param] += stored_size(local_shard(leaf).nbytes)
         check_unshared(owned)
         for param, moved in to_disk(self._backing, assigned, loading=False).items():
-            self._set_state(param, mapped(self.state[param], moved.get))
+            kept = {at: take_over(each.tensor, moved[at]) for at, each in assigned[param].items()}
+            self._set_state(param, mapped(self.state[param], kept.get))
         return sizes
 
     def _set_state(self, param: Tensor, state: Any) -> None:
