@@ -17,9 +17,7 @@ if TYPE_CHECKING:
     from .._native import _Step
 
 _Class = TypeVar("_Class", bound=type)
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_disable_dynamo = find("torch", "_disable_dynamo")
 _preserve_dtypes = find("torch.optim", "preserve_state_dtype_on_load")
 _dtype_choice = find("torch.optim.optimizer", "_preserve_state_dtype_on_load")
 _REGISTERS = [name for name in vars(Optimizer) if name.startswith("register_") and "hook" in name]
@@ -33,12 +31,6 @@ def unscales_in_step_if(condition: Callable[[Any], bool]) -> Callable[[_Class], 
         return kind
 
     return decorate
-
-
-def never_compiled(function: _Function) -> _Function:
-    """torch.compile runs it as it is. The public way imports the compiler at once."""
-    wrapped: _Function = (_disable_dynamo or torch.compiler.disable)(function)
-    return wrapped
 
 
 def keeping_dtypes(keep: bool) -> AbstractContextManager[object]:

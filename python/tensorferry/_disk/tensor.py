@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.compiler import never_compiled
 from .._compat.operators import decompose, split_foreach
 from .._compat.tensors import NO_TORCH_FUNCTION, make_wrapper, refuse_address
 from . import operations
@@ -41,6 +42,7 @@ class DiskTensor(Tensor):
         raise TypeError("a DiskTensor can't be made directly; optimizer.state holds them")
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -65,6 +67,7 @@ class DiskTensor(Tensor):
         return tensor
 
     @data.setter
+    @never_compiled
     def data(self, value: Tensor) -> None:
         """Memory can't be shared with a tensor on disk, so a plain tensor is copied."""
         if isinstance(value, DiskTensor):
@@ -78,6 +81,7 @@ class DiskTensor(Tensor):
         _DATA.__set__(self, wrap(view))
         self._disk_view = view
 
+    @never_compiled
     def _read_whole(self, action: str) -> Tensor:
         self._disk_view.storage.backing.scratch.warn_if_over_limit(self.nbytes, action)
         return load([self])[0]
@@ -91,6 +95,25 @@ class DiskTensor(Tensor):
 
     def tolist(self) -> Any:
         return self._read_whole("tolist()").tolist()
+
+    # torch.tensor() asks for these with dispatch switched off, if it is given a list of tensors.
+    def __float__(self) -> float:
+        return float(self._read_number())
+
+    def __complex__(self) -> complex:
+        return complex(self._read_number())
+
+    def __int__(self) -> int:
+        return int(self._read_number())
+
+    def __index__(self) -> int:
+        return self._read_number().__index__()
+
+    def _read_number(self) -> Tensor:
+        """If it is not one number, then zeros of its shape, for torch to refuse."""
+        if self.numel() == 1:
+            return self._read_whole("a conversion")
+        return torch.zeros((), dtype=self.dtype, device="cpu").expand(self.shape)
 
     def numpy(self, *, force: bool = False) -> Any:
         """A read-only copy, since a change to it could not be written back."""

@@ -3,6 +3,7 @@
 import copy
 import errno
 import io
+import operator
 import pickle
 import random
 import warnings
@@ -246,7 +247,40 @@ def test_conversions_and_copies(swap):
     assert_same(torch.load(io.BytesIO(saved.getvalue())), plain)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool, torch.complex64])
+def test_its_elements_are_numbers(swap, dtype):
+    plain = torch.arange(3).to(dtype)
+    ours = on_disk(plain, swap)
+    for build in (torch.tensor, torch.as_tensor, plain.new_tensor):
+        assert_same(build([ours[2], ours[0]]), plain[[2, 0]])
+    for convert in (float, complex, int, operator.index):
+        for part in (1, slice(2), slice(0)):
+            try:
+                expected = convert(plain[part])
+            except (TypeError, ValueError, RuntimeError) as error:
+                with pytest.raises(type(error)):
+                    convert(ours[part])
+            else:
+                assert convert(ours[part]) == expected
+
+
+@pytest.mark.slow
+def test_a_compiled_function_may_use_one(swap):
+    def edit(tensor):
+        tensor.data = tensor.data + 1
+        return (tensor.mul_(2)[1:] * 3).norm(), tensor[0].tolist()
+
+    compiled = torch.compile(edit, backend="eager")
+    for shape in [(2, 3), (5, 4), (600, 500)]:
+        plain = torch.rand(shape)
+        ours = on_disk(plain, swap)
+        with warnings.catch_warnings(record=True) as caught:
+            torch.testing.assert_close(compiled(ours), edit(plain), rtol=1e-4, atol=0)
+        assert not [each for each in caught if "tensorferry" in str(each.message)]
+        assert_same(ours, plain)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")
 def test_what_reaches_for_its_memory_raises(swap, path):
     ours, plain = on_disk(torch.ones(MIB), swap), torch.zeros(MIB)
     plain.data = ours.clone()  # torch gives a subclass no say in this.

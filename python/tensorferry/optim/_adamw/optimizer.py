@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from ..._compat.optim import never_compiled, unscales_in_step_if
+from ..._compat.compiler import never_compiled
+from ..._compat.optim import unscales_in_step_if
 from ..._disk.nested import replaced
 from ..._disk.sharding import is_sharded, local_shard, shard_for
 from ..._disk.store import DEFAULT_MEMORY_LIMIT, Swap

@@ -14,13 +14,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from ..._compat.optim import (
-    hand_over_hooks,
-    is_asked_to_keep_dtypes,
-    keeping_dtypes,
-    never_compiled,
-    uncast,
-)
+from ..._compat.compiler import never_compiled
+from ..._compat.optim import hand_over_hooks, is_asked_to_keep_dtypes, keeping_dtypes, uncast
 from ..._disk.nested import Route, leaves, mapped
 from ..._disk.sharding import is_sharded, local_shard
 from ..._disk.store import DEFAULT_MEMORY_LIMIT, StoreBacking, Swap, stored_size
