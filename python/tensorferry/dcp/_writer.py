@@ -22,7 +22,9 @@ from torch.futures import Future
 
 from .._compat.dcp import SerializationFormat, assume_collectives, set_version, storage_info
 from .._compat.serialization import rebuild_tensor
-from .._disk.tensor import DiskTensor
+from .._disk.nested import leaves, mapped
+from .._disk.sharding import local_shard, sharded_like
+from .._disk.tensor import DiskTensor, copy_on_disk
 from .._formats.dcp import folder as dcp_folder
 from .._formats.zip.writer import ZipWriter
 from .._io.progress import expect, reporting
@@ -95,6 +97,17 @@ class Writer(FileSystemWriter):
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         super().reset(local_folder(checkpoint_id) if checkpoint_id else None)
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """dcp.async_save's snapshot. That of a DiskTensor is on disk."""
+        on_disk = {at: t for at, t in leaves(state_dict) if isinstance(local_shard(t), DiskTensor)}
+        if not on_disk:
+            return super().stage(state_dict)
+        shards = copy_on_disk([*map(local_shard, on_disk.values())])
+        copies = dict(zip(on_disk, map(sharded_like, on_disk.values(), shards), strict=True))
+        rest = super().stage(mapped(state_dict, lambda at, leaf: None if at in on_disk else leaf))
+        staged: dict[str, Any] = mapped(rest, copies.get)
+        return staged
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         folder = Path(self.path)

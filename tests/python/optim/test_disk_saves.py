@@ -34,6 +34,10 @@ def one_by_one(tensors, path):
         ferry.write(path / name, tensor)
 
 
+def dcp_in_the_background(tensors, path):
+    return dcp.async_save(tensors, storage_writer=Writer(path))
+
+
 def from_bytes(data, like):
     sizes = [tensor.nbytes for tensor in like.values()]
     parts = torch.tensor(list(data), dtype=torch.uint8).split(sizes)
@@ -64,6 +68,7 @@ SAVERS = {
     "async zip": ("a.pt", lambda *both: ft.async_save(*both).result(), from_zip),
     "async safetensors": ("a.safetensors", lambda *b: ft.async_save(*b).result(), from_safetensors),
     "dcp": ("a", lambda tensors, path: dcp.save(tensors, storage_writer=Writer(path)), from_dcp),
+    "async dcp": ("a", lambda *both: dcp_in_the_background(*both).result(), from_dcp),
     "Writer": ("a", with_writer, lambda path, like: from_bytes(path.read_bytes(), like)),
     "write": (
         "a",
@@ -123,6 +128,16 @@ def test_async_save_takes_a_snapshot(swap, tmp_path, name):
     saving.result()
     assert (ft.load if name == "a.pt" else ft.load_file)(tmp_path / name)["x"].sum() == MIB
     assert swap.store.stats()["live_bytes"] == tensor.nbytes
+
+
+def test_dcp_takes_its_snapshot_on_disk(swap, path):
+    tensor = on_disk(torch.ones(MIB), swap)
+    staged = Writer(path).stage({"state": [{"x": tensor, "step": 3}], "none": None})
+    tensor.zero_()
+    copy = staged["state"][0].pop("x")
+    assert type(copy) is ft.DiskTensor
+    assert copy.sum() == MIB
+    assert staged == {"state": [{"step": 3}], "none": None}
 
 
 def test_reads_and_other_transfers_take_one_too(swap, tmp_path, path):
