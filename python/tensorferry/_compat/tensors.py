@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _set_grad_enabled = find("torch._C", "_set_grad_enabled") or torch.set_grad_enabled
 _refuse_address = find("torch._C", "_set_storage_data_ptr_access_error_msg")
+_refuse_address_to_write = find("torch._C", "_set_throw_on_mutable_data_ptr")
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
@@ -45,6 +46,8 @@ def refuse_address(wrapper: Tensor, message: str) -> None:
     """Make whatever reaches for a wrapper's memory raise. It would follow a null pointer."""
     if _refuse_address:
         _refuse_address(wrapper.untyped_storage()._cdata, message)
+    elif _refuse_address_to_write:  # 2.6 has only this, with a message of its own.
+        _refuse_address_to_write(wrapper)
 
 
 def with_lazy_signs(tensor: Tensor, like: Tensor) -> Tensor:

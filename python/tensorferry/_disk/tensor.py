@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy as copying
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -92,6 +92,9 @@ class DiskTensor(Tensor):
 
     def is_shared(self) -> bool:
         return False  # torch's own would reach for the memory, where it can't raise.
+
+    def share_memory_(self) -> NoReturn:
+        raise RuntimeError(_NO_MEMORY)
 
     def tolist(self) -> Any:
         return self._read_whole("tolist()").tolist()

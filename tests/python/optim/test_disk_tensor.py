@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint
 from disk_support import in_memory, on_disk, use_tiny_pieces
+from older_torch import REFUSES_ADDRESSES
 from support import MIB, fork, in_new_process, memory_status
 
 from tensorferry._disk.store import Swap
@@ -280,26 +281,39 @@ def test_a_compiled_function_may_use_one(swap):
         assert_same(ours, plain)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")
+@pytest.mark.filterwarnings("ignore:TypedStorage")
 def test_what_reaches_for_its_memory_raises(swap, path):
     ours, plain = on_disk(torch.ones(MIB), swap), torch.zeros(MIB)
-    plain.data = ours.clone()  # torch gives a subclass no say in this.
-    for use in [
-        plain.sum,
+    uses = [
         ours.data_ptr,
         ours.share_memory_,
         lambda: ours[1:].apply_(abs),
         lambda: torch.utils.dlpack.to_dlpack(ours),
-        lambda: torch.empty(0).set_(ours.untyped_storage()).sum(),
         lambda: safetensors.torch.save_file({"x": ours}, path),
-    ]:
-        with pytest.raises(RuntimeError, match=r"no memory to point at.*copy_"):
+    ]
+    message = "no memory|data pointer"
+    if REFUSES_ADDRESSES:
+        plain.data = ours.clone()  # torch gives a subclass no say in this.
+        uses += [plain.sum, lambda: torch.empty(0).set_(ours.untyped_storage()).sum()]
+        message = "no memory to point at.*copy_"
+    for use in uses:
+        with pytest.raises(RuntimeError, match=message):
             use()
     assert not ours.is_shared()
     assert ours.sum() == MIB
-    # It copies a subclass's attributes on to an empty tensor, which must not pass for the values.
-    with pytest.raises((RuntimeError, TypeError), match="no memory|pickle"):
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")
+def test_the_stock_async_save_stores_its_values_or_raises(swap, path):
+    """Later releases copy a subclass's attributes on to an empty tensor, in place of its values."""
+    ours, found = on_disk(torch.ones(9), swap), {"x": torch.zeros(9)}
+    try:
         torch.distributed.checkpoint.async_save({"x": ours}, checkpoint_id=path).result()
+    except (RuntimeError, TypeError):
+        assert not (path / ".metadata").exists()
+    else:
+        torch.distributed.checkpoint.load(found, checkpoint_id=path)
+        assert found["x"].sum() == 9
 
 
 def test_an_operation_that_passes_the_limit_warns_once(swap):

@@ -25,6 +25,7 @@ def takes(function, parameter):
 
 SAVES_WITHOUT_COLLECTIVES = takes(dcp.save, "use_collectives")
 CACHES_PLANS = takes(dcp.DefaultSavePlanner, "enable_plan_caching")
+REFUSES_ADDRESSES = has(find("torch._C", "_set_storage_data_ptr_access_error_msg"))
 StreamTransformExtension = find(f"{dcp.__name__}._extension", "StreamTransformExtension")
 SerializationFormat = find(f"{dcp.__name__}.filesystem", "SerializationFormat")
 serialization_config = find("torch.utils.serialization", "config")
