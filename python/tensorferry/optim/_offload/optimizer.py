@@ -23,7 +23,7 @@ from ..._disk.tensor import check_readable, take_over
 from ..._native import Engine
 from .._base import REMEDY, SUBJECT, DiskOptimizer, Saved, check_unshared, storage_in
 from .checks import Group, check_group, check_per_parameter, probe_state
-from .partial_step import Piecewise, Step
+from .partial_step import Step, Wrapped
 from .prefetch import Batch, Item, run_in_batches
 from .state import PARAM_DTYPES, accept, belongs_on_disk, to_disk
 
@@ -70,7 +70,7 @@ class Offloaded(DiskOptimizer, Optimizer):
             self._adopt()  # Up to its end, a failure leaves the optimizer as it was.
 
         hand_over_hooks(optimizer, self)  # Step hooks are to run once a step, not once a batch.
-        self._piecewise = Piecewise(optimizer)
+        self._wrapped = Wrapped(optimizer)
         self._set_up(self._backing)
 
     def _share(self) -> None:
@@ -80,7 +80,7 @@ class Offloaded(DiskOptimizer, Optimizer):
 
     def _share_back(self) -> None:
         """Callers may have assigned to either attribute."""
-        self._piecewise.share(self.param_groups, self.state)
+        self._wrapped.share(self.param_groups, self.state)
 
     def _reserve(self, groups: Iterable[Group]) -> None:
         self._swap.reserve_more(
@@ -149,7 +149,7 @@ class Offloaded(DiskOptimizer, Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with self._access.changing():
-            self._in_pieces(None, "a step")
+            self._in_batches(None, "a step")
         return loss
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -165,11 +165,11 @@ class Offloaded(DiskOptimizer, Optimizer):
 
         def switch_mode(*args: Any, **kwargs: Any) -> None:
             with self._access.changing():
-                self._in_pieces(functools.partial(method, *args, **kwargs), f"{name}()")
+                self._in_batches(functools.partial(method, *args, **kwargs), f"{name}()")
 
         return switch_mode
 
-    def _in_pieces(self, method: Callable[[], object] | None, action: str) -> None:
+    def _in_batches(self, method: Callable[[], object] | None, action: str) -> None:
         """Run a method over all parameters, or else the step over those with a gradient."""
         self._share_back()
         self._integrity.check()
@@ -180,7 +180,7 @@ class Offloaded(DiskOptimizer, Optimizer):
                 if method is not None or param.grad is not None:
                     size = sizes[param] if self.state.get(param) else None
                     items.setdefault(param, _item(param, at, size)).places.append(place)
-        step = Step(self._piecewise, self.param_groups, method)
+        step = Step(self._wrapped, self.param_groups, method)
         with self._integrity.changing(action):
             work = functools.partial(self._update, step)
             run_in_batches(items.values(), self.state, self._backing, work)
@@ -206,7 +206,7 @@ class Offloaded(DiskOptimizer, Optimizer):
         return self.optimizer
 
     def _pack(self) -> StateDict:
-        with self._piecewise.lent(self.param_groups, self.state):
+        with self._wrapped.lent(self.param_groups, self.state):
             return self.optimizer.state_dict()
 
     def _file_entries(self, params: dict[Any, Tensor]) -> dict[str, Any]:
@@ -221,7 +221,7 @@ class Offloaded(DiskOptimizer, Optimizer):
         self._share_back()
         with (
             keeping_dtypes(self._keeps_scalars) if from_file else nullcontext(),
-            self._piecewise.allowed(),
+            self._wrapped.allowed(),
         ):
             self.optimizer.load_state_dict(packed)
             self._share()

@@ -16,7 +16,7 @@ from ..._native import Guard
 from .checks import MEMBERS, Barrier, Group, check_state_keys, is_torchs_own, refusal
 
 
-class Piecewise:
+class Wrapped:
     """The only user of an optimizer's step, state_dict and load_state_dict."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -48,20 +48,20 @@ def _setting(owner: object, name: str, value: object) -> tuple[partial[None], ob
 
 
 class Step:
-    """One step, or one call of another method that goes over the parameters, taken in pieces.
+    """One step, or one call of another method that goes over the parameters, taken in batches.
 
-    Some optimizers count their steps in a group or an attribute. So every piece starts from the
+    Some optimizers count their steps in a group or an attribute. So every batch starts from the
     same values there, and must end with the same ones too.
     """
 
     def __init__(
-        self, piecewise: Piecewise, groups: list[Group], method: Callable[[], object] | None = None
+        self, wrapped: Wrapped, groups: list[Group], method: Callable[[], object] | None = None
     ) -> None:
-        self._piecewise = piecewise
+        self._wrapped = wrapped
         self._groups = groups
-        self._method = method or piecewise.optimizer.step
+        self._method = method or wrapped.optimizer.step
         self._switches_mode = method is not None
-        self._attributes = dict(vars(piecewise.optimizer))
+        self._attributes = dict(vars(wrapped.optimizer))
         self._counters = self._numbers()
         self._outcomes: dict[int | None, Group] = {}  # By group; None for the attributes.
         self._idle_outcomes: dict[int | None, Group] = {}  # Of groups, when they were shown empty.
@@ -69,12 +69,12 @@ class Step:
     def _numbers(self) -> dict[str, Any]:
         return {
             name: _copy_of(value)
-            for name, value in vars(self._piecewise.optimizer).items()
+            for name, value in vars(self._wrapped.optimizer).items()
             if _is_counter(value) or (self._switches_mode and isinstance(value, bool))
         }
 
     def _rewind(self) -> None:
-        attributes = vars(self._piecewise.optimizer)
+        attributes = vars(self._wrapped.optimizer)
         for name in self._numbers().keys() | self._counters.keys():
             if name not in self._attributes:
                 del attributes[name]
@@ -89,16 +89,16 @@ class Step:
     ) -> dict[Tensor, Any]:
         """Step the parameters at these places in these groups, and give their new state."""
         # torch's own never look from one group to another, so they are spared the empty ones.
-        shown = members if is_torchs_own(self._piecewise.optimizer) else range(len(self._groups))
-        pieces = {at: _piece_of(self._groups[at], members.get(at, ())) for at in shown}
-        optimizer = self._piecewise.optimizer
-        with self._piecewise.lent(list(pieces.values()), state):
+        shown = members if is_torchs_own(self._wrapped.optimizer) else range(len(self._groups))
+        subgroups = {at: _subgroup(self._groups[at], members.get(at, ())) for at in shown}
+        optimizer = self._wrapped.optimizer
+        with self._wrapped.lent(list(subgroups.values()), state):
             self._rewind()
             self._method()
             check_state_keys(optimizer, optimizer.state)
             self._compare(None, self._numbers())
-            for at, piece in pieces.items():
-                options = {k: v for k, v in piece.items() if k not in MEMBERS}
+            for at, subgroup in subgroups.items():
+                options = {k: v for k, v in subgroup.items() if k not in MEMBERS}
                 if at in members:
                     self._compare(at, options)
                 else:
@@ -109,7 +109,7 @@ class Step:
         first = self._outcomes.setdefault(at, values)
         for key in first.keys() | values.keys():
             if not _are_equal(first.get(key), values.get(key)):
-                raise refusal(self._piecewise.optimizer, f"its {key!r} depends on all parameters")
+                raise refusal(self._wrapped.optimizer, f"its {key!r} depends on all parameters")
 
     def finish(self) -> None:
         for at, values in (self._idle_outcomes | self._outcomes).items():
@@ -133,9 +133,9 @@ def _copy_of(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
-def _piece_of(group: Group, places: Sequence[int]) -> Group:
-    piece = {k: _copy_of(v) for k, v in group.items()}
-    return piece | {key: [group[key][at] for at in places] for key in MEMBERS if key in group}
+def _subgroup(group: Group, places: Sequence[int]) -> Group:
+    subgroup = {k: _copy_of(v) for k, v in group.items()}
+    return subgroup | {key: [group[key][at] for at in places] for key in MEMBERS if key in group}
 
 
 def _are_equal(a: Any, b: Any) -> bool:
