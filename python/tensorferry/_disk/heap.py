@@ -23,8 +23,8 @@ class HeapTrimmer:
     def __init__(self) -> None:
         self._baseline = _resident_bytes()
 
-    def trim(self, bytes_in_use: int) -> None:
+    def trim(self, bytes_in_use: int, slack: int = _MOST_GROWTH) -> None:
         """Give freed memory back to the system, if the process has grown by more than is in use."""
-        if _malloc_trim and _resident_bytes() - bytes_in_use > self._baseline + _MOST_GROWTH:
+        if _malloc_trim and _resident_bytes() - bytes_in_use > self._baseline + slack:
             _malloc_trim(ctypes.c_size_t(0))
             self._baseline = max(self._baseline, _resident_bytes() - bytes_in_use)

@@ -34,6 +34,7 @@ def _pieces(
         read((each[index], block) for each, block in blocks.items() if each is not unread)
         yield index, [blocks[each] if isinstance(each, View) else each[index] for each in operands]
         heap.trim(in_use)
+    heap.trim(in_use, slack=0)  # The next operation would take what is left for its baseline.
 
 
 def elementwise(
