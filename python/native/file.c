@@ -113,6 +113,15 @@ static PyObject *file_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObjec
     return open_file(path, FERRY_OPEN_READ, engine);
 }
 
+/* Needs a handle. */
+static ferry_save_info save_info(const file_object *self)
+{
+    ferry_save_info info = {.struct_size = sizeof info};
+    if (is_replacement(self))
+        (void)ferry_file_get_save_info(self->handle, &info);
+    return info;
+}
+
 static PyObject *open_replacement(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords)
 {
     static char *names[] = {"path", "durable", "atomic", "follow", "engine", NULL};
@@ -123,21 +132,19 @@ static PyObject *open_replacement(PyObject *Py_UNUSED(module), PyObject *args, P
                                      &durable, &atomic, &follow, &engine) ||
         parse_save_flags(durable, atomic, follow, &flags) < 0)
         return NULL;
-    return open_file(path, FERRY_OPEN_REPLACE | flags, engine);
+    file_object *self = (file_object *)open_file(path, FERRY_OPEN_REPLACE | flags, engine);
+    if (!self)
+        return NULL;
+    const ferry_save_info info = save_info(self);
+    if (warn_if_not_atomic(self->path, &info, false) == 0)
+        return &self->base;
+    Py_DECREF(&self->base);
+    return NULL;
 }
 
 static PyObject *open_discarding(PyObject *Py_UNUSED(module), PyObject *path)
 {
     return open_file(path, FERRY_OPEN_REPLACE | FERRY_OPEN_DISCARD, Py_None);
-}
-
-/* Needs a handle. */
-static ferry_save_info save_info(const file_object *self)
-{
-    ferry_save_info info = {.struct_size = sizeof info};
-    if (is_replacement(self))
-        (void)ferry_file_get_save_info(self->handle, &info);
-    return info;
 }
 
 /* ---- Transfers ---- */
@@ -375,7 +382,7 @@ static int close_file(file_object *self, bool discard)
         rc = shut(self, discard ? abort_handle : ferry_file_close);
     const ferry_save_info info = save_info(self);
     unpin(self);
-    return warn_if_not_atomic(self->path, &info, rc, discard);
+    return rc < 0 || discard ? rc : warn_if_not_atomic(self->path, &info, true);
 }
 
 static PyObject *file_close(file_object *self, PyObject *Py_UNUSED(args))

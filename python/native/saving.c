@@ -17,31 +17,18 @@ int parse_save_flags(int durable, PyObject *atomic, int follow, unsigned *flags)
     return 0;
 }
 
-static int warn(PyObject *path, const ferry_save_info *info)
+int warn_if_not_atomic(PyObject *path, const ferry_save_info *info, bool may_raise)
 {
+    if (!info->obstacle)
+        return 0;
     PyObject *module = PyImport_ImportModule("tensorferry._not_atomic");
-    PyObject *result = module ? PyObject_CallMethod(module, "warn_once", "Osi", path,
-                                                    info->obstacle, (int)info->is_mount_wide)
-                              : NULL;
+    PyObject *result = module
+                           ? PyObject_CallMethod(module, "warn_once", "Osii", path, info->obstacle,
+                                                 (int)info->is_mount_wide, (int)may_raise)
+                           : NULL;
     Py_XDECREF(module);
     Py_XDECREF(result);
     return result ? 0 : -1;
-}
-
-int warn_if_not_atomic(PyObject *path, const ferry_save_info *info, int rc, bool is_discarded)
-{
-    if (!info->obstacle)
-        return rc;
-    saved_error pending = save_error();
-    const bool has_raised = warn(path, info) < 0;
-    if (has_raised && !PyErr_ExceptionMatches(PyExc_Warning)) {
-        discard_error(pending); /* For Ctrl-C. */
-        return -1;
-    }
-    if (has_raised && rc == 0 && !is_discarded)
-        return -1;
-    restore_error(pending);
-    return rc;
 }
 
 static PyObject *is_local(PyObject *Py_UNUSED(module), PyObject *path)

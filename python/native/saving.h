@@ -9,9 +9,9 @@
 int parse_save_flags(int durable, PyObject *atomic, int follow, unsigned *flags);
 
 /*
- * Warn of a save that was not atomic, once it has ended: a warning that is raised must not cost
- * the file, nor hide why a save failed (rc is -1) or was discarded. Gives rc, or -1.
+ * Call it as a save starts, and with may_raise once it has succeeded: a warning that the program
+ * turns into an error must not cost the file. Gives 0, or -1 with an exception set.
  */
-int warn_if_not_atomic(PyObject *path, const ferry_save_info *info, int rc, bool is_discarded);
+int warn_if_not_atomic(PyObject *path, const ferry_save_info *info, bool may_raise);
 
 #endif

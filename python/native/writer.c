@@ -83,6 +83,14 @@ static int open_handle(ferry_engine *engine, const char *path, void *object)
     return ferry_writer_open(engine, path, &self->options, &self->handle);
 }
 
+static int warn(stream_object *self, bool may_raise)
+{
+    ferry_save_info info = {.struct_size = sizeof info};
+    if (self->opener == getpid())
+        (void)ferry_writer_get_save_info(self->handle, &info);
+    return warn_if_not_atomic(self->path, &info, may_raise);
+}
+
 static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
     ferry_writer_options options = {.struct_size = sizeof options};
@@ -104,8 +112,9 @@ static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     self->turn = PyThread_allocate_lock();
     if (!self->turn)
         PyErr_NoMemory();
-    else if (engine_open_path(engine, path, open_handle, self) == 0)
+    else if (engine_open_path(engine, path, open_handle, self) == 0 && warn(self, false) == 0)
         return &self->base;
+    self->closed = true;
     Py_DECREF(&self->base);
     return NULL;
 }
@@ -194,16 +203,14 @@ static PyObject *end_stream(stream_object *self, bool keep)
     if (take_turn(self) < 0)
         return NULL;
     int rc = 0;
+    const bool publishes = keep && !self->closed;
     if (!keep)
         abort_stream(self);
-    else if (!self->closed)
+    else if (publishes)
         rc = publish(self);
     self->closed = true;
     end_turn(self);
-    ferry_save_info info = {.struct_size = sizeof info};
-    if (self->opener == getpid())
-        (void)ferry_writer_get_save_info(self->handle, &info);
-    return warn_if_not_atomic(self->path, &info, rc, !keep) < 0 ? NULL : Py_NewRef(Py_None);
+    return rc < 0 || (publishes && warn(self, true) < 0) ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *stream_close(stream_object *self, PyObject *Py_UNUSED(args))

@@ -1,4 +1,4 @@
-"""The warning for a save that had to be written in place."""
+"""The warning for a save that has to be written in place."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _warned: dict[tuple[str, str], object] = {}
 
 
-def warn_once(path: str | bytes, obstacle: str, is_mount_wide: bool) -> None:
+def warn_once(path: str | bytes, obstacle: str, is_mount_wide: bool, may_raise: bool) -> None:
     """Once for each mount or, if the obstacle is not the mount's, for each folder."""
     name = os.fsdecode(path)
     place = os.path.dirname(os.path.abspath(name))
@@ -24,10 +24,15 @@ def warn_once(path: str | bytes, obstacle: str, is_mount_wide: bool) -> None:
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
-    warnings.warn(
-        f"{name!r} was written in place, not atomically, because {obstacle}. A save that is cut "
-        "short there leaves a damaged file. Pass atomic=False to accept that, or atomic=True to "
-        "refuse such saves",
-        RuntimeWarning,
-        stacklevel=level,
-    )
+    try:
+        warnings.warn(
+            f"{name!r} is written in place, not atomically, because {obstacle}. A save that is "
+            "cut short there leaves a damaged file. Pass atomic=False to accept that, or "
+            "atomic=True to refuse such saves",
+            RuntimeWarning,
+            stacklevel=level,
+        )
+    except RuntimeWarning:
+        if may_raise:
+            raise
+        del _warned[place, obstacle]  # The old file is gone, so the save has to end first.

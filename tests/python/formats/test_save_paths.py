@@ -384,6 +384,20 @@ def test_a_tensor_that_changes_after_its_checksum_was_written(path):
     assert not path.exists()
 
 
+def test_the_warning_comes_before_the_bytes(path):
+    """A save that is killed would never give it."""
+    path.write_bytes(b"old")
+    with path.open("rb") as file, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with ferry.Writer(f"/proc/self/fd/{file.fileno()}") as out:
+            assert len(caught) == 1
+            out.write(b"new")
+        counts = []
+        with path.open("r+b"):
+            ours.save(tensors(1), path, progress=lambda *_: counts.append(len(caught)))
+    assert set(counts) == {2}
+
+
 def test_a_warning_that_is_raised_does_not_cost_the_checkpoint(path):
     path.write_bytes(b"old")
     with path.open("r+b"), warnings.catch_warnings(), pytest.raises(RuntimeWarning):
