@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -240,6 +241,15 @@ def test_only_ft_save_streams_to_devices_and_pipes(tmp_path, kind):
         os.close(writing)
     assert link.is_symlink()
     assert kind == "device" or edition_of(torch.load(io.BytesIO(received.result()))) == 1
+
+
+@pytest.mark.parametrize("count", [1, 1 << 20])
+def test_a_stream_that_fails_is_named_with_its_cause(path, count):
+    os.mkfifo(path)
+    reader = threading.Thread(target=lambda: path.open("rb").close())
+    reader.start()
+    with pytest.raises(BrokenPipeError, match=path.name):
+        ours.save([Calls(reader.join), torch.ones(count)], path)
 
 
 @pytest.mark.parametrize("name", FILES)

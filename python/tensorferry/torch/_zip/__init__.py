@@ -63,8 +63,7 @@ def save(
             if atomic:
                 reason = "a device or a pipe cannot be replaced atomically; leave atomic=True out"
                 raise OSError(errno.EINVAL, reason, os.fspath(f))
-            with open(f, "wb") as stream:
-                torch.save(obj, stream, *options)
+            _stream(obj, f, options)
         elif not _use_new_zipfile_serialization:
             with _FollowingWriter(f, durable=durable, atomic=atomic) as out:
                 torch.save(obj, out, *options)  # type: ignore[arg-type]
@@ -77,6 +76,18 @@ def save(
             pickled, storages = pickle_apart(obj, pickle_module, pickle_protocol)
             with open_replacement(f, durable=durable, atomic=atomic, follow=True) as file:
                 write_checkpoint(file, pickled, storages, not _disable_byteorder_record)
+
+
+def _stream(obj: object, path: AnyPath, options: tuple[Any, ...]) -> None:
+    try:
+        with open(path, "wb") as stream:
+            torch.save(obj, stream, *options)
+    except (OSError, RuntimeError) as error:
+        # torch fails again as it ends the archive, and then gives no cause.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError) or cause.filename or not cause.errno:
+            raise
+        raise OSError(cause.errno, cause.strerror, os.fspath(path)) from error
 
 
 def _is_stream(path: AnyPath) -> bool:
