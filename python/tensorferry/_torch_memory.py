@@ -50,6 +50,12 @@ def refuse_bad_source(source: Any) -> None:
         check_source(source)
 
 
+def refuse_bad_tensor(tensor: Tensor) -> None:
+    """Likewise, and quickly enough for each of a checkpoint's dense tensors."""
+    if type(tensor) not in _plain_types or tensor.untyped_storage().nbytes() < tensor.nbytes:
+        refuse_bad_source(tensor)
+
+
 def pieces_of(source: Any) -> Iterable[Any]:
     """A source's bytes in order. Finish with each piece before taking the next."""
     pieces: Iterable[Any] = source._read_pieces() if is_on_disk(source) else [source]

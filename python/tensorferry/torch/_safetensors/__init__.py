@@ -14,7 +14,7 @@ from ..._formats.safetensors.header import Spec
 from ..._formats.safetensors.open_file import OpenSafetensors, check_backend
 from ..._formats.safetensors.writer import SafetensorsWriter
 from ..._io.progress import reporting
-from ..._torch_memory import engine_reaches
+from ..._torch_memory import engine_reaches, refuse_bad_tensor
 from ..._types import AnyPath, Progress
 from .._background.queue import wait_for
 from .dtypes import spec_of
@@ -63,6 +63,8 @@ def write_file(
         else:
             is_direct = tensor.is_cpu or engine_reaches(tensor.device)
             (direct if is_direct else bounced)[name] = tensor
+            if is_direct and not atomic:
+                refuse_bad_tensor(tensor)
 
     def produce() -> None:
         writer.write([(name, direct[name]) for name in writer.entries if name in direct])
