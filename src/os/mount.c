@@ -57,22 +57,40 @@ static int try_renaming_a_directory(int directory)
     return rc;
 }
 
-/* All that the engine does to a new file. Any failure here only costs speed. */
-static int try_writes(int directory, bool *work)
+static bool renames_nothing(int for_directory)
 {
+    return for_directory == -ENOSYS || for_directory == -EOPNOTSUPP || for_directory == -EPERM;
+}
+
+/* All that the engine does to a new file. Returns 0 or -errno. */
+static int update(int fd)
+{
+    char byte = 0;
+    int rc = ferry_fd_grow(fd, NULL, 0, 0, 2 * FERRY_UNIT);
+    if (rc == 0)
+        rc = FERRY_SYSCALL(pwrite(fd, &byte, 1, FERRY_UNIT));
+    if (rc == 1)
+        rc = FERRY_SYSCALL(pwrite(fd, &byte, 1, 0));
+    if (rc == 1)
+        rc = FERRY_SYSCALL(pread(fd, &byte, 1, FERRY_UNIT));
+    if (rc == 1)
+        return FERRY_SYSCALL(ftruncate(fd, 1));
+    return rc < 0 ? rc : -EIO;
+}
+
+/* Returns what making or removing the file gave. outcome is that of updating it. */
+static int try_writes(int directory, int *outcome)
+{
+    *outcome = -EFBIG;
     if (ferry_file_size_limit() < 2 * FERRY_UNIT) /* This thread would get SIGXFSZ. */
         return 0;
     ferry_temporary name;
     const int fd = ferry_temporary_create(directory, 0600, &name);
     if (fd < 0)
         return fd;
-    char byte = 0;
-    *work = ferry_fd_grow(fd, NULL, 0, 0, 2 * FERRY_UNIT) == 0 &&
-            FERRY_SYSCALL(pwrite(fd, &byte, 1, FERRY_UNIT)) == 1 &&
-            FERRY_SYSCALL(pwrite(fd, &byte, 1, 0)) == 1 &&
-            FERRY_SYSCALL(pread(fd, &byte, 1, FERRY_UNIT)) == 1 &&
-            FERRY_SYSCALL(ftruncate(fd, 1)) == 0;
-    *work &= close(fd) == 0; /* A mount that caches writes may refuse them only now. */
+    *outcome = update(fd);
+    if (close(fd) < 0 && *outcome == 0) /* A mount that caches writes may refuse them only now. */
+        *outcome = -errno;
     return ferry_temporary_remove(directory, name.text, 0);
 }
 
@@ -109,8 +127,21 @@ int ferry_mount_probe(int directory, ferry_mount_abilities *can)
 {
     *can = (ferry_mount_abilities){0};
     int rc = try_renaming_a_directory(directory);
-    if (rc == -ENOSYS || rc == -EOPNOTSUPP || rc == -EPERM)
+    if (renames_nothing(rc))
         return 0;
     rc = try_renames(directory, rc, can);
-    return rc == 0 && can->renames ? try_writes(directory, &can->writes_anywhere) : rc;
+    if (rc < 0 || !can->renames)
+        return rc;
+    int outcome;
+    rc = try_writes(directory, &outcome);
+    can->writes_anywhere = outcome == 0; /* Any failure there only costs speed. */
+    return rc;
+}
+
+bool ferry_mount_refuses_updates(int directory)
+{
+    int outcome;
+    return renames_nothing(try_renaming_a_directory(directory)) ||
+           try_writes(directory, &outcome) == -EINVAL || ferry_is_refusal(outcome) ||
+           outcome == -EBADF;
 }

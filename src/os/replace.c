@@ -181,6 +181,15 @@ static int begin_beside(ferry_replacement *replacement)
                            : 0;
 }
 
+static int begin_scratch(ferry_replacement *replacement)
+{
+    /* A bucket would take the first writes, and then never give them back. */
+    if (replacement->mount == FERRY_MOUNT_OTHER &&
+        ferry_mount_refuses_updates(replacement->target.directory))
+        return ferry_errno_error(-EOPNOTSUPP, replacement->target.path, "cannot update a file");
+    return begin_beside(replacement);
+}
+
 /* An empty file has nothing to lose, and is often a temporary one that its maker will read. */
 static bool is_awaited(const ferry_replacement *replacement)
 {
@@ -211,7 +220,7 @@ static int begin(ferry_replacement *replacement)
     const ferry_target *target = &replacement->target;
     const unsigned flags = replacement->flags;
     if (flags & FERRY_OPEN_SCRATCH)
-        return begin_beside(replacement);
+        return begin_scratch(replacement);
     if (flags & FERRY_OPEN_IN_PLACE)
         return begin_in_place(replacement);
     const ferry_obstacle *obstacle = ferry_target_obstacle(target);

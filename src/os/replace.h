@@ -35,7 +35,7 @@ typedef struct ferry_replacement {
     ferry_temporary temporary; /* Its name until published; empty while it has none. */
 } ferry_replacement;
 
-/* Beside the public FERRY_OPEN_ flags: a file that is never published, so nothing is probed. */
+/* Beside the public FERRY_OPEN_ flags: a file that is never published, so needs no rename. */
 #define FERRY_OPEN_SCRATCH (1U << 31)
 
 /* Returns a descriptor for the new, empty file. The caller closes that. path must outlive this. */

@@ -170,10 +170,17 @@ int ferry_file_open_unnamed(ferry_engine *engine, const char *directory, ferry_f
                             FERRY_OPEN_REPLACE | FERRY_OPEN_NOT_DURABLE | FERRY_OPEN_SCRATCH, out);
     if (rc == -EINVAL)
         return ferry_system_error(rc, directory, "%s", ferry_last_error()->reason);
+    bool is_unfit = rc == -EOPNOTSUPP;
     if (rc == 0 && (rc = ferry_replacement_remove_name(&(*out)->replacement)) < 0) {
+        is_unfit = ferry_is_refusal(rc);
         ferry_file_free(*out);
         *out = NULL;
     }
+    if (is_unfit)
+        return ferry_system_error(
+            rc, directory,
+            "cannot make a swap file on a file system that does not update "
+            "files, or remove open ones; choose a directory on a local drive");
     if (rc < 0)
         return ferry_errno_error(rc, directory, "cannot make a swap file in this directory");
 
