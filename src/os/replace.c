@@ -107,8 +107,7 @@ static int begin_in_place(ferry_replacement *replacement)
 {
     ferry_target *target = &replacement->target;
     replacement->needs_order = true;
-    const bool empties_old = target->has_old && (!target->is_link || target->is_descriptor);
-    if (empties_old && target->old.st_size > 0 &&
+    if (ferry_target_is_emptied(target) && target->old.st_size > 0 &&
         ferry_target_is_mapped(target,
                                replacement->mount != FERRY_MOUNT_OTHER || target->is_descriptor)) {
         /* What is about to be saved may be that mapping, so the old file has to last. */
@@ -125,9 +124,14 @@ static int begin_in_place(ferry_replacement *replacement)
         replacement->holder = fd;
         return 0;
     }
-    if (empties_old)
-        replacement->before_emptying(replacement->context, target);
-    if (replacement->holder < 0 || FERRY_SYSCALL(ftruncate(replacement->holder, 0)) < 0) {
+    const bool is_claimed = replacement->holder >= 0;
+    const int rc = replacement->before_emptying(replacement->context, target, !is_claimed);
+    if (rc < 0)
+        return rc;
+    if (is_claimed && FERRY_SYSCALL(ftruncate(replacement->holder, 0)) == 0) {
+        /* A local temporary file has nothing to lose, and is written at full speed. */
+        replacement->needs_order = target->old.st_size > 0;
+    } else {
         close_holder(replacement);
         const int fd = ferry_in_place_open(target);
         if (fd < 0)
@@ -271,10 +275,10 @@ int ferry_replacement_begin(ferry_replacement *replacement, const char *path, un
                                        .before_emptying = before_emptying,
                                        .context = context,
                                        .holder = -1};
-    if (flags & FERRY_OPEN_DISCARD) {
+    if (flags & FERRY_OPEN_DISCARD) { /* Nothing is written, so any descriptor will do. */
         replacement->needs_order = true;
-        const int fd = FERRY_SYSCALL(open("/dev/null", O_WRONLY | O_CLOEXEC));
-        return fd < 0 ? ferry_errno_error(fd, path, "cannot open /dev/null") : fd;
+        const int fd = FERRY_SYSCALL(open("/", O_PATH | O_CLOEXEC));
+        return fd < 0 ? ferry_errno_error(fd, path, "cannot get a descriptor") : fd;
     }
     const int fd = open_duplicate(replacement, path);
     if (fd < 0)
@@ -319,7 +323,8 @@ static int copy_into_place(ferry_replacement *replacement, bool durable)
         return ferry_errno_error(replacement->holder, target->path, "cannot read its new contents");
     (void)ferry_direct_disable(replacement->holder);
     replacement->method = FERRY_BY_COPY;
-    return ferry_in_place_copy(target, replacement->holder, durable);
+    const int rc = replacement->before_emptying(replacement->context, target, true);
+    return rc < 0 ? rc : ferry_in_place_copy(target, replacement->holder, durable);
 }
 
 static int put_in_place(ferry_replacement *replacement, bool durable)
@@ -352,8 +357,11 @@ int ferry_replacement_publish(ferry_replacement *replacement, bool durable)
     if (rc < 0)
         return rc;
     replacement->is_unfinished = false;
-    if (replacement->method != FERRY_BY_RENAME && target->exists)
-        return 0; /* No name has changed. */
+    /* An empty file's name may be as new as one that a rename gives. */
+    const bool may_be_new =
+        target->old.st_size == 0 && !replacement->obstacle && !target->is_descriptor;
+    if (replacement->method != FERRY_BY_RENAME && target->exists && !may_be_new)
+        return 0;
     return durable ? ferry_sync_directory(target->directory, replacement->holder, target->path) : 0;
 }
 

@@ -17,8 +17,8 @@ typedef enum ferry_method {
     FERRY_BY_COPY /* In place, from a finished file elsewhere. */
 } ferry_method;
 
-/* Called before a file that exists is emptied. */
-typedef void ferry_before_emptying(void *context, ferry_target *target);
+/* Called before the target is emptied or made. It may wait, and then inspects it if asked to. */
+typedef int ferry_before_emptying(void *context, ferry_target *target, bool looks_again);
 
 typedef struct ferry_replacement {
     ferry_target target;

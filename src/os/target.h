@@ -35,6 +35,12 @@ int ferry_target_find(ferry_target *target, const char *path, bool as_open);
 /* Look again. Anything but a regular file is refused, and so is a link to a device or a pipe. */
 int ferry_target_inspect(ferry_target *target);
 
+/* Whether writing it in place empties an old file. A link to one is removed instead. */
+static inline bool ferry_target_is_emptied(const ferry_target *target)
+{
+    return target->has_old && (!target->is_link || target->is_descriptor);
+}
+
 /* What keeps a rename from replacing it, whatever the file system, or NULL. */
 const ferry_obstacle *ferry_target_obstacle(const ferry_target *target);
 

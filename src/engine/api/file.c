@@ -40,11 +40,12 @@ static int open_descriptor(ferry_file *file, unsigned flags, struct stat *status
                                       access | (flags & FERRY_OPEN_CREATE ? O_CREAT : 0), status);
         return file->fd < 0 ? file->fd : 0;
     }
-    file->fd = ferry_replacement_begin(&file->replacement, file->path, flags, ferry_supersede,
-                                       file->engine);
+    file->fd =
+        ferry_replacement_begin(&file->replacement, file->path, flags, ferry_supersede, file);
     if (file->fd < 0)
         return file->fd;
     file->is_in_order = file->replacement.needs_order;
+    file->is_superseded = flags & FERRY_OPEN_DISCARD;
     return fstat(file->fd, status) < 0 ? ferry_errno_error(-errno, file->path, "cannot open") : 0;
 }
 
@@ -128,6 +129,7 @@ static int open_unchecked(ferry_engine *engine, const char *path, unsigned flags
     file->is_writable = flags & (FERRY_OPEN_WRITE | FERRY_OPEN_REPLACE);
     file->is_durable = !(flags & FERRY_OPEN_NOT_DURABLE);
     file->name_needs_sync = flags & FERRY_OPEN_CREATE;
+    ferry_list_init(&file->in_emptying);
     ferry_list_init(&file->claims);
     ferry_list_init(&file->unreported);
     ferry_order_reset(file);
@@ -135,6 +137,9 @@ static int open_unchecked(ferry_engine *engine, const char *path, unsigned flags
     rc = set_up(file, flags);
     if (rc < 0) {
         ferry_file_release_descriptors(file);
+        pthread_mutex_lock(&engine->lock);
+        ferry_supersede_end(file);
+        pthread_mutex_unlock(&engine->lock);
         free(file);
         return rc;
     }
@@ -142,6 +147,7 @@ static int open_unchecked(ferry_engine *engine, const char *path, unsigned flags
     pthread_mutex_lock(&engine->lock);
     file->run_queue = ferry_schedule_run_queue(engine, file->device);
     ferry_list_push_back(&engine->files, &file->membership);
+    ferry_supersede_end(file);
     pthread_mutex_unlock(&engine->lock);
     *out = file;
     return 0;

@@ -1,13 +1,14 @@
 /* Waiting for a file's requests, reporting what nobody waited for, syncing and closing. */
-#include "base/arithmetic.h"
+#include <stdlib.h>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
+#include "engine/api/supersede.h"
 #include "engine/core/file.h"
 #include "engine/core/request.h"
 #include "engine/queue/order.h"
 #include "engine/queue/schedule.h"
 #include "os/descriptor.h"
-#include <stdlib.h>
 
 static int reject_null(void)
 {
@@ -73,6 +74,7 @@ static void end_closing(ferry_file *file)
     ferry_file_release_descriptors(file);
     pthread_mutex_lock(&file->engine->lock);
     file->state = FERRY_FILE_CLOSED;
+    ferry_supersede_end(file);
     pthread_cond_broadcast(&file->engine->file_changed);
 }
 
@@ -144,7 +146,8 @@ static int close_checked(ferry_file *file)
 {
     ferry_gds_close(&file->gds);
     int rc = 0;
-    if (file->is_private && !file->is_in_order && file->allocated != file->known_size)
+    if (file->is_private && !file->is_in_order && !file->is_superseded &&
+        file->allocated != file->known_size)
         rc = ferry_fd_resize(file->fd, file->path, file->known_size);
     if (rc == 0 && file->is_private && file->is_durable)
         rc = ferry_replacement_sync(&file->replacement, file->fd);
@@ -152,9 +155,12 @@ static int close_checked(ferry_file *file)
         return rc;
     rc = ferry_fd_close(file->fd, file->path);
     file->fd = -1;
-    if (rc == 0 && file->is_private)
-        rc = ferry_replacement_publish(&file->replacement, file->is_durable);
-    return rc;
+    if (rc < 0 || !file->is_private)
+        return rc;
+    /* Before FUSE even tries a rename, it takes the name from a file that is being copied to. */
+    if (file->replacement.mount == FERRY_MOUNT_OTHER && file->replacement.method == FERRY_BY_RENAME)
+        ferry_supersede_begin(file);
+    return ferry_replacement_publish(&file->replacement, file->is_durable);
 }
 
 int ferry_file_close(ferry_file *file)

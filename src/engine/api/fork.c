@@ -64,6 +64,7 @@ static void repair_child(void)
         ferry_workers_forget(engine);
         ferry_schedule_reset(engine);
         ferry_condition_init(&engine->file_changed);
+        ferry_list_init(&engine->emptying);
         FERRY_LIST_EACH (member, &engine->files)
             repair_file(FERRY_OWNER(member, ferry_file, membership));
     }

@@ -5,9 +5,15 @@
 #ifndef FERRY_ENGINE_API_SUPERSEDE_H
 #define FERRY_ENGINE_API_SUPERSEDE_H
 
-#include "os/target.h"
+#include "engine/core/file.h"
 
-/* Without the lock. Returns once no save of this ferry_engine's can touch the target's file. */
-void ferry_supersede(void *engine, ferry_target *target);
+/* Without the lock. Waits for this save's turn at its path, and keeps it until the end below. */
+void ferry_supersede_begin(ferry_file *file);
+
+/* That, and then returns once no other save of this ferry_file's engine can touch the old file. */
+int ferry_supersede(void *file, ferry_target *target, bool looks_again);
+
+/* With the lock, once the file is among the engine's or has ended. It need not have begun. */
+void ferry_supersede_end(ferry_file *file);
 
 #endif

@@ -253,6 +253,14 @@ static int choose_fd(ferry_job *job)
     return fd >= 0 ? fd : file->fd;
 }
 
+/* A superseded file that is written in order goes on taking checksums, which it has promised. */
+static bool is_moot(const ferry_job *job)
+{
+    const ferry_file *file = job->request->file;
+    return file->is_superseded && ferry_request_writes(job->request) &&
+           (!file->is_in_order || job->phase == FERRY_VALIDATING);
+}
+
 ferry_job_need ferry_job_start(ferry_job *job)
 {
     const ferry_request *request = job->request;
@@ -261,7 +269,7 @@ ferry_job_need ferry_job_start(ferry_job *job)
         ferry_cuda_ignore_captures();
     if (job->copies)
         return follow_copies(job, 0);
-    if (request->status)
+    if (request->status || is_moot(job))
         return end(job, request->status);
     if (job->phase == FERRY_SIZING)
         return prepare(job);

@@ -19,6 +19,7 @@ ferry_engine *ferry_engine_allocate(void)
     ferry_condition_init(&engine->file_changed);
     ferry_list_init(&engine->registration);
     ferry_list_init(&engine->files);
+    ferry_list_init(&engine->emptying);
     return engine;
 }
 

@@ -53,6 +53,7 @@ struct ferry_engine {
     ferry_waker *wakers;
     ferry_link idle_workers;
     ferry_link files;
+    ferry_link emptying; /* Saves that are about to write in place, or are being copied there. */
     ferry_link busy_queues;
     ferry_run_queue run_queues[FERRY_RUN_QUEUES];
     unsigned devices_seen;

@@ -39,13 +39,14 @@ struct ferry_file {
     _Atomic bool is_direct;      /* Turned off if the file system refuses after all. */
     _Atomic bool prefers_cache;  /* Until the first write, to keep the two ways apart. */
     _Atomic bool refuses_exact;  /* Direct writes of part of a unit, that is. */
-    _Atomic bool is_superseded;  /* A later save has its place, so its writes are dropped. */
+    _Atomic bool is_superseded;  /* By a later save, or from the start: its writes are dropped. */
     _Atomic int cached_fd;       /* Opened on first need. */
     _Atomic uint64_t known_size; /* It is at least this long; exact, for a private file. */
     _Atomic uint64_t allocated;  /* How long a private file is on disk. */
 
     /* Guarded by the engine's lock. */
     ferry_link membership;
+    ferry_link in_emptying;
     ferry_file_state state;
     ferry_link requests;             /* Unfinished, in the order submitted. */
     ferry_link *admitted_end;        /* The first of them that has not been admitted. */

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cli_support
@@ -189,6 +190,34 @@ def test_a_failed_save_leaves_no_litter(rig, tmp_path, restrictions):
                 raise ZeroDivisionError
         eventually(lambda: files_in(tmp_path / "backing") == ["old"])
         assert ((folder / "old").read_bytes() == b"old") == is_atomic
+
+
+@pytest.mark.parametrize("restrictions", ["no_rename", "no_rename_large", BUCKET])
+@in_forked_process
+def test_threads_that_save_to_one_path_do_not_mix(rig, tmp_path, restrictions):
+    contents = [bytes([n]) * (300_000 * n) for n in (1, 2, 3)]
+    rounds = 3 if restrictions == "no_rename_large" else 16  # Its refusals are waited out.
+    with (
+        mount(rig, tmp_path, restrictions) as folder,
+        in_place_warnings(),
+        ThreadPoolExecutor() as pool,
+    ):
+        for name in (str(turn // 2) for turn in range(rounds)):
+            list(pool.map(ferry.write, [folder / name] * 3, contents))
+            assert (tmp_path / "backing" / name).read_bytes() in contents
+
+
+@pytest.mark.parametrize(
+    "restrictions",
+    ["in_order", "no_truncate", "no_rename_open", "write_only", BUCKET, BUCKET_THAT_KEEPS_ALL],
+)
+@in_forked_process
+def test_a_store_that_could_not_work_is_refused_at_once(rig, tmp_path, restrictions):
+    with mount(rig, tmp_path, restrictions) as folder:
+        with pytest.raises(OSError, match="choose a directory on a local drive") as error:
+            ferry.Store(folder)
+        assert str(folder) in str(error.value)
+        eventually(lambda: files_in(tmp_path / "backing") == [])
 
 
 @in_forked_process

@@ -19,7 +19,7 @@ from fork_server import in_forked_process
 from mounts import formatted, mounted, needs_root
 from restricted import in_place_warnings
 from saves import KINDS, edition_of, ours, tensors, torch
-from support import fork
+from support import MIB, fork
 
 import tensorferry as ferry
 from tensorferry._formats.safetensors.writer import SafetensorsWriter
@@ -134,6 +134,47 @@ def test_a_writable_file_in_roots_folder(tmp_path, shared_folder, mode, because)
     as_nobody(tmp_path, shared_folder, work)
     assert sorted(os.listdir(folder)) == ["file", "link"]
     assert link.is_symlink() and link.read_bytes() == b"old"
+
+
+@in_forked_process
+def test_a_save_that_could_write_nothing_does_not_warn(tmp_path, shared_folder):
+    shared_folder.chmod(0o1777)
+    (link := shared_folder / "roots").symlink_to("nowhere")
+
+    def work():
+        with in_place_warnings() as warned:
+            for name in ("whole", "writer"):
+                with pytest.raises(PermissionError):
+                    FILES[name].save(link, 1)
+        assert warned == []
+
+    as_nobody(tmp_path, shared_folder, work)
+
+
+@in_forked_process
+def test_in_place_needs_neither_dev_nor_proc(tmp_path, shared_folder):
+    def work():
+        os.chroot(shared_folder)
+        for name in ("whole", "writer", "numpy", "safetensors", "zip"):
+            FILES[name].save("/file", 1, atomic=False)
+            assert FILES[name].load("/file") == 1
+
+    for name in ("numpy", "safetensors", "zip"):  # Nothing can be imported there.
+        FILES[name].save(tmp_path / name, 0)
+        FILES[name].load(tmp_path / name)
+    fork(work)()
+
+
+@pytest.mark.usefixtures("may_mount")
+@in_forked_process
+def test_room_for_only_one_copy_names_the_way_out(tmp_path):
+    with mounted(tmp_path / "small", "mount", "-t", "tmpfs", "-o", "size=400k", "tmpfs") as folder:
+        for name in ("whole", "writer", "safetensors", "zip"):
+            (save, load), path = FILES[name], folder / "file"
+            save(path, 1, atomic=False)
+            with pytest.raises(OSError, match=r"beside the old file.*in place.*No space left"):
+                save(path, 2)
+            assert (load(path), os.listdir(folder)) == (1, ["file"])
 
 
 @in_forked_process
@@ -260,6 +301,14 @@ def test_an_open_empty_file_gets_the_checkpoint(tmp_path, name):
     assert (FILES[name].load(str(tmp_path / "copy")), warned) == (1, [])
 
 
+def test_an_open_temporary_file_is_written_at_full_speed(tmp_path):
+    with tempfile.NamedTemporaryFile(dir=tmp_path) as file, ferry.Engine(direct=True) as engine:
+        ferry.write(file.name, memoryview(ferry.empty(4 * MIB))[:-1], engine=engine)
+        stats = engine.stats()
+        assert len(file.read()) == 4 * MIB - 1
+    assert (stats["cached_bytes"], stats["zero_copy_bytes"] > 3 * MIB) == (0, True)
+
+
 def test_an_empty_file_that_only_another_process_has_open(path):
     with path.open("w+b") as file:
         fork(lambda: (file.close(), ours.save(tensors(1), path)))()
@@ -327,6 +376,25 @@ def test_a_save_that_interrupts_one_in_place_is_kept(path, resumes, inner_is_ato
             raise SystemExit
         outer.write(b"a" * 1000)
     assert path.read_bytes() == b"b" * (1 << 20)
+
+
+@pytest.mark.parametrize("name", ["writer", "zip", "safetensors"])
+def test_a_save_in_place_that_interrupts_one_to_an_open_empty_file_is_kept(path, name):
+    def interrupt():
+        if not done:
+            done.append(ferry.write(path, b"b" * 5000, atomic=False))
+
+    done, state = [], {str(n): torch.ones(70_001) for n in range(3)}
+    with path.open("w+b"):
+        if name == "writer":
+            with ferry.Writer(path, buffer_size="64K") as outer:
+                outer.write(state["0"])
+                interrupt()
+                outer.write(state["1"][::2])
+        else:
+            save = ours.save if name == "zip" else ours.save_file
+            save(state, path, progress=lambda done, total: done < total and interrupt())
+    assert path.read_bytes() == b"b" * 5000
 
 
 def test_an_empty_file_is_empty_again_after_a_failure(path):
