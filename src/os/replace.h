@@ -17,8 +17,8 @@ typedef enum ferry_method {
     FERRY_BY_COPY /* In place, from a finished file elsewhere. */
 } ferry_method;
 
-/* Called before a file that exists is emptied. */
-typedef void ferry_before_emptying(void *context, ferry_target *target);
+/* Called before the target is emptied or made. It may wait, and then inspects it if asked to. */
+typedef int ferry_before_emptying(void *context, ferry_target *target, bool looks_again);
 
 typedef struct ferry_replacement {
     ferry_target target;
@@ -35,7 +35,7 @@ typedef struct ferry_replacement {
     ferry_temporary temporary; /* Its name until published; empty while it has none. */
 } ferry_replacement;
 
-/* Beside the public FERRY_OPEN_ flags: a file that is never published, so nothing is probed. */
+/* Beside the public FERRY_OPEN_ flags: a file that is never published, so needs no rename. */
 #define FERRY_OPEN_SCRATCH (1U << 31)
 
 /* Returns a descriptor for the new, empty file. The caller closes that. path must outlive this. */

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import copy as copying
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
-from typing import Any
+from contextlib import closing, suppress
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from .._compat.compiler import never_compiled
 from .._compat.operators import decompose, split_foreach
-from .._compat.tensors import NO_TORCH_FUNCTION, make_wrapper
+from .._compat.tensors import NO_TORCH_FUNCTION, make_wrapper, refuse_address
 from . import operations
 from . import view as views
 from .nested import leaves_of_kind, replaced
@@ -19,6 +20,11 @@ from .storage import check_sound, locked
 from .view import Operand, View
 
 _DATA: Any = vars(Tensor.__mro__[1])["data"]
+_MOST_PRINTED = 1000
+_NO_MEMORY = (
+    "a DiskTensor has no memory to point at or share. Copy its values with target.copy_(tensor), "
+    "or save it with tensorferry.torch"
+)
 
 
 class DiskTensor(Tensor):
@@ -36,6 +42,7 @@ class DiskTensor(Tensor):
         raise TypeError("a DiskTensor can't be made directly; optimizer.state holds them")
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -60,6 +67,7 @@ class DiskTensor(Tensor):
         return tensor
 
     @data.setter
+    @never_compiled
     def data(self, value: Tensor) -> None:
         """Memory can't be shared with a tensor on disk, so a plain tensor is copied."""
         if isinstance(value, DiskTensor):
@@ -73,6 +81,7 @@ class DiskTensor(Tensor):
         _DATA.__set__(self, wrap(view))
         self._disk_view = view
 
+    @never_compiled
     def _read_whole(self, action: str) -> Tensor:
         self._disk_view.storage.backing.scratch.warn_if_over_limit(self.nbytes, action)
         return load([self])[0]
@@ -81,8 +90,33 @@ class DiskTensor(Tensor):
         """For the layers that don't import torch. Each piece's memory is used for the next."""
         return (piece for batch in batches([self]) for _, piece in batch)
 
+    def is_shared(self) -> bool:
+        return False  # torch's own would reach for the memory, where it can't raise.
+
+    def share_memory_(self) -> NoReturn:
+        raise RuntimeError(_NO_MEMORY)
+
     def tolist(self) -> Any:
         return self._read_whole("tolist()").tolist()
+
+    # torch.tensor() asks for these with dispatch switched off, if it is given a list of tensors.
+    def __float__(self) -> float:
+        return float(self._read_number())
+
+    def __complex__(self) -> complex:
+        return complex(self._read_number())
+
+    def __int__(self) -> int:
+        return int(self._read_number())
+
+    def __index__(self) -> int:
+        return self._read_number().__index__()
+
+    def _read_number(self) -> Tensor:
+        """If it is not one number, then zeros of its shape, for torch to refuse."""
+        if self.numel() == 1:
+            return self._read_whole("a conversion")
+        return torch.zeros((), dtype=self.dtype, device="cpu").expand(self.shape)
 
     def numpy(self, *, force: bool = False) -> Any:
         """A read-only copy, since a change to it could not be written back."""
@@ -111,9 +145,16 @@ class DiskTensor(Tensor):
                 check_sound([view.storage])
                 memo[id(view.storage)] = (*views.copy_storages([view.storage]), view.storage)
         copy = wrap(View(memo[id(view.storage)][0], view.meta, view.device))
+        attributes = {name: value for name, value in vars(self).items() if value is not view}
+        vars(copy).update(copying.deepcopy(attributes, memo))
         return copy.requires_grad_(self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
+        """With the values, if they are few and can be read."""
+        if self.numel() <= _MOST_PRINTED:
+            with suppress(RuntimeError, OSError):
+                plain = repr(load([self])[0]).removeprefix("tensor")
+                return "DiskTensor" + plain.replace("\n ", "\n     ")
         return f"DiskTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __format__(self, specification: str) -> str:
@@ -129,6 +170,7 @@ def _dispatches(kind: Any) -> bool:
 def wrap(view: View) -> DiskTensor:
     """No other tensor may have this view."""
     tensor: DiskTensor = make_wrapper(DiskTensor, view.meta, view.device, view.storage.nbytes)
+    refuse_address(tensor, _NO_MEMORY)
     tensor._disk_view = view
     return tensor
 
@@ -167,6 +209,22 @@ def fill(pairs: Sequence[tuple[View, Tensor]]) -> None:
     """Copy tensors, which have passed check_readable(), to views that the caller has locked."""
     with locked(each._disk_view.storage for _, each in pairs if isinstance(each, DiskTensor)):
         views.copy([(view, operand_of(each)) for view, each in pairs])
+
+
+def take_over(assigned: Tensor, copy: Tensor) -> Tensor:
+    """Whichever is to stand for both: a tensor that was on disk in its own right, or its copy.
+
+    The first takes the copy's place on disk, so that it and its views see what is written there.
+    """
+    if not (isinstance(assigned, DiskTensor) and isinstance(copy, DiskTensor)):
+        return copy
+    old, new = assigned._disk_view, copy._disk_view
+    is_alike = old.place()[1:] == new.place()[1:] and old.device == new.device
+    if not (is_alike and old.is_whole() and old.storage.backing.is_for_one_storage):
+        return copy
+    with locked([old.storage]):
+        old.storage.swap_with(new.storage)
+    return assigned
 
 
 def batches(tensors: Sequence[DiskTensor]) -> Iterator[list[tuple[int, Tensor]]]:

@@ -118,7 +118,10 @@ int ferry_shards_open(ferry_shards *folder, const ferry_destination *to)
     if (folder->directory < 0)
         return ferry_errno_error(folder->directory, to->path, "shards need a folder");
     ferry_temporary_remove_leftovers(folder->directory);
-    rc = ferry_mount_probe(folder->directory, &folder->can);
+    folder->can = (ferry_mount_abilities){.renames = true, .replaces = true};
+    rc = ferry_mount_kind_of(folder->directory);
+    if (rc == FERRY_MOUNT_OTHER)
+        rc = ferry_mount_probe(folder->directory, &folder->can);
     if (ferry_is_refusal(rc))
         folder->can = (ferry_mount_abilities){0}; /* It may take only some names. */
     else if (rc < 0)

@@ -43,11 +43,12 @@ static int open_descriptor(ferry_file *file, unsigned flags, struct stat *status
                                       access | (flags & FERRY_OPEN_CREATE ? O_CREAT : 0), status);
         return file->fd < 0 ? file->fd : 0;
     }
-    file->fd = ferry_replacement_begin(&file->replacement, file->path, flags, ferry_supersede,
-                                       file->engine);
+    file->fd =
+        ferry_replacement_begin(&file->replacement, file->path, flags, ferry_supersede, file);
     if (file->fd < 0)
         return file->fd;
     file->is_in_order = file->replacement.needs_order;
+    file->is_superseded = flags & FERRY_OPEN_DISCARD;
     return fstat(file->fd, status) < 0 ? ferry_errno_error(-errno, file->path, "cannot open") : 0;
 }
 
@@ -149,6 +150,7 @@ static int open_unchecked(ferry_engine *engine, const char *path, unsigned flags
     file->is_writable = flags & (FERRY_OPEN_WRITE | FERRY_OPEN_REPLACE);
     file->is_durable = !(flags & FERRY_OPEN_NOT_DURABLE);
     file->name_needs_sync = flags & FERRY_OPEN_CREATE;
+    ferry_list_init(&file->in_emptying);
     ferry_list_init(&file->claims);
     ferry_list_init(&file->unreported);
     ferry_order_reset(file);
@@ -156,6 +158,9 @@ static int open_unchecked(ferry_engine *engine, const char *path, unsigned flags
     rc = set_up(file, flags);
     if (rc < 0) {
         ferry_file_release_descriptors(file);
+        pthread_mutex_lock(&engine->lock);
+        ferry_supersede_end(file);
+        pthread_mutex_unlock(&engine->lock);
         free(file);
         return rc;
     }
@@ -163,6 +168,7 @@ static int open_unchecked(ferry_engine *engine, const char *path, unsigned flags
     pthread_mutex_lock(&engine->lock);
     file->run_queue = ferry_schedule_run_queue(engine, file->device);
     ferry_list_push_back(&engine->files, &file->membership);
+    ferry_supersede_end(file);
     pthread_mutex_unlock(&engine->lock);
     *out = file;
     return 0;
@@ -191,10 +197,17 @@ int ferry_file_open_unnamed(ferry_engine *engine, const char *directory, ferry_f
                             FERRY_OPEN_REPLACE | FERRY_OPEN_NOT_DURABLE | FERRY_OPEN_SCRATCH, out);
     if (rc == -EINVAL)
         return ferry_system_error(rc, directory, "%s", ferry_last_error()->reason);
+    bool is_unfit = rc == -EOPNOTSUPP;
     if (rc == 0 && (rc = ferry_replacement_remove_name(&(*out)->replacement)) < 0) {
+        is_unfit = ferry_is_refusal(rc);
         ferry_file_free(*out);
         *out = NULL;
     }
+    if (is_unfit)
+        return ferry_system_error(
+            rc, directory,
+            "cannot make a swap file on a file system that does not update "
+            "files, or remove open ones; choose a directory on a local drive");
     if (rc < 0)
         return ferry_errno_error(rc, directory, "cannot make a swap file in this directory");
 
