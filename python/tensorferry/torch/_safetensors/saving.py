@@ -140,10 +140,11 @@ def checked_spec(name: str, tensor: object) -> Spec:
 
 def _batches_of(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Their values in order. Those on disk are read as one stream, whatever lies between them."""
-    places = [at for at, tensor in enumerate(tensors) if isinstance(tensor, DiskTensor)]
+    on_disk = {at: each for at, each in enumerate(tensors) if isinstance(each, DiskTensor)}
+    places = list(on_disk)
     batch: list[Tensor] = []
     done = 0
-    for pieces in batches([tensors[at] for at in places]) if places else ():
+    for pieces in batches(list(on_disk.values())) if on_disk else ():
         for which, piece in pieces:
             batch = yield from _extended(batch, tensors[done : places[which]])
             batch.append(piece)
