@@ -167,9 +167,29 @@ static PyObject *writer_declare(writer_object *self, PyObject *args)
 /* ---- Writing. The library runs without the GIL, and its hooks take it back. ---- */
 
 typedef struct call {
-    PyObject *produce, *advance, *path;
+    const writer_object *writer;
+    PyObject *produce, *advance;
     PyThreadState *thread;
+    bool has_warned;
 } call;
+
+static ferry_save_info save_info(const writer_object *self)
+{
+    ferry_save_info info = {.struct_size = sizeof info};
+    (void)ferry_checkpoint_writer_get_save_info(self->handle, &info);
+    return info;
+}
+
+/* The first hook after a file is opened in place is the time to warn. Gives 0, or raises. */
+static int begin_hook(call *this)
+{
+    PyEval_RestoreThread(this->thread);
+    const ferry_save_info info = save_info(this->writer);
+    if (!info.obstacle || this->has_warned)
+        return 0;
+    this->has_warned = true;
+    return warn_if_not_atomic(this->writer->path, &info, false);
+}
 
 static int end_hook(call *this)
 {
@@ -181,8 +201,7 @@ static int end_hook(call *this)
 static int poll_hook(void *context, uint64_t bytes)
 {
     call *this = context;
-    PyEval_RestoreThread(this->thread);
-    if (PyErr_CheckSignals() == 0 && this->advance != Py_None)
+    if (begin_hook(this) == 0 && PyErr_CheckSignals() == 0 && this->advance != Py_None)
         Py_XDECREF(PyObject_CallFunction(this->advance, "K", (unsigned long long)bytes));
     return end_hook(this);
 }
@@ -210,7 +229,7 @@ static void put_batch(call *this, ferry_sink *sink, PyObject *batch)
                      "%s; leave it alone until the save returns, or use async_save",
                      ferry_last_error()->message);
     else if (rc < 0 && !PyErr_Occurred())
-        raise_last_error(this->path);
+        raise_last_error(this->writer->path);
     for (size_t i = 0; i < borrowed; i++)
         segment_free_layout(&segments[i]);
     loans_end(loans, borrowed);
@@ -236,8 +255,7 @@ static PyObject *batches_of(const call *this, ferry_item *const *items, size_t c
 static int produce_hook(void *context, ferry_item *const *items, size_t count, ferry_sink *sink)
 {
     call *this = context;
-    PyEval_RestoreThread(this->thread);
-    PyObject *batches = batches_of(this, items, count);
+    PyObject *batches = begin_hook(this) == 0 ? batches_of(this, items, count) : NULL;
     for (PyObject *each; !PyErr_Occurred() && (each = PyIter_Next(batches));) {
         PyObject *batch = PySequence_Tuple(each);
         Py_DECREF(each);
@@ -254,7 +272,7 @@ static int produce_hook(void *context, ferry_item *const *items, size_t count, f
 static PyObject *write_declared(writer_object *self, PyObject *produce, PyObject *advance,
                                 bool is_last)
 {
-    call this = {.produce = produce, .advance = advance, .path = self->path};
+    call this = {.writer = self, .produce = produce, .advance = advance};
     const ferry_feed feed = {&this, produce_hook, poll_hook, &this};
     self->is_busy = true;
     this.thread = PyEval_SaveThread();
@@ -265,11 +283,9 @@ static PyObject *write_declared(writer_object *self, PyObject *produce, PyObject
         raise_last_error(self->path);
     if (rc == 0 && !is_last)
         return Py_NewRef(Py_None);
-    ferry_save_info info = {.struct_size = sizeof info};
-    (void)ferry_checkpoint_writer_get_save_info(self->handle, &info);
+    const ferry_save_info info = save_info(self);
     free_handle(self);
-    return warn_if_not_atomic(self->path, &info, rc < 0 ? -1 : 0, false) < 0 ? NULL
-                                                                             : Py_NewRef(Py_None);
+    return rc < 0 || warn_if_not_atomic(self->path, &info, true) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *writer_add(writer_object *self, PyObject *args)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from .._native import _Step
 
 _set_grad_enabled = find("torch._C", "_set_grad_enabled") or torch.set_grad_enabled
+_refuse_address = find("torch._C", "_set_storage_data_ptr_access_error_msg")
+_refuse_address_to_write = find("torch._C", "_set_throw_on_mutable_data_ptr")
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
@@ -38,6 +40,14 @@ def make_wrapper(kind: Any, like: Tensor, device: torch.device, storage_bytes: i
         storage_size=storage_bytes,
     )
     return with_lazy_signs(tensor, like)
+
+
+def refuse_address(wrapper: Tensor, message: str) -> None:
+    """Make whatever reaches for a wrapper's memory raise. It would follow a null pointer."""
+    if _refuse_address:
+        _refuse_address(wrapper.untyped_storage()._cdata, message)
+    elif _refuse_address_to_write:  # 2.6 has only this, with a message of its own.
+        _refuse_address_to_write(wrapper)
 
 
 def with_lazy_signs(tensor: Tensor, like: Tensor) -> Tensor:

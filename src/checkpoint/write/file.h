@@ -10,7 +10,7 @@ typedef struct ferry_destination {
     const char *path;
     unsigned flags; /* Those that go with FERRY_OPEN_REPLACE. */
     ferry_json_text metadata;
-    ferry_save_info *info; /* Set when the file ends, well or not. */
+    ferry_save_info *info; /* Set when the file is opened, and again when it is closed. */
 } ferry_destination;
 
 /* Write and publish a file whose items are all known. feed_flags is as for ferry_feed_write(). */

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cli_support
@@ -15,7 +16,7 @@ import pytest
 from fork_server import in_forked_process
 from mounts import needs_mounts
 from restricted import BUCKET, BUCKET_THAT_KEEPS_ALL, in_place_warnings, restricted
-from saves import KINDS, optim, ours, torch
+from saves import KINDS, add_each, load_shards, optim, ours, save_shards, torch
 from support import MIB, eventually, missing, noise, require
 
 import tensorferry as ferry
@@ -118,6 +119,22 @@ def test_every_save_works_and_warns_once_if_not_atomic(rig, tmp_path, restrictio
         assert stock.load_file(backing / name)
 
 
+@pytest.mark.parametrize("restrictions", [ATOMIC[-1], "no_replace", "no_hidden", BUCKET])
+@in_forked_process
+def test_shards_replace_the_old_ones(rig, tmp_path, restrictions):
+    backing = tmp_path / "backing" / "model"
+    with mount(rig, tmp_path, restrictions) as folder, in_place_warnings() as warned:
+        for edition, count in enumerate([2, 2, 1, 1, 3]):
+            save_shards(folder / "model", edition, count, (ours.save_file, add_each)[edition % 2])
+            assert load_shards(folder / "model") == edition
+            eventually(lambda n=count: len(list(backing.glob("*.safetensors"))) == n)
+        if restrictions not in ATOMIC:
+            with pytest.raises(OSError, match="cannot be replaced atomically"):
+                save_shards(folder / "model", 9, 2, atomic=True)
+        eventually(lambda: len(files_in(backing)) == 4)
+    assert (load_shards(backing), len(warned)) == (4, restrictions not in ATOMIC)
+
+
 @in_forked_process
 def test_finding_out_leaves_nothing_where_nothing_can_be_removed(rig, tmp_path):
     with mount(rig, tmp_path, BUCKET_THAT_KEEPS_ALL) as folder, in_place_warnings():
@@ -189,6 +206,34 @@ def test_a_failed_save_leaves_no_litter(rig, tmp_path, restrictions):
                 raise ZeroDivisionError
         eventually(lambda: files_in(tmp_path / "backing") == ["old"])
         assert ((folder / "old").read_bytes() == b"old") == is_atomic
+
+
+@pytest.mark.parametrize("restrictions", ["no_rename", "no_rename_large", BUCKET])
+@in_forked_process
+def test_threads_that_save_to_one_path_do_not_mix(rig, tmp_path, restrictions):
+    contents = [bytes([n]) * (300_000 * n) for n in (1, 2, 3)]
+    rounds = 3 if restrictions == "no_rename_large" else 16  # Its refusals are waited out.
+    with (
+        mount(rig, tmp_path, restrictions) as folder,
+        in_place_warnings(),
+        ThreadPoolExecutor() as pool,
+    ):
+        for name in (str(turn // 2) for turn in range(rounds)):
+            list(pool.map(ferry.write, [folder / name] * 3, contents))
+            assert (tmp_path / "backing" / name).read_bytes() in contents
+
+
+@pytest.mark.parametrize(
+    "restrictions",
+    ["in_order", "no_truncate", "no_rename_open", "write_only", BUCKET, BUCKET_THAT_KEEPS_ALL],
+)
+@in_forked_process
+def test_a_store_that_could_not_work_is_refused_at_once(rig, tmp_path, restrictions):
+    with mount(rig, tmp_path, restrictions) as folder:
+        with pytest.raises(OSError, match="choose a directory on a local drive") as error:
+            ferry.Store(folder)
+        assert str(folder) in str(error.value)
+        eventually(lambda: files_in(tmp_path / "backing") == [])
 
 
 @in_forked_process

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,7 +19,7 @@ from fork_server import in_forked_process
 from mounts import formatted, mounted, needs_root
 from restricted import in_place_warnings
 from saves import KINDS, edition_of, ours, tensors, torch
-from support import fork
+from support import MIB, fork
 
 import tensorferry as ferry
 from tensorferry._formats.safetensors.writer import write_tensors
@@ -136,6 +137,47 @@ def test_a_writable_file_in_roots_folder(tmp_path, shared_folder, mode, because)
 
 
 @in_forked_process
+def test_a_save_that_could_write_nothing_does_not_warn(tmp_path, shared_folder):
+    shared_folder.chmod(0o1777)
+    (link := shared_folder / "roots").symlink_to("nowhere")
+
+    def work():
+        with in_place_warnings() as warned:
+            for name in ("whole", "writer"):
+                with pytest.raises(PermissionError):
+                    FILES[name].save(link, 1)
+        assert warned == []
+
+    as_nobody(tmp_path, shared_folder, work)
+
+
+@in_forked_process
+def test_in_place_needs_neither_dev_nor_proc(tmp_path, shared_folder):
+    def work():
+        os.chroot(shared_folder)
+        for name in ("whole", "writer", "numpy", "safetensors", "zip"):
+            FILES[name].save("/file", 1, atomic=False)
+            assert FILES[name].load("/file") == 1
+
+    for name in ("numpy", "safetensors", "zip"):  # Nothing can be imported there.
+        FILES[name].save(tmp_path / name, 0)
+        FILES[name].load(tmp_path / name)
+    fork(work)()
+
+
+@pytest.mark.usefixtures("may_mount")
+@in_forked_process
+def test_room_for_only_one_copy_names_the_way_out(tmp_path):
+    with mounted(tmp_path / "small", "mount", "-t", "tmpfs", "-o", "size=400k", "tmpfs") as folder:
+        for name in ("whole", "writer", "safetensors", "zip"):
+            (save, load), path = FILES[name], folder / "file"
+            save(path, 1, atomic=False)
+            with pytest.raises(OSError, match=r"beside the old file.*in place.*No space left"):
+                save(path, 2)
+            assert (load(path), os.listdir(folder)) == (1, ["file"])
+
+
+@in_forked_process
 def test_a_read_only_file_is_refused_as_torch_refuses_it(tmp_path, shared_folder):
     def work():
         for name, save in FOLLOWING.items():
@@ -242,12 +284,29 @@ def test_only_ft_save_streams_to_devices_and_pipes(tmp_path, kind):
     assert kind == "device" or edition_of(torch.load(io.BytesIO(received.result()))) == 1
 
 
+@pytest.mark.parametrize("count", [1, 1 << 20])
+def test_a_stream_that_fails_is_named_with_its_cause(path, count):
+    os.mkfifo(path)
+    reader = threading.Thread(target=lambda: path.open("rb").close())
+    reader.start()
+    with pytest.raises(BrokenPipeError, match=path.name):
+        ours.save([Calls(reader.join), torch.ones(count)], path)
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_an_open_empty_file_gets_the_checkpoint(tmp_path, name):
     with tempfile.NamedTemporaryFile(dir=tmp_path) as file, in_place_warnings() as warned:
         FILES[name].save(file.name, 1)
         (tmp_path / "copy").write_bytes(file.read())
     assert (FILES[name].load(str(tmp_path / "copy")), warned) == (1, [])
+
+
+def test_an_open_temporary_file_is_written_at_full_speed(tmp_path):
+    with tempfile.NamedTemporaryFile(dir=tmp_path) as file, ferry.Engine(direct=True) as engine:
+        ferry.write(file.name, memoryview(ferry.empty(4 * MIB))[:-1], engine=engine)
+        stats = engine.stats()
+        assert len(file.read()) == 4 * MIB - 1
+    assert (stats["cached_bytes"], stats["zero_copy_bytes"] > 3 * MIB) == (0, True)
 
 
 def test_an_empty_file_that_only_another_process_has_open(path):
@@ -319,6 +378,25 @@ def test_a_save_that_interrupts_one_in_place_is_kept(path, resumes, inner_is_ato
     assert path.read_bytes() == b"b" * (1 << 20)
 
 
+@pytest.mark.parametrize("name", ["writer", "zip", "safetensors"])
+def test_a_save_in_place_that_interrupts_one_to_an_open_empty_file_is_kept(path, name):
+    def interrupt():
+        if not done:
+            done.append(ferry.write(path, b"b" * 5000, atomic=False))
+
+    done, state = [], {str(n): torch.ones(70_001) for n in range(3)}
+    with path.open("w+b"):
+        if name == "writer":
+            with ferry.Writer(path, buffer_size="64K") as outer:
+                outer.write(state["0"])
+                interrupt()
+                outer.write(state["1"][::2])
+        else:
+            save = ours.save if name == "zip" else ours.save_file
+            save(state, path, progress=lambda done, total: done < total and interrupt())
+    assert path.read_bytes() == b"b" * 5000
+
+
 def test_an_empty_file_is_empty_again_after_a_failure(path):
     with path.open("w+b"), pytest.raises(ZeroDivisionError), ferry.Writer(path) as out:
         out.write(bytes(40 << 20))
@@ -379,6 +457,20 @@ def test_a_tensor_that_changes_after_its_checksum_was_written(path):
     with pytest.raises(RuntimeError, match="'a' changed while"):
         write_tensors(path, [("a", "U8", [3])], lambda _: [[next(versions)]], atomic=False)
     assert not path.exists()
+
+
+def test_the_warning_comes_before_the_bytes(path):
+    """A save that is killed would never give it."""
+    path.write_bytes(b"old")
+    with path.open("rb") as file, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with ferry.Writer(f"/proc/self/fd/{file.fileno()}") as out:
+            assert len(caught) == 1
+            out.write(b"new")
+        counts = []
+        with path.open("r+b"):
+            ours.save(tensors(1), path, progress=lambda *_: counts.append(len(caught)))
+    assert set(counts) == {2}
 
 
 def test_a_warning_that_is_raised_does_not_cost_the_checkpoint(path):

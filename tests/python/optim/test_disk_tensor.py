@@ -3,14 +3,18 @@
 import copy
 import errno
 import io
+import operator
 import pickle
 import random
 import warnings
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
+import torch.distributed.checkpoint
 from disk_support import in_memory, on_disk, use_tiny_pieces
+from older_torch import REFUSES_ADDRESSES
 from support import MIB, fork, in_new_process, memory_status
 
 from tensorferry._disk.store import Swap
@@ -227,11 +231,14 @@ def test_conversions_and_copies(swap):
         ours.numpy()[0] = 1
     with pytest.raises(BufferError):
         torch.from_dlpack(ours)
-    assert f"{ours[1, 2]:.1f} {ours}" == (
-        "5.0 DiskTensor(shape=(2, 3), dtype=torch.float32, device='cpu')"
+    assert f"{ours[1, 2]:.1f} {ours.expand(500, 2, 3)}" == (
+        "5.0 DiskTensor(shape=(500, 2, 3), dtype=torch.float32, device='cpu')"
     )
+    assert str(ours) == "DiskTensor([[0., 1., 2.],\n            [3., 4., 5.]])"
 
+    ours.notes = ["kept"]
     whole, row = copy.deepcopy([ours, ours[1]])
+    assert whole.notes == ["kept"]
     row.zero_()
     assert type(whole) is DiskTensor
     assert (whole.tolist(), ours.tolist()) == ([[0, 1, 2], [0, 0, 0]], plain.tolist())
@@ -239,6 +246,74 @@ def test_conversions_and_copies(swap):
     torch.save(ours, saved := io.BytesIO())
     assert b"tensorferry" not in saved.getvalue()
     assert_same(torch.load(io.BytesIO(saved.getvalue())), plain)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool, torch.complex64])
+def test_its_elements_are_numbers(swap, dtype):
+    plain = torch.arange(3).to(dtype)
+    ours = on_disk(plain, swap)
+    for build in (torch.tensor, torch.as_tensor, plain.new_tensor):
+        assert_same(build([ours[2], ours[0]]), plain[[2, 0]])
+    for convert in (float, complex, int, operator.index):
+        for part in (1, slice(2), slice(0)):
+            try:
+                expected = convert(plain[part])
+            except (TypeError, ValueError, RuntimeError) as error:
+                with pytest.raises(type(error)):
+                    convert(ours[part])
+            else:
+                assert convert(ours[part]) == expected
+
+
+@pytest.mark.slow
+def test_a_compiled_function_may_use_one(swap):
+    def edit(tensor):
+        tensor.data = tensor.data + 1
+        return (tensor.mul_(2)[1:] * 3).norm(), tensor[0].tolist()
+
+    compiled = torch.compile(edit, backend="eager")
+    for shape in [(2, 3), (5, 4), (600, 500)]:
+        plain = torch.rand(shape)
+        ours = on_disk(plain, swap)
+        with warnings.catch_warnings(record=True) as caught:
+            torch.testing.assert_close(compiled(ours), edit(plain), rtol=1e-4, atol=0)
+        assert not [each for each in caught if "tensorferry" in str(each.message)]
+        assert_same(ours, plain)
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_what_reaches_for_its_memory_raises(swap, path):
+    ours, plain = on_disk(torch.ones(MIB), swap), torch.zeros(MIB)
+    uses = [
+        ours.data_ptr,
+        ours.share_memory_,
+        lambda: ours[1:].apply_(abs),
+        lambda: torch.utils.dlpack.to_dlpack(ours),
+        lambda: safetensors.torch.save_file({"x": ours}, path),
+    ]
+    message = "no memory|data pointer"
+    if REFUSES_ADDRESSES:
+        plain.data = ours.clone()  # torch gives a subclass no say in this.
+        uses += [plain.sum, lambda: torch.empty(0).set_(ours.untyped_storage()).sum()]
+        message = "no memory to point at.*copy_"
+    for use in uses:
+        with pytest.raises(RuntimeError, match=message):
+            use()
+    assert not ours.is_shared()
+    assert ours.sum() == MIB
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")
+def test_the_stock_async_save_stores_its_values_or_raises(swap, path):
+    """Later releases copy a subclass's attributes on to an empty tensor, in place of its values."""
+    ours, found = on_disk(torch.ones(9), swap), {"x": torch.zeros(9)}
+    try:
+        torch.distributed.checkpoint.async_save({"x": ours}, checkpoint_id=path).result()
+    except (RuntimeError, TypeError):
+        assert not (path / ".metadata").exists()
+    else:
+        torch.distributed.checkpoint.load(found, checkpoint_id=path)
+        assert found["x"].sum() == 9
 
 
 def test_an_operation_that_passes_the_limit_warns_once(swap):
@@ -269,6 +344,7 @@ def test_errors_and_forks(tmp_path, device):
     def child():
         with pytest.raises(RuntimeError, match="process that made it"):
             ours.sum()
+        assert "shape=(2,)" in repr(ours[:2])
 
     fork(child)()
     device.errno = errno.EIO
