@@ -58,24 +58,16 @@ PyMODINIT_FUNC PyInit__native(void)
     PyObject *module = PyModule_Create(&module_definition);
     if (!module)
         return NULL;
-    static int (*const parts[])(PyObject *) = {adamw_add_to_module,
-                                               buffer_add_to_module,
-                                               checkpoint_add_to_module,
-                                               checkpoint_writer_add_to_module,
-                                               checksum_add_to_module,
-                                               copy_add_to_module,
-                                               engine_add_to_module,
-                                               file_add_to_module,
-                                               gpu_add_to_module,
-                                               guard_add_to_module,
-                                               items_add_to_module,
-                                               mailbox_add_to_module,
-                                               request_add_to_module,
-                                               saving_add_to_module,
-                                               signals_add_to_module,
-                                               store_add_to_module,
-                                               writer_add_to_module,
-                                               NULL};
+    static int (*const parts[])(PyObject *) = {
+        adamw_add_to_module,      buffer_add_to_module,
+        checkpoint_add_to_module, checkpoint_writer_add_to_module,
+        checksum_add_to_module,   copy_add_to_module,
+        engine_add_to_module,     file_add_to_module,
+        gpu_add_to_module,        guard_add_to_module,
+        items_add_to_module,      mailbox_add_to_module,
+        request_add_to_module,    saving_add_to_module,
+        signals_add_to_module,    store_add_to_module,
+        writer_add_to_module,     NULL};
     int rc = PyModule_AddStringConstant(module, "__version__", ferry_version());
     for (size_t i = 0; rc >= 0 && parts[i]; i++)
         rc = parts[i](module);

@@ -22,9 +22,10 @@ const char *model_bytes(size_t tensor)
 {
     static char data[DATA_BYTES];
     static bool is_filled;
-    if (!is_filled)
+    if (!is_filled) {
         fill_random(data, sizeof data, 14);
-    is_filled = true;
+        is_filled = true;
+    }
     size_t offset = 0;
     for (size_t i = 0; i < tensor; i++)
         offset += model_tensors[i].size;
