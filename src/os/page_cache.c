@@ -13,6 +13,8 @@
 
 /* cachestat(2), from Linux 6.5. It has this number on every architecture that we run on. */
 enum { CACHESTAT = 451 };
+/* MADV_POPULATE_READ, from Linux 5.14. */
+enum { POPULATE_READ = 22 };
 /* A sample that misses costs a read, so a cold file is seldom sampled. */
 enum { SAMPLES = 2, UNSAMPLED_AFTER_MISS = 31 };
 
@@ -97,4 +99,16 @@ int ferry_page_cache_open(int fd, bool for_writing)
     if (cached >= 0)
         posix_fadvise(cached, 0, 0, POSIX_FADV_RANDOM);
     return cached;
+}
+
+void ferry_page_cache_fill(int fd, uint64_t begin, uint64_t end)
+{
+    begin = ferry_align_down(begin, (uint64_t)getpagesize());
+    void *mapping = mmap(NULL, end - begin, PROT_READ, MAP_SHARED, fd, (off_t)begin);
+    if (mapping == MAP_FAILED)
+        return;
+    /* Where a touch would raise SIGBUS, this only fails. */
+    if (madvise(mapping, end - begin, MADV_HUGEPAGE) == 0)
+        madvise(mapping, end - begin, POPULATE_READ);
+    munmap(mapping, end - begin);
 }

@@ -22,6 +22,12 @@ void ferry_page_cache_init(ferry_page_cache *cache, int fd, uid_t owner);
  */
 bool ferry_page_cache_holds(ferry_page_cache *cache, int fd, uint64_t begin, uint64_t end);
 
+/*
+ * Try to read a non-empty range into it, and wait. A mapping gets huge pages, where a read gets
+ * small ones that take many times the CPU to add. A failure is left for that read to meet.
+ */
+void ferry_page_cache_fill(int fd, uint64_t begin, uint64_t end);
+
 /* Open fd's file again, to go through the cache. Returns the descriptor or -errno. */
 int ferry_page_cache_open(int fd, bool for_writing);
 

@@ -125,7 +125,7 @@ class Races:
 
         def prepare() -> None:
             disk.drop_cache(self._path)
-            buffers.warm_free_memory((RANKS + 1) * self._size)
+            buffers.warm_free_memory((RANKS + 2) * self._size)
 
         def finish(group: ranks.Ranks, way: str) -> None:
             costs[way].append(group.costs())
@@ -136,6 +136,10 @@ class Races:
         with contextlib.ExitStack() as stack:
             # Processes of its own for each, since what one way leaves behind would count for all.
             groups = {way: stack.enter_context(ranks.started(RANKS, self._path)) for way in ways}
+            for group in groups.values():
+                group.clear()  # It answers once it has started.
+            for group in groups.values():
+                group.begin()
             samples = timing.interleave(
                 {
                     way: Contender(

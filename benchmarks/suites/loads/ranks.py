@@ -37,18 +37,19 @@ def _counters() -> tuple[int, int]:
 
 def _serve(parent: Connection, count: int, path: Path) -> None:
     os.environ["LOCAL_WORLD_SIZE"] = str(count)
-    start = _counters()  # Before the engine starts, so that all of its staging counts.
     state: State = {}
-    bytes_read = 0
+    bytes_read = baseline = 0
     while order := parent.recv():
         reply = None
-        if order == "clear":
+        if order == "begin":
+            baseline = _counters()[1]
+        elif order == "clear":
             state.clear()
             memory.forget_freed()
             bytes_read = _counters()[0]
         elif order == "report":
             now = _counters()
-            reply = Cost(now[0] - bytes_read, now[1] - start[1], state_dicts.fingerprint(state))
+            reply = Cost(now[0] - bytes_read, now[1] - baseline, state_dicts.fingerprint(state))
         else:
             state = _load(order, path)
             state_dicts.touch(state)
@@ -63,6 +64,10 @@ class Ranks:
         for pipe in self._pipes:
             pipe.send(order)
         return [pipe.recv() for pipe in self._pipes]
+
+    def begin(self) -> None:
+        """Call it once every process has started, since they share pages. No engine has yet."""
+        self._ask("begin")
 
     def load(self, way: str) -> None:
         self._ask(way)
@@ -82,10 +87,10 @@ def started(count: int, path: Path) -> Iterator[Ranks]:
         pipes = []
         for _ in range(count):
             ours, theirs = context.Pipe()
+            pipes.append(stack.enter_context(ours))
             rank = context.Process(target=_serve, args=(theirs, count, path))
             with theirs:
                 rank.start()
             stack.callback(rank.join)
             stack.callback(rank.kill)
-            pipes.append(stack.enter_context(ours))
         yield Ranks(pipes)

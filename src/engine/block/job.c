@@ -249,6 +249,17 @@ static bool belongs_in_cache(const ferry_job *job)
            ferry_page_cache_holds(&file->cache, file->fd, job->block.begin, job->block.end);
 }
 
+/* This blocks, so it is only for local drives and for files that were opened to be shared. */
+static void fill_cache(const ferry_job *job)
+{
+    ferry_file *file = job->request->file;
+    const ferry_block *block = &job->block;
+    if (!file->is_direct && file->caches_small_reads && file->cache.is_local &&
+        job->request->bytes > FERRY_SMALL_READ && block->length >= HEAVY_BYTES &&
+        !ferry_page_cache_holds(&file->cache, file->fd, block->begin, block->end))
+        ferry_page_cache_fill(file->fd, block->begin, block->end);
+}
+
 /* The descriptor to move a block through. */
 static int choose_fd(ferry_job *job)
 {
@@ -305,6 +316,7 @@ ferry_job_need ferry_job_start(ferry_job *job)
         return start_edge(job);
     if (ferry_request_writes(request))
         return start_write(job);
+    fill_cache(job);
     job->fork_mark = ferry_fork_mark();
     prepare_io(job, fd, false);
     return FERRY_NEEDS_IO;

@@ -71,7 +71,7 @@ def test_read_ahead_is_bounded_and_names_in_no_order_cost_little(path, monkeypat
     monkeypatch.setattr(read_ahead, "_MOST_BYTES", 8 * SIZE)
     save_file(tensors := layers(), path)
     shuffled = random.Random(1).sample(list(tensors), 20)
-    for names, most in [(list(tensors)[:20], 28), (shuffled, 36), (list(tensors)[:1], 1)]:
+    for names, most in [(list(tensors)[:20], 28), (shuffled, 39), (list(tensors)[:1], 1)]:
         with safe_open(path, "pt") as file:
             before = engine_count("read_bytes")
             for name in names:

@@ -21,7 +21,7 @@ from .reader import SafetensorsReader
 _FIRST_BYTES = 1 << 20
 _GROWTH = 4
 _MOST_BYTES = 128 << 20
-_BATCH_BYTES = 4 << 20
+_BATCH_BYTES = 24 << 20
 _BATCH_TENSORS = 256
 _LEAST_COST = 4096  # Of a tensor, however small.
 _JITTER = 8  # How many places out of turn a pool of threads may ask.
@@ -118,7 +118,9 @@ class ReadAhead(Generic[Array]):
             self._held_bytes -= self._cost(name)
             self._reads.pop(name, None)  # If it was started as another thread asked for it.
         elif not (self._order and 0 <= self._order.positions[name] - self._next < _JITTER):
-            order = None if previous is None else self._order_of(previous, name)
+            if previous is None:
+                return
+            order = self._order_of(previous, name)
             self._run = self._run + 1 if order else 0
             if not order or self._run < self._needed_run:
                 return
@@ -127,7 +129,8 @@ class ReadAhead(Generic[Array]):
             if self._held_bytes > _MOST_BYTES // 2:  # Less is kept, since its turn may yet come.
                 self._drop()
             self._order, self._next = order, order.positions[name] + 1
-            self._run, self._allowance = 0, self._held_bytes + _FIRST_BYTES
+            self._run = 0
+            self._allowance = self._held_bytes + _FIRST_BYTES + _GROWTH * self._cost(previous)
         self._allowance = min(_MOST_BYTES, self._allowance + _GROWTH * self._cost(name))
 
     def _order_of(self, previous: str, name: str) -> _Order | None:
