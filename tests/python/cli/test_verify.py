@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -90,6 +91,19 @@ def test_the_command_checks_every_path_and_gives_the_worst_status(tmp_path, soun
     assert_refused(run("verify", damaged), 1, r"$(new\nline)", "tensor 'b' is damaged")
     result = run("verify", tmp_path / "absent", sound)
     assert result.returncode == 1 and "absent: " in result.stderr and "OK" in result.stdout
+
+
+def test_a_changed_byte_in_the_checksum_keys_name_is_reported(path):
+    stored = (Path(__file__).parents[1] / "data/version_1.safetensors").read_bytes()
+    path.write_bytes(stored)
+    assert ferry.verify(path).checksummed == 4
+    key = b"tensorferry.crc32"
+    for offset in range(stored.index(key), stored.index(key) + len(key)):
+        flip_bit(path, offset)
+        assert_refused(run("verify", path), 1, "its checksum key", "has been changed")
+        with pytest.raises(ferry.ChecksumError, match="its checksum key"):
+            ferry.verify(path)
+        flip_bit(path, offset)
 
 
 def test_the_command_reports_misuse_and_lost_output(sound):

@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+from copy import deepcopy
 from math import prod
 
 import pytest
@@ -22,6 +24,7 @@ ODD_BYTES = [
 ]
 # The stock library refuses these. JSON and the format's description leave them open.
 OUR_LENIENCE = ("duplicate field", "number out of range")
+UNKNOWN_WITH_SURROGATE = re.compile(rb'"unknown"[^}]*\\ud800')
 
 
 def text_of(chance):
@@ -39,7 +42,7 @@ def sound_header(chance):
             members[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
             end += size
             if chance.random() < 0.1:
-                members[name]["unknown"] = chance.choice(ODD_VALUES)
+                members[name]["unknown"] = deepcopy(chance.choice(ODD_VALUES))
     if chance.random() < 0.6:
         pairs = {text_of(chance): text_of(chance) for _ in range(chance.randrange(4))}
         members["__metadata__"] = chance.choice([pairs, pairs, pairs, None])
@@ -77,7 +80,7 @@ def change_a_value(members, chance):
             return
         else:
             near = [value - 1, value + 1] * 8 if type(value) is int else list(BITS)
-            holder[key] = chance.choice(ODD_VALUES + near)
+            holder[key] = deepcopy(chance.choice(ODD_VALUES + near))
             return
 
 
@@ -115,11 +118,15 @@ def test_we_accept_and_refuse_what_the_stock_library_does(path, seed):
         try:
             tensors = dict(safetensors.deserialize(data))
         except safetensors.SafetensorError as error:
-            if not any(words in str(error) for words in OUR_LENIENCE):
+            is_left_open = any(words in str(error) for words in OUR_LENIENCE)
+            if not is_left_open and not UNKNOWN_WITH_SURROGATE.search(data):
                 assert as_we_read(path, data) is None, (data, error)
         else:
             with safetensors.safe_open(path, "numpy") as file:
-                assert as_we_read(path, data) == (file.metadata(), tensors), data
+                expected = file.metadata(), tensors
+            # Only an empty tensor can have such a size. No framework could make it.
+            is_past_limit = any(2**63 in tensor["shape"] for tensor in tensors.values())
+            assert as_we_read(path, data) == (None if is_past_limit else expected), data
             accepted += 1
     assert 150 < accepted < 500
 

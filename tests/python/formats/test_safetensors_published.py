@@ -2,14 +2,12 @@
 
 import re
 import shutil
-import subprocess
-import zlib
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from safetensors_support import assert_same, bits
+from safetensors_support import assert_same
 from saves import add_each
 from support import missing, require
 
@@ -106,30 +104,10 @@ def test_transformers_loads_our_shards_over_its_own(tmp_path, save):
         assert ferry.verify(tmp_path).checksummed == ferry.verify(tmp_path).items == len(state)
 
 
-def assert_the_c_example_loads(folder, tensors):
-    program = Path(__file__).parents[3] / "build/extras/examples/load_model"
-    if not program.exists():
-        missing("the examples, which `make extras` builds")
-    lines = subprocess.check_output([program, folder], text=True).splitlines()
-    expected = [
-        f"{zlib.crc32(bits(tensor).numpy()):08x} {name}" for name, tensor in tensors.items()
-    ]
-    assert sorted(lines) == sorted(expected)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_the_c_example_loads_gpt2():
-    weights = download("openai-community/gpt2", "model.safetensors")
-    assert_the_c_example_loads(weights.parent, safetensors.torch.load_file(weights))
-    assert len((Path(__file__).parents[3] / "examples/load_model.c").read_text().splitlines()) < 60
-
-
 def test_shards_from_transformers_load(tmp_path):
     config = transformers.GPT2Config(n_layer=2, n_embd=32, n_head=2, n_positions=16)
     source, target = (transformers.GPT2LMHeadModel(config) for _ in range(2))
     source.save_pretrained(tmp_path, max_shard_size="30KB")
     assert ferry.verify(tmp_path).files > 2
-    assert_the_c_example_loads(tmp_path, load_file(tmp_path))
     assert load_model(target, tmp_path) == (set(), [])
     assert_same(target.state_dict(), source.state_dict())

@@ -10,7 +10,6 @@ from ..._io.memory import PAGE
 from ..._native import File, header_length, parse_header
 
 LENGTH_BYTES = 8
-MOST_HEADER_BYTES = 100_000_000
 
 # A tensor's name, dtype and shape.
 Spec = tuple[str, str, Sequence[int]]
