@@ -381,8 +381,8 @@ static void a_request_outlives_its_checkpoint(void **state)
 static void a_device_that_lies_fails_or_stalls_gives_no_wrong_success(void **state)
 {
     (void)state;
-    ferry_engine *faulty =
-        make_faulty_engine(OPTIONS(.direct = FERRY_ON, .threads = 1, .queue_depth = 2, .block_size = 64 * KIB), 3);
+    ferry_engine *faulty = make_faulty_engine(
+        OPTIONS(.direct = FERRY_ON, .threads = 1, .queue_depth = 2, .block_size = 64 * KIB), 3);
     device.is_erratic = true;
     ferry_checkpoint *checkpoint = open_checkpoint(faulty, "model", 0);
     assert_ok(read_all(checkpoint));
