@@ -19,6 +19,7 @@ typedef struct writer_object {
     PyObject base;
     ferry_checkpoint_writer *handle; /* NULL once it has ended. */
     PyObject *path;
+    pid_t opener; /* Set only if it is the program's to close. */
     bool is_busy;
 } writer_object;
 
@@ -113,6 +114,7 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     writer_object *self = (writer_object *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
+    self->opener = how.is_open_ended ? getpid() : 0;
     self->path = PyOS_FSPath(path);
     if (self->path && open_with(self, &how, pairs) == 0)
         return &self->base;
@@ -316,6 +318,14 @@ static PyObject *writer_discard(writer_object *self, PyObject *Py_UNUSED(args))
 
 static void writer_dealloc(writer_object *self)
 {
+    if (self->handle && self->opener == getpid()) {
+        saved_error pending = save_error();
+        if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1,
+                             "%R was not saved, because its TensorWriter was never closed",
+                             self->path) < 0)
+            PyErr_WriteUnraisable(self->path);
+        restore_error(pending);
+    }
     free_handle(self);
     Py_XDECREF(self->path);
     free_instance(&self->base);

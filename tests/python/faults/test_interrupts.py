@@ -17,7 +17,7 @@ from tensorferry._io import progress as _progress
 # The optimizers have tests of their own.
 each_kind = pytest.mark.parametrize("name", [n for n in KINDS if n not in ("adamw", "offload")])
 each_format = pytest.mark.parametrize("name", ["whole", "numpy", "safetensors", "zip", "dcp"])
-pytestmark = pytest.mark.filterwarnings("ignore:.*its Writer was never closed")
+pytestmark = pytest.mark.filterwarnings("ignore:.*Writer was never closed")
 
 
 @contextlib.contextmanager

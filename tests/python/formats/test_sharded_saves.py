@@ -124,6 +124,7 @@ def test_saves_that_overlap_leave_one_whole_model(tmp_path):
 
 
 @each_saver
+@pytest.mark.filterwarnings("ignore:.*Writer was never closed")
 def test_ctrl_c_at_any_line(tmp_path, save):
     save_shards(tmp_path, 0, 2)
     for place, error in at_every_line(lambda: save_shards(tmp_path, 1, 2, save), press_ctrl_c):

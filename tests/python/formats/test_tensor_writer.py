@@ -154,7 +154,8 @@ def test_only_a_close_publishes(tmp_path, monkeypatch, shards):
             closed.close()
 
     fork(in_child)()
-    del dropped
+    with pytest.warns(RuntimeWarning, match="'dropped' was not saved"):
+        del dropped
     closed.close()
     closed.close()
     with pytest.raises(ValueError, match="is closed"):
