@@ -270,3 +270,18 @@ def test_doctor_says_what_a_directory_can_promise(rig, tmp_path, restrictions, s
     assert saves["status"] == status
     assert {key for key, value in saves.items() if value is False} == {"local", *lacks}
     assert files_in(tmp_path / "backing") == []
+
+
+def test_convert_writes_to_a_bucket(rig, tmp_path):
+    """The source is read twice there, since the checksums must be written first."""
+    state = {"large": torch.randn(1500, 1000).T, "mask": torch.tensor([1e9, 1])}
+    torch.save(state, tmp_path / "source")
+    with restricted(rig, tmp_path, BUCKET) as folder:
+        done = cli_support.run("convert", tmp_path / "source", folder / "out", "--dtype=float16")
+    assert done.returncode == 0, done.stderr
+    in_place, overflow = done.stderr.splitlines()
+    assert in_place.startswith("tensorferry: ") and "in place" in in_place
+    assert "'mask': 1 value overflowed" in overflow
+    assert ferry.verify(tmp_path / "backing/out").checksummed == 2
+    found = stock.load_file(tmp_path / "backing/out")
+    assert all(torch.equal(found[name], tensor.half()) for name, tensor in state.items())
