@@ -41,6 +41,17 @@ int ferry_mount_kind_of(int directory)
 }
 
 /*
+ * Returns 0, -errno, or 1 where a mount renames but removes nothing. There each trial takes the
+ * place of the one before, so that they don't pile up.
+ */
+static int remove_trial(int directory, const char *name, int flags)
+{
+    const int rc = ferry_temporary_remove(directory, name, flags);
+    const char *kept = flags ? ".tensorferry-trial.d" : ".tensorferry-trial";
+    return ferry_is_refusal(rc) && renameat(directory, name, directory, kept) == 0 ? 1 : rc;
+}
+
+/*
  * A bucket that can't rename may not let a file be removed either, so a trial file would stay.
  * An empty directory exists only in its mount, and can always go.
  */
@@ -53,7 +64,7 @@ static int try_renaming_a_directory(int directory)
     const int rc = FERRY_SYSCALL(renameat(directory, name.text, directory, other.text));
     if (rc == 0)
         name = other;
-    (void)ferry_temporary_remove(directory, name.text, AT_REMOVEDIR);
+    (void)remove_trial(directory, name.text, AT_REMOVEDIR);
     return rc;
 }
 
@@ -91,7 +102,7 @@ static int try_writes(int directory, int *outcome)
     *outcome = update(fd);
     if (close(fd) < 0 && *outcome == 0) /* A mount that caches writes may refuse them only now. */
         *outcome = -errno;
-    return ferry_temporary_remove(directory, name.text, 0);
+    return remove_trial(directory, name.text, 0);
 }
 
 static int try_renames(int directory, int for_directory, ferry_mount_abilities *can)
@@ -119,7 +130,7 @@ static int try_renames(int directory, int for_directory, ferry_mount_abilities *
         if (rc < 0)
             (void)ferry_temporary_remove(directory, second.text, 0);
     }
-    const int removal = ferry_temporary_remove(directory, first.text, 0);
+    const int removal = remove_trial(directory, first.text, 0);
     return rc < 0 && !ferry_is_refusal(rc) ? rc : removal;
 }
 
@@ -135,13 +146,14 @@ int ferry_mount_probe(int directory, ferry_mount_abilities *can)
     int outcome;
     rc = try_writes(directory, &outcome);
     can->writes_anywhere = outcome == 0; /* Any failure there only costs speed. */
-    return rc;
+    return rc < 0 ? rc : 0;
 }
 
 bool ferry_mount_refuses_updates(int directory)
 {
+    if (renames_nothing(try_renaming_a_directory(directory)))
+        return true;
     int outcome;
-    return renames_nothing(try_renaming_a_directory(directory)) ||
-           try_writes(directory, &outcome) == -EINVAL || ferry_is_refusal(outcome) ||
-           outcome == -EBADF;
+    const int rc = try_writes(directory, &outcome);
+    return rc > 0 || rc == -EINVAL || ferry_is_refusal(outcome) || outcome == -EBADF;
 }

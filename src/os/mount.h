@@ -27,8 +27,8 @@ typedef struct ferry_mount_abilities {
 int ferry_mount_probe(int directory, ferry_mount_abilities *can);
 
 /*
- * Likewise: whether a file can't be resized, written in any order, or read while it is written.
- * A mount with no rename is taken for a bucket, and is not tried.
+ * Likewise: whether a file can't be resized, written in any order, read while it is written, or
+ * removed. A mount with no rename is taken for a bucket, and is not tried.
  */
 bool ferry_mount_refuses_updates(int directory);
 

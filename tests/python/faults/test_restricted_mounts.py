@@ -120,6 +120,17 @@ def test_every_save_works_and_warns_once_if_not_atomic(rig, tmp_path, restrictio
 
 
 @in_forked_process
+def test_trials_do_not_pile_up_where_files_are_renamed_but_never_removed(rig, tmp_path):
+    with mount(rig, tmp_path, "no_unlink") as folder:
+        for edition in (1, 2):
+            KINDS["zip"].save(folder / "zip", edition, atomic=True)
+        with pytest.raises(OSError, match="choose a directory on a local drive"):
+            ferry.Store(folder)
+        assert KINDS["zip"].load(folder / "zip") == 2
+    assert files_in(tmp_path / "backing") == [".tensorferry-trial", "zip"]
+
+
+@in_forked_process
 def test_finding_out_leaves_nothing_where_nothing_can_be_removed(rig, tmp_path):
     with mount(rig, tmp_path, BUCKET_THAT_KEEPS_ALL) as folder, in_place_warnings():
         save_each(folder, 1)
