@@ -131,6 +131,7 @@ static int try_renames(int directory, int for_directory, ferry_mount_abilities *
             (void)ferry_temporary_remove(directory, second.text, 0);
     }
     const int removal = remove_trial(directory, first.text, 0);
+    can->renames_open &= removal == 0;
     return rc < 0 && !ferry_is_refusal(rc) ? rc : removal;
 }
 

@@ -16,7 +16,7 @@ int ferry_mount_kind_of(int directory);
 typedef struct ferry_mount_abilities {
     bool renames;
     bool replaces;        /* Renames over a file. */
-    bool renames_open;    /* Renames a file that is open. */
+    bool renames_open;    /* Renames a file that is open, and removes files. */
     bool writes_anywhere; /* Takes writes in any order, and sets a file's size. */
 } ferry_mount_abilities;
 

@@ -131,6 +131,14 @@ def test_trials_do_not_pile_up_where_files_are_renamed_but_never_removed(rig, tm
 
 
 @in_forked_process
+def test_doctor_does_not_approve_a_mount_that_removes_nothing_for_swapping(rig, tmp_path):
+    with mount(rig, tmp_path, "no_unlink") as folder:
+        result = cli_support.run("doctor", folder, "--json")
+    saves = json.loads(result.stdout)["checks"]["saves"]
+    assert (saves["status"], saves["atomic"]) == ("note", True)
+
+
+@in_forked_process
 def test_finding_out_leaves_nothing_where_nothing_can_be_removed(rig, tmp_path):
     with mount(rig, tmp_path, BUCKET_THAT_KEEPS_ALL) as folder, in_place_warnings():
         save_each(folder, 1)
