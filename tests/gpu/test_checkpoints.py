@@ -29,6 +29,17 @@ def on(device):
     return {name: tensor.to(device, copy=True) for name, tensor in STATE.items()}
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_save_in_place(device, path, name):
+    save, load = FORMATS[name]
+    save(on(device), path, atomic=False)
+    assert_same(load(path, CPU), STATE, CPU)
+    path.unlink()
+    with path.open("w+b"):  # An open, empty file is written in any order.
+        save(on(device), path)
+    assert_same(load(path, CPU), STATE, CPU)
+
+
 def test_safetensors(device, other_device, path):
     ours.save_file(on(device), path)
     assert_same(safetensors.torch.load_file(path), STATE, CPU)
