@@ -229,9 +229,11 @@ def take_over(assigned: Tensor, copy: Tensor) -> Tensor:
 
 def batches(tensors: Sequence[DiskTensor]) -> Iterator[list[tuple[int, Tensor]]]:
     """Their values in row-major order, as (which tensor, host memory that the next batch uses)."""
+    if not tensors:
+        return  # With no buffer made: torch aborts on a new view late in the interpreter's exit.
     sources = [views.aligned([each._disk_view], range(each.dim()))[0] for each in tensors]
     storages = [source.storage for source in sources]
-    limit = min((each.backing.scratch.memory_limit for each in storages), default=0)
+    limit = min(each.backing.scratch.memory_limit for each in storages)
     storages = list({each.backing: each for each in storages}.values())
     with closing(views.batches(sources, limit)) as remaining:
         while True:
