@@ -3,13 +3,11 @@
 import contextlib
 import functools
 import sys
-import types
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import safetensors.torch
 import torch
@@ -109,7 +107,7 @@ FAST_FILE_WRITER_BUFFER = 64 * MIB
 
 
 def fast_file_writer() -> Save:
-    """torch.save to DeepSpeed's FastFileWriter, on DeepNVMe, with a double buffer."""
+    """DeepSpeed's FastFileWriter, on DeepNVMe, with a double buffer."""
     handle, pinned = (
         deepnvme.handle(FAST_FILE_WRITER_SETTINGS),
         deepnvme.pinned(FAST_FILE_WRITER_BUFFER),
@@ -117,14 +115,9 @@ def fast_file_writer() -> Save:
     with contextlib.redirect_stdout(sys.stderr):
         from deepspeed.io import fast_file_writer as module
 
-    # The CPU accelerator lacks this op, which only a patched torch.save would call.
-    op = types.SimpleNamespace(cast_to_byte_tensor=None)
-    builder = functools.partial(types.SimpleNamespace, load=lambda: op)
-
     def save(state: State, path: Path) -> None:
-        with mock.patch.object(module, "UtilsBuilder", builder):
-            writer = module.FastFileWriter(str(path), module.FastFileWriterConfig(handle, pinned))
-        torch.save(state, writer)
+        writer = module.FastFileWriter(str(path), module.FastFileWriterConfig(handle, pinned))
+        writer.save(state)
         writer.close()
 
     return _synced(save)

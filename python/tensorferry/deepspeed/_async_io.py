@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._io.memory import PAGE
 from .._native import Engine, default_engine
+from .._native import crc32 as _crc32
 from .._types import AnyPath
 from . import _pin_memory
 from ._queue import Queue
@@ -213,6 +214,23 @@ def deepspeed_memcpy(dest: Tensor, src: Tensor) -> int:
         source = source.clone()
     dest.data.copy_(source.view(dest.dtype).view(dest.shape))
     return 0
+
+
+def has_fast_crc32() -> bool:
+    """Whether the next two can be called. Ours run on any processor."""
+    return True
+
+
+def crc32(data: Tensor, crc: int = 0) -> int:
+    return _crc32(flat_bytes(data).numpy().data, crc)
+
+
+def copy_crc32(dst: Tensor, src: Tensor, crc: int = 0, nt: bool = False) -> int:
+    """Copy, and give the checksum of what arrived. `nt`, a hint about caches, is ignored."""
+    if require_tensor(dst).nbytes != require_tensor(src).nbytes:
+        raise ValueError(f"dst has {dst.nbytes} bytes, but src has {src.nbytes}")
+    deepspeed_memcpy(dst, src)
+    return crc32(dst, crc)
 
 
 def _at_least(least: int, value: int, name: str) -> int:

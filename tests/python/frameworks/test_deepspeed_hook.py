@@ -5,7 +5,7 @@ from deepspeed_support import no_compiler, run_code, switched_on
 from support import run_python
 
 CHECK = """
-        import os, torch, deepspeed, deepspeed.io.fast_file_writer as writer
+        import os, torch, deepspeed
         from deepspeed.accelerator import get_accelerator
         from deepspeed.ops import aio, gds, op_builder, pin_memory
 
@@ -21,7 +21,7 @@ CHECK = """
             module = builder().load(verbose=False)
             assert getattr(module, member).__module__.startswith("tensorferry")
         for builder in (aio.AsyncIOBuilder, gds.GDSBuilder, pin_memory.PinMemoryBuilder,
-                        writer.UtilsBuilder):
+                        op_builder.UtilsBuilder):
             assert builder().load().__name__.startswith("tensorferry")
             assert deepspeed.ops.__compatible_ops__[builder.NAME] == is_usable(builder)
         assert op_builder.QuantizerBuilder.load.__module__.startswith("deepspeed")

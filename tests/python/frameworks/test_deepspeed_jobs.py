@@ -132,6 +132,33 @@ def test_fast_file_writer_under_torch_save(tmp_path):
     assert len(list(tmp_path.glob("*-*.pt"))) == 8
 
 
+def test_the_fast_file_writers_own_save_uses_our_checksums(tmp_path):
+    code = """
+        import pytest, torch, zipfile, zlib
+        from deepspeed.io import FastFileWriter, FastFileWriterConfig, zip_plan
+        from deepspeed.ops.op_builder import AsyncIOBuilder
+
+        ours = AsyncIOBuilder().load()
+        assert zip_plan._fast_crc() is ours
+        handle = ours.aio_handle()
+        pinned = handle.new_cpu_locked_tensor(3 << 20, torch.empty(0).byte())
+        state = {"big": torch.randn(1731, 731), "odd": torch.randn(4097).bfloat16()}
+        writer = FastFileWriter("saved.pt", FastFileWriterConfig(handle, pinned))
+        writer.save(state)
+        writer.close()
+        assert zipfile.ZipFile("saved.pt").testzip() is None
+        torch.testing.assert_close(torch.load("saved.pt"), state, rtol=0, atol=0)
+
+        source, copy = torch.arange(200).byte(), torch.zeros(200).byte()
+        expected = zlib.crc32(bytes(range(200)), 7)
+        assert ours.copy_crc32(dst=copy, src=source, crc=7, nt=True) == expected
+        assert ours.crc32(data=copy, crc=7) == expected and ours.crc32(copy[:0], 7) == 7
+        with pytest.raises(ValueError, match="199 bytes"):
+            ours.copy_crc32(copy[1:], source)
+        """
+    run_code(code, tmp_path, switched_on(tmp_path))
+
+
 def test_ds_io(tmp_path):
     """DeepNVMe refuses this size, which three threads can't share."""
     command = [scripts(tmp_path) / "ds_io", "--folder", tmp_path, "--io_size", "1000003"]
