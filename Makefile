@@ -16,13 +16,24 @@ options.tsan := -DFERRY_SANITIZE=thread
 options.no-uring := -DFERRY_URING=OFF -DFERRY_ISAL=OFF
 C_TESTS := $(C_SUITES:%=test-c-%)
 
+# The quick tier of `make check`: a few seconds a file, and no network.
+QUICK_TESTS := cli/test_{flags,settings,verify}.py \
+	engine/test_{atomic_write,buffers,window,writer}.py \
+	faults/test_{bad_input,power_cuts}.py \
+	formats/test_{progress,safetensors,safetensors_{damage,models,slices},stored_files,zip_damage}.py \
+	frameworks/test_lightning.py \
+	optim/test_{adamw,adamw_state,disk_saves,disk_tensor,offload,state_file}.py \
+	project/test_{package,promises}.py
+
+SHELL := bash
 .SILENT:
-.PHONY: help demo test test-c $(C_TESTS) test-fuzz test-kernels test-example test-python \
+.PHONY: help demo check check-c check-python test test-c $(C_TESTS) test-fuzz test-kernels test-example test-python \
 	test-packages test-versions test-oldest test-newest test-aarch64 test-gpu soak dist \
 	lint lint-c lint-python format bench clean toolchain package extras
 
 help:
 	echo "make demo     swap GPT-2's tensors to disk and back"
+	echo "make check    the linters and the quick tests, for before a commit"
 	echo "make test     test-c, test-fuzz, test-kernels, test-example and test-python"
 	echo "  test-c        the C suite: $(C_TESTS)"
 	echo "  test-fuzz     each parser, briefly; FUZZ='--seconds 600' for longer"
@@ -45,6 +56,18 @@ demo: package extras needs-demo
 bench: package extras needs-bench
 	scripts/system-packages fio bench
 	$(VENV)/python -m benchmarks $(ARGS)
+
+check:
+	$(MAKE) --no-print-directory --jobs 2 --output-sync=target --keep-going \
+		check-python check-c lint-python
+
+check-c: toolchain
+	scripts/system-packages lint c-test
+	scripts/lint-c --changed
+	FERRY_LEAVE_OUT='each_call|model|planted' scripts/c-tests plain
+
+check-python: package needs-test
+	$(VENV)/python -m pytest --quiet -m 'not slow' $(QUICK_TESTS:%=tests/python/%)
 
 test: test-python test-c test-fuzz test-kernels test-example
 
