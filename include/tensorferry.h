@@ -43,9 +43,12 @@ FERRY_API const char *ferry_version(void);
 /* ---- Errors ------------------------------------------------------------------------ */
 
 typedef enum ferry_error_kind {
-    FERRY_ERROR_SYSTEM = 0,     /**< The system or the device refused or failed. */
-    FERRY_ERROR_ARGUMENT = 1,   /**< The call was wrong, and nothing was done. */
-    FERRY_ERROR_END_OF_FILE = 2 /**< A read went past the end of the file: -ENODATA. */
+    FERRY_ERROR_SYSTEM = 0,      /**< The system or the device refused or failed. */
+    FERRY_ERROR_ARGUMENT = 1,    /**< The call was wrong, and nothing was done. */
+    FERRY_ERROR_END_OF_FILE = 2, /**< A read went past the end of the file: -ENODATA. */
+    /** A checkpoint is damaged or of another format: -EBADMSG, or -ENOENT for a missing shard. */
+    FERRY_ERROR_FORMAT = 3,
+    FERRY_ERROR_CHECKSUM = 4 /**< A checkpoint's bytes are not those that were saved: -EBADMSG. */
 } ferry_error_kind;
 
 #define FERRY_NO_OFFSET UINT64_MAX
@@ -239,7 +242,15 @@ enum {
      */
     FERRY_OPEN_FOLLOW = 1 << 7,
     /** With REPLACE: writes go nowhere, for their checksums' sake. The path is only a label. */
-    FERRY_OPEN_DISCARD = 1 << 8
+    FERRY_OPEN_DISCARD = 1 << 8,
+    /**
+     * With READ: a file such as a checkpoint, whose bytes may be wanted again or by others. It is
+     * read through the page cache if it has up to 8 MiB, is on a network or FUSE mount, or if
+     * $LOCAL_WORLD_SIZE is above 1. So is any request of up to 2 MiB. An engine that insists on
+     * direct I/O ignores this, and the next.
+     */
+    FERRY_OPEN_SHARED = 1 << 9,
+    FERRY_OPEN_CACHED = 1 << 10 /**< With READ: read it all through the page cache. */
 };
 
 /**
@@ -592,6 +603,196 @@ FERRY_API void ferry_writer_abort(ferry_writer *writer);
 
 /** Release a writer, aborting it if it is still open. NULL is ignored. */
 FERRY_API void ferry_writer_free(ferry_writer *writer);
+
+/* ---- Reading checkpoints ----------------------------------------------------------- */
+
+/**
+ * A safetensors file, or all the shards of a model, open for reading. It never changes: a save
+ * that replaces its files is not seen. It holds up to two descriptors for each file.
+ *
+ * Its tensors are numbered from 0, file by file, in the order of their data. Every pointer that
+ * it gives is valid until ferry_checkpoint_free().
+ */
+typedef struct ferry_checkpoint ferry_checkpoint;
+
+/** UTF-8, which may hold NULs. In text from the library, another NUL follows the last byte. */
+typedef struct ferry_text {
+    const char *data;
+    size_t size;
+} ferry_text;
+
+typedef struct ferry_metadata {
+    ferry_text key, value;
+} ferry_metadata;
+
+enum {
+    /** Ignore all checksums, as for a file that was edited in place. GPUDirect needs this. */
+    FERRY_CHECKPOINT_UNCHECKED = 1 << 0
+};
+
+/**
+ * Read a checkpoint's headers, and check them against each other and the files' sizes.
+ *
+ * path is a safetensors file, a shard index (*.json), or a folder. In a folder it takes the first
+ * there is of model.safetensors, model.safetensors.index.json, the only other index, and the only
+ * other *.safetensors. A header or an index may have 100,000,000 bytes.
+ *
+ * @param[out] checkpoint  Release with ferry_checkpoint_free(); NULL on failure.
+ * @return 0, -EBADMSG for a damaged or foreign file, -ENOMEM, or as ferry_file_open().
+ */
+FERRY_API int ferry_checkpoint_open(ferry_engine *engine, const char *path, unsigned flags,
+                                    ferry_checkpoint **checkpoint);
+
+typedef struct ferry_checkpoint_info {
+    size_t struct_size;
+    size_t files; /**< Not counting an index. */
+    size_t tensors;
+    /** Names that the index lists and no shard holds, as happens with tied weights. */
+    size_t absent_tensors;
+    /** NULL if there is none. Where shards give one key several values, the first counts. */
+    const ferry_metadata *metadata;
+    size_t metadata_count;
+} ferry_checkpoint_info;
+
+FERRY_API int ferry_checkpoint_get_info(const ferry_checkpoint *checkpoint,
+                                        ferry_checkpoint_info *info);
+
+typedef struct ferry_tensor_info {
+    size_t struct_size;
+    ferry_text name;
+    const char *dtype; /**< As safetensors spells it: "F32", "BF16", "I64", "F8_E4M3" and so on. */
+    size_t dimensions; /**< Up to FERRY_MAX_DIMENSIONS. */
+    const int64_t *shape;
+    uint64_t size;     /**< In bytes. Its items are little-endian, in row-major order. */
+    const char *path;  /**< The file that holds it. */
+    uint64_t offset;   /**< From the start of that file. */
+    uint32_t checksum; /**< The ferry_crc32() that was saved with it. */
+    bool has_checksum; /**< Other libraries save none. */
+} ferry_tensor_info;
+
+/** Describe the tensor with this number. @return 0, or -EINVAL if there are too few. */
+FERRY_API int ferry_checkpoint_get_tensor(const ferry_checkpoint *checkpoint, size_t tensor,
+                                          ferry_tensor_info *info);
+
+/** Find a tensor's number. @return 0, or -ENOENT for an unknown name. */
+FERRY_API int ferry_checkpoint_find(const ferry_checkpoint *checkpoint, const char *name,
+                                    size_t *tensor);
+
+/** Some memory, and the bytes of a tensor that belong in it. */
+typedef struct ferry_tensor_part {
+    size_t tensor;
+    ferry_segment into; /**< Its offset counts from the tensor's first byte. */
+} ferry_tensor_part;
+
+/**
+ * Start one request that fills many parts, in any order and from any shards. The memory may be
+ * strided or on a GPU. Otherwise as ferry_read_many().
+ *
+ * A checksum covers a whole tensor, so a tensor is checked if this call reads all of it: as one
+ * part, or as several that do not overlap. A mismatch fails the request with -EBADMSG and names
+ * the tensor. Every part has then been filled with what the file holds.
+ *
+ * @param[out] request  Release with ferry_request_free(); NULL on failure. It must be given.
+ * @return 0 if accepted, -EINVAL for a part that lies outside its tensor, -ENOMEM. Once one
+ *         shard's reads have begun, it is the request that reports a refusal of another's.
+ */
+FERRY_API int ferry_checkpoint_read(ferry_checkpoint *checkpoint, const ferry_tensor_part *parts,
+                                    size_t count, ferry_request **request);
+
+/**
+ * Read every file through 24 MiB of buffers, compare the checksums that there are, and return.
+ *
+ * Absent tensors count as damage, unless the index's total_size shows that no bytes are missing.
+ *
+ * @return 0, -EBADMSG, -ENOMEM, or why a read failed.
+ */
+FERRY_API int ferry_checkpoint_verify(ferry_checkpoint *checkpoint);
+
+/** Wait for a checkpoint's reads, and release it. Its requests stay valid. NULL is ignored. */
+FERRY_API void ferry_checkpoint_free(ferry_checkpoint *checkpoint);
+
+/* ---- Writing checkpoints ----------------------------------------------------------- */
+
+/** A tensor to write. Its name and shape are copied, and its data is only read. */
+typedef struct ferry_tensor {
+    ferry_text name;
+    const char *dtype; /**< As in ferry_tensor_info. With the shape, it gives the size. */
+    size_t dimensions;
+    const int64_t *shape;
+    const void *data;           /**< The first item. */
+    const ferry_layout *layout; /**< NULL for row-major items in host memory. */
+} ferry_tensor;
+
+typedef struct ferry_checkpoint_write_options {
+    size_t struct_size;
+    /** NULL for none. Every shard gets it. Of two with one key, readers take the later. */
+    const ferry_metadata *metadata;
+    size_t metadata_count;
+    /**
+     * If not 0, path is a folder, which is made if it is missing. The tensors are split, in the
+     * order given, into shards with up to this many bytes of data; a larger tensor gets its own.
+     * Several shards get model.safetensors.index.json, and a single one is model.safetensors.
+     * Whatever fails, the folder holds the old model or the new one. Then the old one is removed.
+     */
+    uint64_t max_shard_size;
+    /** FERRY_OPEN_NOT_DURABLE, _ATOMIC, _IN_PLACE and, without shards, _FOLLOW. */
+    uint32_t flags;
+    uint32_t reserved; /**< Must be zero. */
+} ferry_checkpoint_write_options;
+
+/**
+ * Save tensors as safetensors, with checksums, replacing path as FERRY_OPEN_REPLACE describes.
+ *
+ * A file's data section is the one that the stock library would write. options may be NULL.
+ *
+ * @return 0, -EEXIST for a repeated name, -EINVAL for another bad tensor or option, -EAGAIN if a
+ *         tensor changed during a save that is in order, -ENOMEM, or why the file failed.
+ */
+FERRY_API int ferry_checkpoint_write(ferry_engine *engine, const char *path,
+                                     const ferry_tensor *tensors, size_t count,
+                                     const ferry_checkpoint_write_options *options);
+
+/**
+ * A checkpoint whose tensors are not all in memory at once, nor known in advance. The old one is
+ * not touched before ferry_checkpoint_writer_close().
+ *
+ * A file's data is in the order added. It is copied once more, into the stock library's order, if
+ * it is under 64 MiB, needs over 1 MiB of header, would have a tensor that is misaligned for its
+ * dtype, or has to be written in place or in order.
+ *
+ * Once a write has failed, later calls report why, and nothing is published. A call gives -EBUSY
+ * while another thread is in one, and -EBADF after the close or in a forked child.
+ */
+typedef struct ferry_checkpoint_writer ferry_checkpoint_writer;
+
+/**
+ * Start a checkpoint that will replace path. Free it before the engine.
+ *
+ * @param[out] writer  Release with ferry_checkpoint_writer_free(); NULL on failure.
+ * @return As ferry_file_open(), -EINVAL for a bad option, or -ENOMEM.
+ */
+FERRY_API int ferry_checkpoint_writer_open(ferry_engine *engine, const char *path,
+                                           const ferry_checkpoint_write_options *options,
+                                           ferry_checkpoint_writer **writer);
+
+/**
+ * Write more tensors. Their memory is the caller's again on return.
+ *
+ * @return As ferry_checkpoint_write(). If a name, dtype or shape is refused, none of the tensors
+ *         is added, and the writer can go on.
+ */
+FERRY_API int ferry_checkpoint_writer_add(ferry_checkpoint_writer *writer,
+                                          const ferry_tensor *tensors, size_t count);
+
+/** Finish the checkpoint and put it in the old one's place. */
+FERRY_API int ferry_checkpoint_writer_close(ferry_checkpoint_writer *writer);
+
+/** After the close: how the file, or a folder's index, reached its path. */
+FERRY_API int ferry_checkpoint_writer_get_save_info(const ferry_checkpoint_writer *writer,
+                                                    ferry_save_info *info);
+
+/** Release a writer, and throw its files away unless it was closed. NULL is ignored. */
+FERRY_API void ferry_checkpoint_writer_free(ferry_checkpoint_writer *writer);
 
 /* ---- The swap store ---------------------------------------------------------------- */
 

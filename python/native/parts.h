@@ -6,12 +6,15 @@
 
 int adamw_add_to_module(PyObject *module);
 int buffer_add_to_module(PyObject *module);
+int checkpoint_add_to_module(PyObject *module);
+int checkpoint_writer_add_to_module(PyObject *module);
 int checksum_add_to_module(PyObject *module);
 int copy_add_to_module(PyObject *module);
 int engine_add_to_module(PyObject *module);
 int file_add_to_module(PyObject *module);
 int gpu_add_to_module(PyObject *module);
 int guard_add_to_module(PyObject *module);
+int items_add_to_module(PyObject *module);
 int mailbox_add_to_module(PyObject *module);
 int request_add_to_module(PyObject *module);
 int saving_add_to_module(PyObject *module);

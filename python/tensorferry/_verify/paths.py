@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 from collections.abc import Iterable, Iterator
 
 from .._errors import FormatError
+from .._formats.dcp.folder import is_part_of_checkpoint
 from .._formats.dcp.verify import verify_dcp
 from .._formats.kinds import Kind, identify_path, wrong_kind
 from .._formats.report import Report, combine
 from .._formats.safetensors.reader import SafetensorsReader
 from .._formats.safetensors.shards import (
     INDEX_SUFFIX,
+    ShardIndex,
     is_index,
     open_shards,
     read_index,
-    refuse_missing_shards,
 )
 from .._formats.zip.verify import verify_zip
+from .._native import refuse_missing_shards
 from .._types import AnyPath
 
 _SAFETENSORS_SUFFIX = ".safetensors"
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".pt.tar", ".pth.tar")
 _VAGUE_SUFFIX = ".bin"  # torch.save's on Hugging Face, and anything at all elsewhere.
 _INDEX_SUFFIXES = (_SAFETENSORS_SUFFIX + INDEX_SUFFIX, _VAGUE_SUFFIX + INDEX_SUFFIX)
-_DCP_FILE = re.compile(r"(__\d+)?\.metadata|__\d+_\d+\.distcp")
 _FAILED_DOWNLOADS = (Kind.LFS_POINTER, Kind.HTML, Kind.EMPTY)
 
 
@@ -60,13 +60,14 @@ def _verify_safetensors(reader: SafetensorsReader) -> Report:
     return Report("safetensors", 1, len(reader.entries), reader.file.size, checksummed)
 
 
-def _verify_shards(index: str, shard_of: dict[str, str]) -> Report:
+def _verify_shards(index: str, shard_of: ShardIndex) -> Report:
     shards = sorted(set(shard_of.values()))
     if not shards:
         raise FormatError(f"{index}: the shard index lists no tensors")
     if identify_path(shards[0]) in (Kind.ZIP, Kind.PICKLE):
         return combine([_verify_file(shard) for shard in shards])
-    return combine([_verify_safetensors(reader) for reader, _ in open_shards(index, shard_of)])
+    files = open_shards(index, shard_of, strict=True)
+    return combine([_verify_safetensors(reader) for reader, _ in files])
 
 
 def _verify_folder(top: str) -> Report:
@@ -74,11 +75,11 @@ def _verify_folder(top: str) -> Report:
     skipped: list[str] = []
     for folder, subfolders, names in os.walk(top, onerror=_raise):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        if any(_DCP_FILE.fullmatch(name) for name in names):
+        if any(map(is_part_of_checkpoint, names)):
             reports.append(verify_dcp(folder))
         paths = [os.path.join(folder, name) for name in sorted(names) if not name.startswith(".")]
         reports.extend(_verify_files(paths, skipped))
-        refuse_missing_shards(folder, names)
+        refuse_missing_shards(folder)
     if not reports:
         raise FileNotFoundError(errno.ENOENT, "No checkpoint that can be verified in folder", top)
     return combine(reports, skipped)

@@ -228,11 +228,13 @@ MAY_FAIL(int, fstatvfs, (int fd, struct statvfs *found), (fd, found))
 MAY_FAIL(int, ftruncate, (int fd, off_t size), (fd, size))
 MAY_FAIL(long, iconv_open, (const char *to, const char *from), (to, from))
 MAY_FAIL(int, getrlimit, (int resource, struct rlimit *found), (resource, found))
+MAY_FAIL(int, getrusage, (int who, void *found), (who, found))
 MAY_FAIL(ssize_t, getxattr, (const char *path, const char *name, void *value, size_t size), (path, name, value, size))
 MAY_FAIL(int, kill, (pid_t pid, int number), (pid, number))
 MAY_FAIL(int, linkat, (int from_fd, const char *from, int to_fd, const char *to, int flags), (from_fd, from, to_fd, to, flags))
 MAY_FAIL(int, madvise, (void *address, size_t size, int advice), (address, size, advice))
 MAY_FAIL(int, mincore, (void *address, size_t size, unsigned char *flags), (address, size, flags))
+MAY_FAIL(int, mkdir, (const char *path, mode_t mode), (path, mode))
 MAY_FAIL(int, mkdirat, (int fd, const char *path, mode_t mode), (fd, path, mode))
 MAY_FAIL(int, ppoll, (struct pollfd *fds, nfds_t count, const struct timespec *timeout, const sigset_t *mask), (fds, count, timeout, mask))
 MAY_FAIL(ssize_t, pread, (int fd, void *into, size_t size, off_t offset), (fd, into, size, offset))
@@ -245,6 +247,7 @@ MAY_FAIL(int, sched_getaffinity, (pid_t pid, size_t size, cpu_set_t *found), (pi
 MAY_FAIL(int, stat, (const char *path, struct stat *found), (path, found))
 MAY_FAIL(int, syncfs, (int fd), (fd))
 MAY_FAIL(int, unlinkat, (int fd, const char *path, int flags), (fd, path, flags))
+MAY_FAIL_WITH(NULL, char *, getcwd, (char *into, size_t size), (into, size))
 MAY_FAIL_WITH(errno, int, posix_fadvise, (int fd, off_t offset, off_t size, int advice), (fd, offset, size, advice))
 
 #if __has_include(<liburing.h>) && !defined(BUILT_WITHOUT_URING)
@@ -277,6 +280,11 @@ WRAP(int, eventfd_write, int fd, uint64_t value)
     if (rc < 0 && errno == EBADF) /* With worse luck, another file would have had its number. */
         abort();
     return rc;
+}
+
+WRAP(DIR *, opendir, const char *path)
+{
+    return fails("opendir") ? NULL : __real_opendir(path);
 }
 
 WRAP(DIR *, fdopendir, int fd)

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -92,6 +93,19 @@ def test_the_command_checks_every_path_and_gives_the_worst_status(tmp_path, soun
     assert result.returncode == 1 and "absent: " in result.stderr and "OK" in result.stdout
 
 
+def test_a_changed_byte_in_the_checksum_keys_name_is_reported(path):
+    stored = (Path(__file__).parents[1] / "data/version_1.safetensors").read_bytes()
+    path.write_bytes(stored)
+    assert ferry.verify(path).checksummed == 4
+    key = b"tensorferry.crc32"
+    for offset in range(stored.index(key), stored.index(key) + len(key)):
+        flip_bit(path, offset)
+        assert_refused(run("verify", path), 1, "its checksum key", "has been changed")
+        with pytest.raises(ferry.ChecksumError, match="its checksum key"):
+            ferry.verify(path)
+        flip_bit(path, offset)
+
+
 def test_the_command_reports_misuse_and_lost_output(sound):
     assert_refused(run("verify"), 2, "PATH")
     assert_refused(run("verify", "--fast", sound), 2, "--fast")
@@ -101,6 +115,7 @@ def test_the_command_reports_misuse_and_lost_output(sound):
 
 
 def test_the_command_runs_nothing_from_the_folder_that_it_checks(tmp_path, sound):
+    torch.save(STATE, tmp_path / "model.pt")
     for name in ("tensorferry.py", "runpy.py", "json.py", "python3"):
         (tmp_path / name).write_text("#!/bin/sh\nexit(9)")
         (tmp_path / name).chmod(0o755)
@@ -129,4 +144,7 @@ def test_the_command_finds_its_python_from_inside_a_repaired_wheel(tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin" / "python3").write_text("#!/bin/sh\nexit 9")
     (tmp_path / "bin" / "python3").chmod(0o755)
-    assert subprocess.run([shutil.copy(PROGRAM, scripts), "verify"], env={}).returncode == 9
+    torch.save(STATE, tmp_path / "model.pt")
+    for command in (["verify"], ["inspect"], ["convert", tmp_path / "source"]):
+        arguments = [shutil.copy(PROGRAM, scripts), *command, tmp_path / "model.pt"]
+        assert subprocess.run(arguments, env={}).returncode == 9

@@ -63,6 +63,12 @@ def stream(path, edition, **options):
             out.write(array)
 
 
+def add_each(state, path, **options):
+    with ours.TensorWriter(path, **options) as out:
+        for name, tensor in state.items():
+            out.add(name, tensor)
+
+
 @contextlib.contextmanager
 def _dcp_call():
     """DCP wraps every error, and warns that there is only one rank."""
@@ -137,6 +143,7 @@ KINDS = {
     "writer": Kind(stream, read_flat),
     "numpy": _of_dict(tensorferry.numpy.save_file, tensorferry.numpy.load_file, arrays),
     "safetensors": _of_dict(ours.save_file, ours.load_file),
+    "added": _of_dict(add_each, ours.load_file),
     "zip": _of_dict(ours.save, ours.load),
     "async": _of_dict(
         lambda *arguments, **options: ours.async_save(*arguments, **options).result(), ours.load
@@ -145,6 +152,24 @@ KINDS = {
     "adamw": _of_optimizer(_adamw),
     "offload": _of_optimizer(_offloaded),
 }
+
+
+def save_shards(folder, edition, count, save=ours.save_file, **options):
+    """Three small tensors, in one, two or three files."""
+    state = {name: torch.full((2,), edition) for name in "abc"}
+    save(state, folder, max_shard_size={1: 48, 2: 32, 3: 16}[count], **options)
+
+
+def load_shards(folder):
+    state = ours.load_file(folder)
+    [edition] = torch.cat(list(state.values())).unique().tolist()
+    assert list(state) == ["a", "b", "c"]
+    return edition
+
+
+def shard_names(count):
+    numbered = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
+    return [*numbered, "model.safetensors.index.json"] if count > 1 else ["model.safetensors"]
 
 
 def patch_and_swap(folder, edition):
