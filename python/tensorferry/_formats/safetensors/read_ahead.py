@@ -20,8 +20,8 @@ from .reader import SafetensorsReader
 # It reads this far ahead at first, and further by a multiple of what the caller has taken.
 _FIRST_BYTES = 1 << 20
 _GROWTH = 4
-_MOST_BYTES = 128 << 20
-_BATCH_BYTES = 24 << 20
+_MOST_BYTES = 256 << 20
+_BATCH_BYTES = 64 << 20  # The memory of each ends in small pages, which are slow to touch.
 _BATCH_TENSORS = 256
 _LEAST_COST = 4096  # Of a tensor, however small.
 _JITTER = 8  # How many places out of turn a pool of threads may ask.

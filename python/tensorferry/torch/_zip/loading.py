@@ -31,6 +31,8 @@ _CPU = torch.device("cpu")
 _BATCH_BYTES = 24 << 20
 _BATCH_RECORDS = 1024
 _BATCHES_AHEAD = 4
+# Where all of it will stay, there are more, and larger: the memory of each ends in slow small pages.
+_SCALE_IN_PLACE = 4
 
 
 def open_archive(file: File, path: str, kind: Kind, check: bool) -> Archive | None:
@@ -135,9 +137,10 @@ class _Reader:
         self._archive = archive
         self._pickled = bytes(archive.read("data.pkl"))
         self._device_of = _device_chooser(self._pickled, map_location, archive.extent.label)
-        self._batches = [_Batch(records) for records in self._group()]
+        scale = _SCALE_IN_PLACE if _stays_in_place(map_location) else 1
+        self._batches = [_Batch(records) for records in self._group(scale * _BATCH_BYTES)]
         self._window = Window()
-        self._ahead = _BATCHES_AHEAD * (4 if _stays_in_place(map_location) else 1)
+        self._ahead = _BATCHES_AHEAD * scale
         self._places = {
             record.name: (number, index)
             for number, batch in enumerate(self._batches)
@@ -201,12 +204,12 @@ class _Reader:
         offset = self._archive.data_offset(record)
         return read_checksummed(self._archive.extent.file, [(into, offset)])[0]
 
-    def _group(self) -> Iterator[list[Record]]:
+    def _group(self, most_bytes: int) -> Iterator[list[Record]]:
         """Keys are numbers that count up in the order that the pickle needs them."""
         wanted = [each for each in self._archive.records.values() if each.name.startswith("data/")]
         wanted.sort(key=lambda record: (len(record.name), record.name))
         for _, records in groupby(wanted, self._device_of):
-            yield from in_groups(records, lambda each: each.size, _BATCH_BYTES, _BATCH_RECORDS)
+            yield from in_groups(records, lambda each: each.size, most_bytes, _BATCH_RECORDS)
 
 
 _TAKEN = torch.empty(0, device=_CPU)
