@@ -25,7 +25,7 @@ static ferry_text head_of(const ferry_source *source)
 int ferry_source_open(ferry_engine *engine, const char *path, ferry_source *source)
 {
     *source = (ferry_source){.path = path, .kind = FERRY_KIND_UNKNOWN};
-    int rc = ferry_file_open(engine, path, FERRY_OPEN_READ, &source->file);
+    int rc = ferry_file_open(engine, path, FERRY_OPEN_SHARED, &source->file);
     if (rc == 0)
         rc = ferry_file_size(source->file, &source->size);
     if (rc == 0)
