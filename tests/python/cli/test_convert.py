@@ -241,6 +241,21 @@ def test_what_safetensors_cannot_hold_is_named_and_stops_it_unless_skipped():
     assert all(f"left out {phrase}" in said for phrase in phrases)
 
 
+def test_a_tensor_in_an_attribute_is_named_and_other_attributes_are_passed_over():
+    plain, parameter = torch.ones(1), torch.nn.Parameter(torch.ones(2))
+    empty, state = collections.OrderedDict(), torch.nn.ReLU().state_dict()
+    state.update(plain=plain, parameter=parameter, nested=[empty])
+    for each in (plain, parameter, empty, state):
+        each.note, each.scale = {"bits": 8}, [argparse.Namespace(value=torch.ones(1))]
+    torch.save(state, "source")
+    names = ["plain.scale", "parameter.scale", "nested.0.scale", "scale"]
+    phrases = [f"'{name}': it is an attribute that holds a tensor" for name in names]
+    assert_nothing_written(run("convert", "source", "out.safetensors"), *phrases)
+    tensors, said = convert("source", "--skip-unsupported")
+    assert_same(tensors, {"plain": torch.ones(1), "parameter": torch.ones(2)})
+    assert said.count("left out") == len(names)
+
+
 class MakesFolder:
     def __reduce__(self):
         return os.mkdir, ("ran",)

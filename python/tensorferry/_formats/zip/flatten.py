@@ -10,7 +10,7 @@ from ..._compat import pickles
 from ..._errors import FormatError
 from ..contents import NOT_UNICODE
 from ..safetensors.dtypes import BITS, NAMES
-from .outline import Inert, Storage, outline
+from .outline import Inert, Storage, children, outline
 
 _CODES = {f"torch.{name}": code for code, name in (NAMES | {"F4": "float4_e2m1fn_x2"}).items()}
 _DICTS = ("collections.OrderedDict", "collections.defaultdict")
@@ -73,6 +73,7 @@ class _NotPlainError(Exception):
 class _Flattener:
     def __init__(self, label: str, work: int) -> None:
         self._label, self._work_left = label, work
+        self._without_tensors: set[int] = set()
 
     def leaves(self, name: str, node: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Leaf]]:
         self._spend(1 + len(name) // 8)
@@ -86,6 +87,8 @@ class _Flattener:
                 is_text = isinstance(plain, str) and not NOT_UNICODE.search(plain)
                 yield name or "value", plain if is_text else json.dumps(plain)
                 return
+        for key in self._attributes_with_tensors(node):
+            yield f"{name}.{key}" if name else key, Unsupported("an attribute that holds a tensor")
         if pairs is None:
             yield name or "tensor", _tensor_in(node)
         elif id(node) in above or len(above) == _MOST_DEPTH:
@@ -111,6 +114,8 @@ class _Flattener:
         pairs = _pairs_in(node)
         if pairs is None or id(node) in above or len(above) == _MOST_DEPTH:
             raise _NotPlainError
+        if self._attributes_with_tensors(node):
+            raise _NotPlainError
         above = (*above, id(node))
         members = {}
         for key, child in pairs:
@@ -119,6 +124,38 @@ class _Flattener:
             members[self._plain(key, above)] = self._plain(child, above)
         is_dict = isinstance(node, dict) or _maker(node) in _DICTS
         return members if is_dict else list(members.values())
+
+    def _attributes_with_tensors(self, node: Any) -> list[str]:
+        """Those of a tensor or a container, such as a quantized weight's scale."""
+        match node:
+            case Inert(
+                maker=pickles.REBUILD_WITH_ATTRIBUTES | pickles.REBUILD_WITH_CLASS,
+                arguments=(_, _, _, state),
+            ):
+                pass
+            case Inert(state=state) if node.maker in _DICTS:
+                pass
+            case _:
+                return []
+        attributes = state if isinstance(state, dict) else {"__dict__": state}
+        self._spend(len(attributes))
+        found = (key for key, value in attributes.items() if self._holds_tensor(value))
+        return [key if isinstance(key, str) else "__dict__" for key in found]
+
+    def _holds_tensor(self, root: Any) -> bool:
+        seen, waiting = set(), [root]
+        while waiting:
+            node = waiting.pop()
+            if isinstance(node, Storage):
+                return True
+            is_new = id(node) not in seen and id(node) not in self._without_tensors
+            if is_new and isinstance(node, Inert | dict | list | tuple):
+                seen.add(id(node))
+                inner = [child for _, child in children(node)]
+                self._spend(len(inner))
+                waiting += inner
+        self._without_tensors |= seen
+        return False
 
     def _spend(self, work: int) -> None:
         self._work_left -= work

@@ -132,7 +132,7 @@ def storages(root: Any) -> Iterator[tuple[str, str, str]]:
                     yield key, device, path
         elif isinstance(node, Inert | dict | list | tuple) and id(node) not in seen:
             seen.add(id(node))
-            for key, child in _children(node):
+            for key, child in children(node):
                 step = key if isinstance(key, str | int) else ""
                 waiting.append((child, f"{path}.{step}".strip(".")[-200:]))
 
@@ -146,7 +146,7 @@ def tensor_names(data: bytes | memoryview, key: str) -> list[str]:
         return []
 
 
-def _children(node: Any) -> Iterable[tuple[Any, Any]]:
+def children(node: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, dict):
         return node.items()
     if isinstance(node, Inert):
