@@ -89,6 +89,14 @@ def test_a_name_that_is_asked_for_again_gets_a_tensor_of_its_own(path):
                 found.zero_()
 
 
+def test_what_is_read_ahead_in_inference_mode_can_be_trained_later(path):
+    save_file({name: torch.ones(4) for name in "abc"}, path)
+    with safe_open(path, "pt") as file:
+        with torch.inference_mode():
+            file.get_tensor("a"), file.get_tensor("b")
+        assert file.get_tensor("c").requires_grad_().requires_grad
+
+
 def test_threads_share_a_handle_as_in_transformers(path):
     save_file(tensors := layers(), path)
     names = by_number(tensors)

@@ -51,7 +51,8 @@ class Torch:
         return [self.place(tensor) for group in groups for tensor in self._read(reader, group, CPU)]
 
     def allocate(self, entries: Sequence[Entry], path: str) -> list[Tensor]:
-        return _allocate(path, CPU, entries)
+        with torch.inference_mode(False):  # They may be asked for after it has ended.
+            return _allocate(path, CPU, entries)
 
     def place(self, array: Tensor) -> Tensor:
         return array if self.is_on_host else array.to(self._device)
