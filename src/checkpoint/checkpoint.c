@@ -2,12 +2,15 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "base/error.h"
 #include "base/sized.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/quote.h"
 #include "engine/api/engine.h"
+#include "engine/api/file.h"
+#include "os/descriptor.h"
 
 int ferry_checkpoint_refuse_listing(const ferry_checkpoint *checkpoint,
                                     const ferry_listing *listing)
@@ -76,9 +79,25 @@ static int find_absent(ferry_checkpoint *self)
     return 0;
 }
 
+/* A save changes the index before any shard, so under an unchanged one they are of one model. */
+static int refuse_if_replaced(const char *index, const struct stat *before)
+{
+    struct stat now;
+    const int rc = FERRY_SYSCALL(stat(index, &now));
+    if (rc < 0 && rc != -ENOENT)
+        return ferry_errno_error(rc, index, "cannot open");
+    if (rc == 0 && now.st_size == before->st_size && now.st_mtim.tv_sec == before->st_mtim.tv_sec &&
+        now.st_mtim.tv_nsec == before->st_mtim.tv_nsec)
+        return 0;
+    return ferry_system_error(-ESTALE, index, "the model was replaced while it was being opened");
+}
+
 static int open_shards(ferry_checkpoint *self, bool checks)
 {
-    int rc = ferry_source_read_index(&self->listing, &self->index);
+    struct stat status;
+    int rc = FERRY_SYSCALL(fstat(ferry_file_get_facts(self->listing.file).fd, &status));
+    rc = rc < 0 ? ferry_errno_error(rc, self->path, "cannot open")
+                : ferry_source_read_index(&self->listing, &self->index);
     ferry_source_close(&self->listing);
     if (rc < 0)
         return rc;
@@ -93,6 +112,8 @@ static int open_shards(ferry_checkpoint *self, bool checks)
         if (rc == 0)
             rc = add_source(self, source, shard->name.data, checks);
     }
+    if (rc == 0)
+        rc = refuse_if_replaced(self->path, &status);
     return rc < 0 ? rc : find_absent(self);
 }
 

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "support/failing_calls.h"
 #include "support/faulty_device.h"
 #include "support/forged_model.h"
 #include "support/support.h"
@@ -362,6 +363,26 @@ static void a_replaced_file_is_not_seen_and_a_truncated_one_is_reported(void **s
     ferry_checkpoint_free(checkpoint);
 }
 
+static void replace_the_index(void)
+{
+    assert_int_equal(unlink(FORGED_INDEX), 0);
+    forge_index("", 1000);
+}
+
+/* The first stat finds the index, and the second a shard. */
+static void replace_it_at_the_next_stat(void)
+{
+    precede_call("stat", replace_the_index);
+}
+
+static void a_model_that_is_replaced_while_it_is_opened_is_refused(void **state)
+{
+    (void)state;
+    ferry_checkpoint *checkpoint;
+    precede_call("stat", replace_it_at_the_next_stat);
+    assert_int_equal(ferry_checkpoint_open(engine, FORGED_INDEX, 0, &checkpoint), -ESTALE);
+}
+
 static void a_request_outlives_its_checkpoint(void **state)
 {
     (void)state;
@@ -459,6 +480,7 @@ int main(void)
         MODEL_TEST(a_folder_gives_its_one_model_or_says_why_not),
         MODEL_TEST(wrong_arguments_are_refused_and_start_nothing),
         MODEL_TEST(a_replaced_file_is_not_seen_and_a_truncated_one_is_reported),
+        MODEL_TEST(a_model_that_is_replaced_while_it_is_opened_is_refused),
         MODEL_TEST(a_request_outlives_its_checkpoint),
         MODEL_TEST(a_device_that_lies_fails_or_stalls_gives_no_wrong_success),
         MODEL_TEST(threads_share_a_checkpoint),

@@ -79,6 +79,7 @@ def _read_shards(index: str, files: ExitStack) -> Contents:
     if not shard_of:
         raise FormatError(f"{index}: the shard index lists no tensors")
     shards = {path: _read_file(path, files) for path in sorted(set(shard_of.values()))}
+    shard_of.refuse_if_replaced(index)
     whole = Contents(next(iter(shards.values())).format, list(shards), [index])
     for path, shard in shards.items():
         for name, tensor in shard.tensors.items():

@@ -41,16 +41,16 @@ static ferry_shard_name spare_name(const ferry_shards *folder, size_t shard)
     return name;
 }
 
-/* The number in a name of either form, or 0. */
-static size_t number_in(const char *name)
+/* The number in a name of either form, or -1. Some published models count from 0. */
+static long number_in(const char *name)
 {
     char digits[10];
     int end = 0;
     if (sscanf(name, "model-%9[0-9]-of-%*[0-9].safetensors%n", digits, &end) < 1)
-        return 0;
+        return -1;
     if (!end)
         (void)sscanf(name, "model-%*[0-9]" FERRY_SPARE_MARK "%*8[0-9a-f].safetensors%n", &end);
-    return end && !name[end] && strlen(digits) >= 5 ? strtoul(digits, NULL, 10) : 0;
+    return end && !name[end] && strlen(digits) >= 5 ? strtol(digits, NULL, 10) : -1;
 }
 
 static const char *path_of(ferry_shards *folder, const char *name)
@@ -168,7 +168,8 @@ static bool find_old_weights(ferry_shards *folder, struct stat *status)
         return is_found;
     /* NOLINTNEXTLINE(concurrency-mt-unsafe): the stream is this thread's own */
     for (const struct dirent *entry; !is_found && (entry = readdir(listing));)
-        is_found = number_in(entry->d_name) && stat(path_of(folder, entry->d_name), status) == 0;
+        is_found =
+            number_in(entry->d_name) >= 0 && stat(path_of(folder, entry->d_name), status) == 0;
     closedir(listing);
     return is_found && S_ISREG(status->st_mode);
 }
@@ -224,9 +225,10 @@ static void remove_other_shards(const ferry_shards *folder)
         return;
     /* NOLINTNEXTLINE(concurrency-mt-unsafe): the stream is this thread's own */
     for (const struct dirent *entry; (entry = readdir(listing));) {
-        const size_t number = number_in(entry->d_name);
-        if (number > folder->count ||
-            (number && strcmp(entry->d_name, folder->names[number - 1].text) != 0))
+        const long number = number_in(entry->d_name);
+        const bool is_new = number > 0 && (size_t)number <= folder->count &&
+                            strcmp(entry->d_name, folder->names[number - 1].text) == 0;
+        if (number >= 0 && !is_new)
             (void)unlinkat(folder->directory, entry->d_name, 0);
     }
     closedir(listing);

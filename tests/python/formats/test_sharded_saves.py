@@ -1,8 +1,10 @@
 """Saving a folder of shards."""
 
+import errno
 import json
 import os
 import threading
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -14,6 +16,8 @@ from saves import add_each, load_shards, save_shards, shard_names
 
 import tensorferry as ferry
 import tensorferry.numpy
+from tensorferry._convert import sources
+from tensorferry._formats.safetensors import loading
 from tensorferry.torch import load_file, save_file
 
 each_saver = pytest.mark.parametrize("save", [save_file, add_each])
@@ -49,6 +53,33 @@ def test_only_the_old_model_is_removed(tmp_path, save):
         assert load_shards(tmp_path) == edition
         assert sorted(os.listdir(tmp_path)) == sorted(others + shard_names(count))
     assert [(tmp_path / name).read_text() for name in others] == others
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_old_shards_that_count_from_zero_are_removed(tmp_path, count):
+    for number in range(3):
+        (tmp_path / f"model-{number:05}-of-00002.safetensors").write_text("old")
+    save_shards(tmp_path, 1, count)
+    assert sorted(os.listdir(tmp_path)) == shard_names(count)
+
+
+@pytest.mark.parametrize("way", ["load", "convert"])
+def test_a_save_between_the_opening_of_two_shards_mixes_no_models(tmp_path, monkeypatch, way):
+    save_shards(tmp_path, 1, 2)
+    *_, second, index = shard_names(2)
+    os.utime(tmp_path / index, (0, 0))
+    module, name = (loading, "KeptReader") if way == "load" else (sources, "add_safetensors")
+    open_shard = getattr(module, name)
+
+    def save_first(*arguments):
+        if str(tmp_path / second) in arguments:
+            save_shards(tmp_path, 2, 2)
+        return open_shard(*arguments)
+
+    monkeypatch.setattr(module, name, save_first)
+    with pytest.raises(OSError, match="replaced while") as caught, ExitStack() as files:
+        load_file(tmp_path) if way == "load" else sources.read_contents(str(tmp_path), files)
+    assert caught.value.errno == errno.ESTALE
 
 
 def test_links_to_a_cache_are_replaced_and_their_targets_kept(tmp_path):

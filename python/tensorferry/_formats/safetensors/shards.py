@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import warnings
 from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 from ..._errors import FormatError
 from ..._io.batch import read_bytes
@@ -24,9 +25,18 @@ Opener = Callable[[AnyPath], AbstractContextManager[SafetensorsReader]]
 class ShardIndex(dict[str, str]):
     """The path of the shard that holds each tensor. Every one of them exists."""
 
-    def __init__(self, shard_of: dict[str, str], total_size: int) -> None:
+    def __init__(self, shard_of: dict[str, str], total_size: int, status: os.stat_result) -> None:
         super().__init__(shard_of)
         self.total_size = total_size  # Of all tensors, or 0 if the index does not say.
+        self._status = status
+
+    def refuse_if_replaced(self, path: str) -> None:
+        """A save changes the index before any shard. Call this once they have all been opened."""
+        with suppress(FileNotFoundError):
+            now, before = os.stat(path), self._status  # Inode numbers need not last on FUSE.
+            if (now.st_size, now.st_mtime_ns) == (before.st_size, before.st_mtime_ns):
+                return
+        raise OSError(errno.ESTALE, "the model was replaced while it was being opened", path)
 
 
 class MissingShardError(FileNotFoundError, FormatError):
@@ -92,6 +102,7 @@ def open_shards(
                 copies.update(reader.entries)
             yield reader, entries
 
+    shard_of.refuse_if_replaced(index)
     absent = [name for name in shard_of if name not in found_in]
     misplaced = [name for name in absent if name in copies]
     for name in (misplaced or absent)[:1]:
@@ -105,10 +116,10 @@ def open_shards(
 
 def read_index(path: str) -> ShardIndex:
     with File(path) as file:
-        size = file.size
+        size, status = file.size, os.fstat(file._fileno())
         check_index_head(read_bytes(file, 0, min(size, HEAD_BYTES)), size, path)
         text = read_bytes(file, 0, size)
     try:
-        return ShardIndex(*parse_index(text, path))
+        return ShardIndex(*parse_index(text, path), status)
     except FileNotFoundError as error:
         raise MissingShardError(error.errno, error.strerror, error.filename) from None
