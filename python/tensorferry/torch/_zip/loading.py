@@ -31,7 +31,7 @@ _CPU = torch.device("cpu")
 _BATCH_BYTES = 24 << 20
 _BATCH_RECORDS = 1024
 _BATCHES_AHEAD = 4
-# Where all of it will stay, there are more, and larger: the memory of each ends in slow small pages.
+# If the storages stay there, batches are more and larger: the memory of each ends in small pages.
 _SCALE_IN_PLACE = 4
 
 
