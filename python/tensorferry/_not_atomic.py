@@ -10,6 +10,14 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _warned: dict[tuple[str, str], object] = {}
 
 
+def users_level() -> int:
+    """The `stacklevel` that makes the caller's warning point outside this package."""
+    level, frame = 0, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
 def warn_once(path: str | bytes, obstacle: str, is_mount_wide: bool, may_raise: bool) -> None:
     """Once for each mount or, if the obstacle is not the mount's, for each folder."""
     name = os.fsdecode(path)
@@ -21,16 +29,13 @@ def warn_once(path: str | bytes, obstacle: str, is_mount_wide: bool, may_raise: 
     mine = object()
     if _warned.setdefault((place, obstacle), mine) is not mine:
         return
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
     try:
         warnings.warn(
             f"{name!r} is written in place, not atomically, because {obstacle}. A save that is "
             "cut short there leaves a damaged file. Pass atomic=False to accept that, or "
             "atomic=True to refuse such saves",
             RuntimeWarning,
-            stacklevel=level,
+            stacklevel=users_level(),
         )
     except RuntimeWarning:
         if may_raise:

@@ -233,7 +233,11 @@ static int read_members(parser *self)
     }
     if (rc == 0)
         ferry_json_finish(json);
-    return json->fault ? ferry_json_check(json, self->path, "the safetensors header") : rc;
+    if (json->fault)
+        return ferry_format_error(self->path,
+                                  "the safetensors header is not valid JSON: %s (byte %zu)",
+                                  json->fault, json->fault_offset);
+    return rc;
 }
 
 /* Empty tensors at one place stay in the header's order, which is that of their names' text. */

@@ -2,14 +2,13 @@
 
 #include <string.h>
 
-#include "base/error.h"
 #include "base/utf8.h"
 
 enum { MOST_DEPTH = 1000, MOST_DIGITS = 4300 };
 
 ferry_json ferry_json_begin(char *text, size_t size)
 {
-    return (ferry_json){.start = text, .next = text, .end = text + size};
+    return (ferry_json){.start = text, .next = text, .end = text + size, .line = 1};
 }
 
 static bool fail(ferry_json *json, const char *where, const char *fault)
@@ -26,7 +25,7 @@ static inline char peek(ferry_json *json)
 {
     char *next = json->next;
     while (*next == ' ' || *next == '\n' || *next == '\r' || *next == '\t')
-        next++;
+        json->line += *next++ == '\n';
     json->next = next;
     return *next;
 }
@@ -244,11 +243,4 @@ void ferry_json_finish(ferry_json *json)
     peek(json);
     if (json->next != json->end)
         fail(json, json->next, "Extra data");
-}
-
-int ferry_json_check(const ferry_json *json, const char *path, const char *what)
-{
-    return json->fault ? ferry_format_error(path, "%s is not valid JSON: %s (byte %zu)", what,
-                                            json->fault, json->fault_offset)
-                       : 0;
 }

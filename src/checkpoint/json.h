@@ -2,7 +2,7 @@
  * Walking through JSON once, with no allocation. Strings are decoded where they lie.
  *
  * The first fault is kept, and ends the text: all later calls then find nothing. So a caller reads
- * on as if all were well, and asks ferry_json_check() before it trusts what it got.
+ * on as if all were well, and looks at the fault before it trusts what it got.
  */
 #ifndef FERRY_CHECKPOINT_JSON_H
 #define FERRY_CHECKPOINT_JSON_H
@@ -13,6 +13,7 @@ typedef struct ferry_json {
     char *start, *next, *end;
     const char *fault;
     size_t fault_offset;
+    size_t line; /* Of next, or else of the fault. */
 } ferry_json;
 
 /* text[size] must be NUL. */
@@ -41,8 +42,5 @@ ferry_text ferry_json_skip(ferry_json *json);
 
 /* Only blanks may follow. */
 void ferry_json_finish(ferry_json *json);
-
-/* 0, or an error saying that what, such as "the shard index", is not valid JSON. */
-int ferry_json_check(const ferry_json *json, const char *path, const char *what);
 
 #endif

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/plain_text.h"
+#include "checkpoint/folder.h"
 #include "checkpoint/format.h"
 #include "checkpoint/json.h"
 #include "checkpoint/kinds.h"
@@ -123,7 +124,8 @@ static int read_members(parser *self)
     if (rc == 0)
         ferry_json_finish(json);
     if (json->fault)
-        return ferry_json_check(json, self->path, "the shard index");
+        return ferry_format_error(self->path, "the shard index is not valid JSON: %s (line %zu)",
+                                  json->fault, json->line);
     return has_map
                ? rc
                : ferry_format_error(self->path, "not a shard index: it has no weight_map object");
@@ -156,6 +158,18 @@ int ferry_shard_index_parse(char *text, size_t size, const char *path, ferry_sha
     return rc;
 }
 
+/* transformers leaves the old index behind when it saves one file in place of shards. */
+static bool has_single_file(const char *index_path)
+{
+    if (!ferry_ends_with(index_path, FERRY_INDEX_SUFFIX))
+        return false;
+    char *single = strndup(index_path, strlen(index_path) - strlen(FERRY_INDEX_SUFFIX));
+    struct stat status;
+    const bool found = single && FERRY_SYSCALL(stat(single, &status)) == 0;
+    free(single);
+    return found;
+}
+
 static int locate(ferry_shard *shard, const char *index_path)
 {
     /* Links stay unresolved: those in a Hugging Face snapshot lead to a folder of hashes. */
@@ -170,7 +184,11 @@ static int locate(ferry_shard *shard, const char *index_path)
     const int rc = FERRY_SYSCALL(stat(shard->path, &status));
     if (rc == -ENOENT)
         return FERRY_RECORD(FERRY_ERROR_FORMAT, rc, shard->path, FERRY_NO_OFFSET, false,
-                            "%s names a missing shard", index_path);
+                            "%s names a missing shard%s", index_path,
+                            has_single_file(index_path)
+                                ? ". The folder also has the model as one file, which loads "
+                                  "instead; if that is the newer, delete the index"
+                                : "");
     if (rc < 0 && rc != -ENOTDIR && rc != -ENAMETOOLONG)
         return ferry_errno_error(rc, shard->path, "cannot open");
     return rc == 0 && S_ISREG(status.st_mode) ? 0 : refuse_outsider(index_path, shard->name);

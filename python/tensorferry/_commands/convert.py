@@ -65,6 +65,12 @@ def _tell_of_losses(source: str, contents: Contents, skip_unsupported: bool) -> 
             complain(f"{name!r} is in the index but in no shard, as a tied weight is; left out")
     for name, what in lost.items():
         complain(f"{'left out' if skip_unsupported else 'cannot convert'} {name!r}: it is {what}")
+    if lost and not contents.tensors:
+        complain(
+            f"{source}: nothing was written, as no tensor can be converted. If it holds a whole "
+            "module, load it with torch and save its state_dict()"
+        )
+        return False
     if lost and not skip_unsupported:
         complain(f"{source}: nothing was written; --skip-unsupported converts the rest")
     return skip_unsupported or not lost

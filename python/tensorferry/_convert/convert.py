@@ -7,14 +7,18 @@ import os
 from collections.abc import Callable
 
 from .._formats.contents import Contents
-from .._formats.kinds import shown
+from .._formats.kinds import Kind, identify_path, shown
+from .._formats.safetensors.shards import is_index
 from .._formats.safetensors.writer import write_tensors
 from .._io.progress import reporting
+from .._native import describe_kind
 from .._types import Progress
 from .pieces import check_shared_blocks, is_in_order
 from .stream import Stream
 
 _ONE_SHARD = 1 << 60
+# What an earlier result may be, whole or damaged, and what a failed download leaves.
+_REPLACEABLE = (Kind.SAFETENSORS, Kind.UNKNOWN, Kind.EMPTY, Kind.LFS_POINTER, Kind.HTML)
 _TOO_NARROW_TO_CAST = ("F4", "F6_E2M3", "F6_E3M2")
 
 
@@ -34,6 +38,8 @@ def convert(
     if max_shard_size is None and (destination.endswith("/") or os.path.isdir(destination)):
         max_shard_size = _ONE_SHARD
     _refuse_own_source(contents, destination)
+    if max_shard_size is None:
+        _refuse_other_file(destination)
     _refuse_too_large(contents)
     names, tensors = list(contents.tensors), list(contents.tensors.values())
     dtypes = [dtype if dtype and _is_cast(each.dtype) else each.dtype for each in tensors]
@@ -76,3 +82,14 @@ def _refuse_own_source(contents: Contents, destination: str) -> None:
         if any(os.path.samefile(destination, p) for p in (path, *(folders if is_at_risk else ()))):
             reason = f"it is or holds the source, {shown(path)}; convert to another place"
             raise OSError(errno.EINVAL, reason, destination)
+
+
+def _refuse_other_file(destination: str) -> None:
+    """Where a shell expands `convert *.pt` to two names, the second is no destination."""
+    if is_index(destination):
+        reason = "it is named like a shard index; for shards, name a folder and a shard size"
+        raise OSError(errno.EINVAL, reason, destination)
+    if os.path.isfile(destination) and (kind := identify_path(destination)) not in _REPLACEABLE:
+        what = describe_kind(kind.value).partition(";")[0]  # The rest says how to load it.
+        reason = f"it is {what}; convert replaces only safetensors, so name another destination"
+        raise OSError(errno.EEXIST, reason, destination)

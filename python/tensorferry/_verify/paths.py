@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from .._errors import FormatError
-from .._formats.dcp.folder import is_part_of_checkpoint
+from .._formats.dcp.folder import is_part_of_checkpoint, refuse_part
 from .._formats.dcp.verify import verify_dcp
 from .._formats.kinds import Kind, identify_path, wrong_kind
 from .._formats.report import Report, combine
@@ -36,6 +36,7 @@ def verify_path(path: AnyPath) -> Report:
         return _verify_folder(name)
     if is_index(name) and identify_path(name) not in (Kind.SAFETENSORS, Kind.ZIP):
         return _verify_shards(name, read_index(name))
+    refuse_part(name)
     return _verify_file(name)
 
 

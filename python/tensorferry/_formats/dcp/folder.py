@@ -51,6 +51,12 @@ def is_part_of_checkpoint(name: str) -> bool:
     return bool(_METADATA_NAME.fullmatch(name) or re.fullmatch(_DATA_NAME, name))
 
 
+def refuse_part(path: str) -> None:
+    """On its own it would pass for a damaged zip, or for torch's legacy format."""
+    if is_part_of_checkpoint(os.path.basename(path)) and os.path.isfile(path):
+        raise FormatError(f"{path}: it is one part of a distributed checkpoint: name its folder")
+
+
 def new_data_name(folder: Path, rank: int) -> str:
     """Where locks may not reach every host, the name says who made the file."""
     return (

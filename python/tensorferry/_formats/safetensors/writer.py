@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
 
 from ..._io.progress import counter, expect
 from ..._native import CheckpointWriter, parse_size
+from ..._not_atomic import users_level
 from ..._types import AnyPath, Memory
 from ..kinds import shown
 from .dtypes import BITS
@@ -29,7 +32,7 @@ def write_tensors(
     follow: bool = False,
 ) -> None:
     """Save tensors whose specs are all known. A tensor's number is its index in `specs`."""
-    writer = CheckpointWriter(path, _pairs(metadata), _limit(max_shard_size), atomic, follow, False)
+    writer = CheckpointWriter(path, _pairs(metadata), _limit(path, max_shard_size), atomic, follow, False)
     for spec in specs:
         writer.declare(*spec)
     expect(lambda: sum(prod(shape) * BITS[dtype] // 8 for _, dtype, shape in specs))
@@ -43,7 +46,7 @@ def open_writer(
     atomic: bool | None,
 ) -> CheckpointWriter:
     """For tensors that are not known in advance."""
-    return CheckpointWriter(path, _pairs(metadata), _limit(max_shard_size), atomic, False, True)
+    return CheckpointWriter(path, _pairs(metadata), _limit(path, max_shard_size), atomic, False, True)
 
 
 def _pairs(metadata: Mapping[str, str] | None) -> tuple[tuple[str, str], ...] | None:
@@ -57,10 +60,16 @@ def _pairs(metadata: Mapping[str, str] | None) -> tuple[tuple[str, str], ...] | 
     return tuple(metadata.items())
 
 
-def _limit(max_shard_size: int | str | None) -> int:
+def _limit(path: AnyPath, max_shard_size: int | str | None) -> int:
     if max_shard_size is None:
         return 0
     size = parse_size(max_shard_size) if isinstance(max_shard_size, str) else max_shard_size
     if size == 0:
         raise ValueError("max_shard_size must be positive, or None for a single file")
+    name = os.fsdecode(path)
+    if name.endswith((".safetensors", ".json")) and not os.path.exists(name):
+        warnings.warn(
+            f"{name!r} is named like a file, but becomes a folder, since a shard size is given",
+            stacklevel=users_level(),
+        )
     return size
