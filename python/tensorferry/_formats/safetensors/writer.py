@@ -32,7 +32,8 @@ def write_tensors(
     follow: bool = False,
 ) -> None:
     """Save tensors whose specs are all known. A tensor's number is its index in `specs`."""
-    writer = CheckpointWriter(path, _pairs(metadata), _limit(path, max_shard_size), atomic, follow, False)
+    limit = _limit(path, max_shard_size)
+    writer = CheckpointWriter(path, _pairs(metadata), limit, atomic, follow, False)
     for spec in specs:
         writer.declare(*spec)
     expect(lambda: sum(prod(shape) * BITS[dtype] // 8 for _, dtype, shape in specs))
@@ -46,7 +47,8 @@ def open_writer(
     atomic: bool | None,
 ) -> CheckpointWriter:
     """For tensors that are not known in advance."""
-    return CheckpointWriter(path, _pairs(metadata), _limit(path, max_shard_size), atomic, False, True)
+    limit = _limit(path, max_shard_size)
+    return CheckpointWriter(path, _pairs(metadata), limit, atomic, False, True)
 
 
 def _pairs(metadata: Mapping[str, str] | None) -> tuple[tuple[str, str], ...] | None:
