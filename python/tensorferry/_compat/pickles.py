@@ -15,11 +15,22 @@ WRAPPERS = (
     REBUILD_WITH_ATTRIBUTES,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor",
 )
-OTHER_TENSORS = {
+# What these make, which their names would not tell a user.
+DESCRIPTIONS = {
     "torch._utils._rebuild_sparse_tensor": "a sparse tensor",
     "torch._utils._rebuild_qtensor": "a quantized tensor",
     "torch._utils._rebuild_nested_tensor": "a nested tensor",
     "torch._utils._rebuild_meta_tensor_no_storage": "a tensor on the meta device, with no data",
+    "_codecs.encode": "a bytes object",
+    **{
+        f"numpy.{core}.{maker}": f"a NumPy {what}"
+        for core in ("core", "_core")
+        for maker, what in {
+            "multiarray.scalar": "number",
+            "multiarray._reconstruct": "array",
+            "numeric._frombuffer": "array",
+        }.items()
+    },
 }
 STORAGE_DTYPES = {
     f"torch.{kind}Storage": f"torch.{dtype}"

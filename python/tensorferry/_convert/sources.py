@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from .._errors import FormatError
 from .._formats.contents import Contents
 from .._formats.dcp.contents import add_dcp
-from .._formats.dcp.folder import is_part_of_checkpoint
+from .._formats.dcp.folder import is_part_of_checkpoint, refuse_part
 from .._formats.kinds import Kind, identify_path, shown, wrong_kind
 from .._formats.safetensors.contents import add_safetensors
 from .._formats.safetensors.shards import INDEX_SUFFIX, find_model, is_index, read_index
@@ -35,6 +35,7 @@ def read_contents(path: str, files: ExitStack) -> Contents:
         return contents
     if is_index(path) and identify_path(path) not in (Kind.SAFETENSORS, Kind.ZIP):
         return _read_shards(path, files)
+    refuse_part(path)
     return _read_file(path, files)
 
 

@@ -12,6 +12,7 @@ import subprocess
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -227,6 +228,9 @@ def test_what_safetensors_cannot_hold_is_named_and_stops_it_unless_skipped():
         "args": (argparse.Namespace(w=torch.ones(1)), "a Python object (argparse.Namespace)"),
         "module": (torch.nn.Linear(1, 1), "a Python object (torch.nn.modules.linear.Linear)"),
         "__metadata__": (torch.ones(1), "under a name that safetensors does not allow"),
+        "bytes": (b"x", "a bytes object"),
+        "array": (np.ones(1), "a NumPy array"),
+        "loss": (np.float64(1), "a NumPy number"),
         "vast": (1 << 20_000, "a Python object (int)"),
         "a.b": (torch.zeros(1), "the name of a second tensor"),
     }

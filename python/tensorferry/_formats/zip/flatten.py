@@ -215,7 +215,7 @@ def _tensor_in(node: Any) -> View | Unsupported:
             return _view(key, rest[5], rest[:3], rest[6:])
     if isinstance(node, Storage):
         return Unsupported("a storage with no tensor")
-    return Unsupported(pickles.OTHER_TENSORS.get(maker, f"a Python object ({maker})"))
+    return Unsupported(pickles.DESCRIPTIONS.get(maker, f"a Python object ({maker})"))
 
 
 def _view(key: str, named: object, layout: list[Any], extras: list[Any]) -> View | Unsupported:
