@@ -293,7 +293,7 @@ def test_a_tensor_that_expands_beyond_memory_is_refused():
 
 
 def test_text_that_is_not_unicode_is_escaped_or_named():
-    torch.save({"path": "\udcff", "\udcff": torch.ones(1)}, "source")
+    torch.save({"w": torch.ones(1), "path": "\udcff", "\udcff": torch.ones(1)}, "source")
     assert "left out '\\udcff'" in convert("source", "--skip-unsupported")[1]
     assert json.loads(metadata_of("out.safetensors")["path"]) == "\udcff"
 
