@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import json
 import os
 import pickle
@@ -530,7 +531,8 @@ def test_a_signal_leaves_no_shard_behind(number):
     forge_zeros(4000, 4 * MIB)
     os.mkdir("out")
     command = [PROGRAM, "convert", "source", "out", "--max-shard-size=4M"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as child:
+    heed = functools.partial(signal.signal, number, signal.SIG_DFL)  # Background jobs ignore one.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=heed) as child:
         try:
             eventually(lambda: os.listdir("out"))
         finally:
