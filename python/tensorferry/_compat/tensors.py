@@ -59,6 +59,34 @@ def with_lazy_signs(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor
 
 
+def is_composite(value: object) -> bool:
+    """Whether it is a subclass made of other tensors, such as codes and scales, but no DTensor."""
+    kind = type(value)
+    return hasattr(kind, "__tensor_flatten__") and not hasattr(kind, "device_mesh")
+
+
+def parts_of(composite: Any) -> dict[str, Tensor]:
+    return {name: getattr(composite, name) for name in composite.__tensor_flatten__()[0]}
+
+
+def recipe_of(composite: Any) -> tuple[Any, ...]:
+    """What compose() needs beside the class and the parts."""
+    return composite.__tensor_flatten__()[1], tuple(composite.shape), composite.stride()
+
+
+def compose(kind: Any, parts: dict[str, Tensor], recipe: Sequence[Any]) -> Tensor:
+    context, shape, strides = recipe
+    composite: Tensor = kind.__tensor_unflatten__(parts, context, torch.Size(shape), strides)
+    return composite
+
+
+def with_parts(composite: Tensor, parts: dict[str, Tensor]) -> Tensor:
+    """Itself, if they are its own."""
+    if all(part is getattr(composite, name) for name, part in parts.items()):
+        return composite
+    return compose(type(composite), parts, recipe_of(composite))
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and the values of a COO tensor, coalesced or not."""
     try:

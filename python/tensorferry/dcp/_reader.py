@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import logging
 import os
@@ -26,6 +27,7 @@ from .._compat.dcp import (
     unpickle_metadata,
 )
 from .._compat.serialization import CAN_UNPICKLE
+from .._disk import masters
 from .._errors import FormatError, LoadErrors
 from .._formats.dcp import folder as dcp_folder
 from .._formats.dcp.items import Item, extents, read_bytes_item
@@ -38,6 +40,7 @@ from ..torch._zip.loading import is_plain, load_archive
 from ._fill import Filler
 from ._item_pickle import is_ordinary, view_in
 from ._location import local_folder
+from ._masters import WithOptionalMasters
 
 _LONGEST_PLAIN_PICKLE = 4096
 
@@ -79,6 +82,19 @@ class Reader(FileSystemReader):
         metadata.storage_meta.load_id = self.load_id
         self._saved = metadata.state_dict_metadata
         return metadata
+
+    def set_up_storage_reader(self, metadata: Metadata, *args: Any, **kwargs: Any) -> None:
+        """The planner has this same metadata, and has yet to look for missing keys."""
+        super().set_up_storage_reader(metadata, *args, **kwargs)
+        if masters.optimizers:
+            self._saved = WithOptionalMasters(metadata.state_dict_metadata)
+            metadata.state_dict_metadata = self._saved
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        if isinstance(saved := self._saved, WithOptionalMasters):
+            items = [item for item in plan.items if not saved.is_left_out(item.storage_index.fqn)]
+            plan = dataclasses.replace(plan, items=items)
+        return super().prepare_local_plan(plan)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         by_file: dict[str, list[ReadItem]] = {}

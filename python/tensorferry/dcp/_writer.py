@@ -100,13 +100,14 @@ class Writer(FileSystemWriter):
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """dcp.async_save's snapshot. That of a DiskTensor is on disk."""
-        on_disk = {at: t for at, t in leaves(state_dict) if isinstance(local_shard(t), DiskTensor)}
+        found = leaves(state_dict, whole=True)
+        on_disk = {at: t for at, t in found if isinstance(local_shard(t), DiskTensor)}
         if not on_disk:
             return super().stage(state_dict)
         shards = copy_on_disk([*map(local_shard, on_disk.values())])
         copies = dict(zip(on_disk, map(sharded_like, on_disk.values(), shards), strict=True))
-        rest = super().stage(mapped(state_dict, lambda at, leaf: None if at in on_disk else leaf))
-        staged: dict[str, Any] = mapped(rest, copies.get)
+        rest = mapped(state_dict, lambda at, leaf: None if at in on_disk else leaf, whole=True)
+        staged: dict[str, Any] = mapped(super().stage(rest), copies.get, whole=True)
         return staged
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:

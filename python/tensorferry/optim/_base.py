@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -75,12 +75,6 @@ class DiskOptimizer(Optimizer):
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
-
-    def __getstate__(self) -> NoReturn:
-        raise TypeError(
-            "an optimizer with its state on disk can't be pickled or copied; "
-            "use save_state() or state_dict()"
-        )
 
     def state_dict(self) -> StateDict:
         """A copy of all the state, in memory. The plain optimizer can load it."""

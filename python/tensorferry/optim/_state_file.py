@@ -5,16 +5,20 @@ The tensors are named "state.<index>.<key>". All else is JSON in one metadata en
 
 from __future__ import annotations
 
+import enum
+import inspect
 import json
 import math
 import numbers
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
-from .._compat.tensors import sparse_parts
+from .._compat.tensors import compose, is_composite, parts_of, recipe_of, sparse_parts
 from .._disk.file import FileBacking
 from .._disk.nested import Route, leaves, mapped
 from .._disk.sharding import Sharding, is_sharded, local_shard
@@ -32,9 +36,21 @@ if TYPE_CHECKING:
     from .._native import _Path
 
 _ENTRY = "tensorferry.optimizer"
-_VERSION = 1
+_VERSIONS = (1, 2)
+# A file is of format 1 unless it has one of these kinds of value.
+_ADDED_IN_2 = frozenset(["composite", "deque", "set", "path", "device", "named"])
 # Beside "state": how each tensor is sharded that is not sharded like its parameter.
 _SHARDINGS = "shardings"
+# A tensor subclass may assert that its parts fit.
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    RuntimeError,
+    ArithmeticError,
+    AssertionError,
+)
 
 
 def params_by_index(packed: dict[str, Any], groups: list[dict[str, Any]]) -> dict[Any, Tensor]:
@@ -76,9 +92,24 @@ def write_state(
     }
     tensors: dict[str, Tensor] = {}
     root = _encode(packed | {_SHARDINGS: shardings} if shardings else packed, (), tensors)
-    contents = {"version": _VERSION, "of": _owner(params.values()), "root": root}
+    contents = {"version": _version_for(root), "of": _owner(params.values()), "root": root}
     metadata = {"format": "pt", _ENTRY: json.dumps(contents, separators=(",", ":"))}
     write_file(tensors, path, metadata, atomic=atomic, progress=progress)
+
+
+def _version_for(encoded: Any) -> int:
+    if isinstance(encoded, dict):
+        return 2 if _ADDED_IN_2 & encoded.keys() else _version_for([*encoded.values()])
+    return max(map(_version_for, encoded), default=1) if isinstance(encoded, list) else 1
+
+
+def _name_of(value: Any) -> str | None:
+    """Of an enum's member, a function or a class."""
+    if isinstance(value, enum.Enum):
+        return f"{_name_of(type(value))}.{value.name}"
+    if inspect.isclass(value) or inspect.isfunction(value) or inspect.isbuiltin(value):
+        return f"{value.__module__}.{value.__qualname__}"
+    return None
 
 
 def _encode(value: Any, route: Route, tensors: dict[str, Tensor]) -> Any:
@@ -89,6 +120,9 @@ def _encode(value: Any, route: Route, tensors: dict[str, Tensor]) -> Any:
         return int(value)
     if isinstance(value, numbers.Real):
         return float(value) if math.isfinite(value) else {"float": str(float(value))}
+    if is_composite(value):
+        fields = (_encode(each, route, tensors) for each in (parts_of(value), recipe_of(value)))
+        return {"composite": [_name_of(type(value)), *fields]}
     if isinstance(value, Tensor) and value.is_sparse:
         return {"sparse": _encode([*sparse_parts(value), list(value.shape)], route, tensors)}
     if isinstance(value, Tensor):
@@ -99,6 +133,16 @@ def _encode(value: Any, route: Route, tensors: dict[str, Tensor]) -> Any:
         return {"tensor": name}
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, torch.device):
+        return {"device": str(value)}
+    if isinstance(value, Path):
+        return {"path": str(value)}
+    if isinstance(value, deque):
+        return {"deque": [_encode(list(value), route, tensors), value.maxlen]}
+    if isinstance(value, set):
+        return {"set": _encode(list(value), route, tensors)}
+    if route[:1] == ("param_groups",) and (known_as := _name_of(value)):
+        return {"named": known_as}
     if isinstance(value, Mapping):
         pairs = [
             [_encode(key, route, tensors), _encode(item, (*route, key), tensors)]
@@ -112,6 +156,31 @@ def _encode(value: Any, route: Route, tensors: dict[str, Tensor]) -> Any:
     raise TypeError(f"a state file can't hold the {type(value).__name__} at state_dict{place}")
 
 
+class _UnknownNameError(Exception):
+    """The file is sound, but names something that the caller has not offered."""
+
+
+def _allowed_class(name: str) -> type:
+    """Nothing is imported. As in torch.load, the program says which classes a file may build."""
+    for each in torch.serialization.get_safe_globals():
+        if inspect.isclass(each) and issubclass(each, Tensor) and _name_of(each) == name:
+            return each
+    raise _UnknownNameError(
+        f"the state has a {name}; import it, and allow it with "
+        "torch.serialization.add_safe_globals()"
+    )
+
+
+def _own_option(name: str, groups: list[dict[str, Any]], route: Route) -> Any:
+    """What the optimizer has in that place, or another member of its enum."""
+    at, key = route[1:3]
+    for _, own in leaves(dict(enumerate(groups)).get(at, {}).get(key)):  # type: ignore[call-overload]
+        for each in [own, *type(own)] if isinstance(own, enum.Enum) else [own]:
+            if _name_of(each) == name:
+                return each
+    raise _UnknownNameError(f"{key!r} of group {at} was {name}; give the optimizer the same")
+
+
 class StateReader:
     """An open state file that has been checked whole, so that a bad one costs the caller nothing.
 
@@ -120,6 +189,7 @@ class StateReader:
 
     def __init__(self, path: _Path, groups: list[dict[str, Any]], scratch: Scratch) -> None:
         params = [param for group in groups for param in group["params"]]
+        self._groups = groups
         self._file = SafetensorsReader(path)
         self._small: dict[str, Tensor] = {}
         try:
@@ -142,15 +212,17 @@ class StateReader:
         try:
             contents = json.loads(text)
             version = contents["version"]
-            if version == _VERSION:
+            if version in _VERSIONS:
                 saved_owner = contents["of"]
                 state_dict: dict[str, Any] = self._decode(contents["root"], ())
                 _check_layout(state_dict)
-        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        except _UnknownNameError as error:
+            raise ValueError(f"{path}: {error}") from None
+        except _DAMAGE as error:
             raise FormatError(f"{path}: the optimizer's state is damaged: {error!r}") from error
-        if version != _VERSION:
+        if version not in _VERSIONS:
             raise FormatError(
-                f"{path}: the state has format {version!r}, and this release reads {_VERSION}"
+                f"{path}: the state has format {version!r}, and this release reads 1 and 2"
             )
         if saved_owner != owner:
             raise ValueError(f"{path}: the state is for {saved_owner}, not for {owner}")
@@ -171,6 +243,19 @@ class StateReader:
                 parts = [self._allocate(name) for name in (indices, values)]
                 self._load({indices: parts[0], values: parts[1]})
                 return torch.sparse_coo_tensor(parts[0], parts[1], shape, check_invariants=True)
+            case {"composite": [str(name), parts, recipe]}:
+                kind = _allowed_class(name)
+                return compose(kind, self._decode(parts, route), self._decode(recipe, ()))
+            case {"deque": [list(items), most]}:
+                return deque(self._decode(items, route), most)
+            case {"set": list(items)}:
+                return set(self._decode(items, route))
+            case {"path": str(text)}:
+                return Path(text)
+            case {"device": str(text)}:
+                return torch.device(text)
+            case {"named": str(name)}:
+                return _own_option(name, self._groups, route)
             case {"float": str(text)}:
                 return float(text)
             case {"dtype": str(name)} if isinstance(vars(torch).get(name), torch.dtype):

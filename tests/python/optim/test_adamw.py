@@ -1,6 +1,5 @@
 """AdamW's steps against torch's."""
 
-import copy
 import errno
 import functools
 import os
@@ -292,8 +291,6 @@ def test_bad_arguments(on_disk):
         on_disk(make_params([(3,)], torch.float64))
     with pytest.raises(ValueError, match="twice"):
         on_disk(params * 2)
-    with pytest.raises(TypeError, match="save_state"):
-        copy.deepcopy(on_disk(params))
 
 
 def test_a_refused_step_changes_nothing(on_disk):

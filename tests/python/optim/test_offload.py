@@ -1,8 +1,6 @@
 """offload() against plain torch optimizers."""
 
-import copy
 import errno
-import pickle
 import warnings
 from fractions import Fraction
 from functools import partial
@@ -243,9 +241,6 @@ def test_what_cannot_work_is_refused_by_name(tmp_path):
     for use in (swapped.optimizer.step, swapped.optimizer.state_dict):
         with pytest.raises(RuntimeError, match=r"use the optimizer that offload\(\) returned"):
             use()
-    for duplicate in (copy.deepcopy, pickle.dumps):
-        with pytest.raises(TypeError, match="save_state"):
-            duplicate(swapped)
 
 
 def test_an_update_across_parameters_is_caught_in_the_step(tmp_path):

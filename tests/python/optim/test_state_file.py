@@ -60,7 +60,7 @@ def test_bad_files_and_failed_saves_cost_nothing(tmp_path, path):
         (good[:-1] + bytes([good[-1] ^ 1]), "checksum"),
         (good[:-1], "truncated"),
         (safetensors.save({"weight": torch.ones(1)}), "not written by save_state"),
-        (with_entry('{"version": 2}'), "format 2"),
+        (with_entry('{"version": 3}'), "format 3"),
         (with_entry('{"version": 1, "of": "", "root": {"tensor": "absent"}}'), "damaged"),
         (with_entry("[" * 100_000), "damaged"),
     ]:
@@ -70,7 +70,7 @@ def test_bad_files_and_failed_saves_cost_nothing(tmp_path, path):
         assert_trained(optimizer)
 
     path.write_bytes(good)
-    optimizer.param_groups[0]["hook"] = print
+    optimizer.param_groups[0]["hook"] = object()
     with pytest.raises(TypeError, match=r"\['param_groups'\]\[0\]\['hook'\]"):
         optimizer.save_state(path)
     assert path.read_bytes() == good

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT, StateDict
 
 from ..._compat.compiler import never_compiled
 from ..._compat.optim import unscales_in_step_if
+from ..._disk import masters
 from ..._disk.nested import replaced
 from ..._disk.sharding import is_sharded, local_shard, shard_for
 from ..._disk.store import DEFAULT_MEMORY_LIMIT, Swap
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 # The shard that each (parameter, key) of the state is to be filled with.
 _Sources = dict[tuple[Tensor, str], Tensor]
 
+_SETTINGS = "swap_settings"  # In a pickle.
 _NOT_IN_A_GRAPH = "a step that swaps can be neither capturable nor differentiable"
 
 
@@ -62,10 +65,29 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
         if capturable or differentiable:
             raise ValueError(_NOT_IN_A_GRAPH)
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
-        self._is_fused = bool(fused)
-        self._pipeline = Pipeline(Swap(swap_dir, memory_limit))
+        self._open(swap_dir, memory_limit, bool(fused))
+
+    def _open(self, swap_dir: _Path | Iterable[_Path], limit: int | str, is_fused: bool) -> None:
+        self._is_fused = is_fused
+        self._swap = Swap(swap_dir, limit)
+        self._pipeline = Pipeline(self._swap)
         self._set_up(self._pipeline)
         self._reserve(self.param_groups)
+        masters.optimizers.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._access.reading():
+            self._integrity.check()
+        settings = self._swap.folders, self._swap.memory_limit, self._is_fused
+        return super().__getstate__() | {_SETTINGS: settings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """torch's loading calls it too, without the settings."""
+        super().__setstate__({key: value for key, value in state.items() if key != _SETTINGS})
+        if _SETTINGS in state:
+            self._open(*state[_SETTINGS])
+            with self._access.changing():
+                self._adopt(self._assigned())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -84,12 +106,12 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
             raise
 
     def _reserve(self, groups: list[dict[str, Any]]) -> None:
-        """A frozen parameter takes no room until it gets a gradient."""
+        """A frozen or lazy parameter takes no room until it gets a gradient."""
         self._pipeline.admit(
             (param, _flags(group))
             for group in groups
             for param in group["params"]
-            if param.requires_grad
+            if param.requires_grad and not is_lazy(param)
         )
 
     @staticmethod

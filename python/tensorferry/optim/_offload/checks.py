@@ -21,6 +21,9 @@ _REFUSED = {
     "LBFGS": _ACROSS,
     "FusedLAMB": _ACROSS,
     "FusedMixedPrecisionLamb": _ACROSS,
+    "AdaGC": _ACROSS,
+    "Adai": _ACROSS,
+    "LoRARite": "it updates its parameters in pairs",
     "Prodigy": _ACROSS,
     "ZeroRedundancyOptimizer": _WRAPS,
     "PostLocalSGDOptimizer": _WRAPS,
@@ -41,6 +44,8 @@ def check_per_parameter(optimizer: Optimizer) -> None:
             raise refusal(optimizer, _REFUSED[kind.__name__])
         if kind.__module__.startswith("tensorferry.optim."):
             raise refusal(optimizer, "its state is on disk already")
+    if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
+        raise refusal(optimizer, _WRAPS)
     if any(isinstance(hook, Barrier) for hook in step_pre_hooks(optimizer)):
         raise refusal(optimizer, "its state is on disk already")
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections import defaultdict
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
@@ -23,6 +25,7 @@ from ..._disk.tensor import check_readable, take_over
 from ..._native import Engine
 from .._base import REMEDY, SUBJECT, DiskOptimizer, Saved, check_unshared, storage_in
 from .checks import Group, check_group, check_per_parameter, probe_state
+from .in_memory import check_swappable, warn_of_state_elsewhere
 from .partial_step import Step, Wrapped
 from .prefetch import Batch, Item, run_in_batches
 from .state import PARAM_DTYPES, accept, belongs_on_disk, to_disk
@@ -61,7 +64,8 @@ class Offloaded(DiskOptimizer, Optimizer):
         engine: Engine | None,
     ) -> None:
         check_per_parameter(optimizer)
-        self.optimizer = optimizer
+        self.optimizer, self._engine = optimizer, engine
+        self._has_stepped = False
         self._swap = Swap(swap_dir, memory_limit, engine)
         self._backing = StoreBacking(self._swap, SUBJECT, REMEDY)
         self._share()
@@ -72,6 +76,25 @@ class Offloaded(DiskOptimizer, Optimizer):
         hand_over_hooks(optimizer, self)  # Step hooks are to run once a step, not once a batch.
         self._wrapped = Wrapped(optimizer)
         self._set_up(self._backing)
+
+    def _settings(self) -> tuple[list[str], int]:
+        """For a copy."""
+        with self._access.reading():
+            self._integrity.check()
+            self._share_back()
+        return self._swap.folders, self._swap.memory_limit
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An engine belongs to its process, so it is left out."""
+        return offload, (self.optimizer, *self._settings())
+
+    def __copy__(self) -> Offloaded:
+        settings = self._settings()
+        return Offloaded(copy.copy(self.optimizer), *settings, self._engine)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Offloaded:
+        settings = self._settings()
+        return Offloaded(copy.deepcopy(self.optimizer, memo), *settings, self._engine)
 
     def _share(self) -> None:
         self.defaults = self.optimizer.defaults
@@ -86,7 +109,7 @@ class Offloaded(DiskOptimizer, Optimizer):
         self._swap.reserve_more(
             sum(
                 sum(probe_state(self.optimizer, group).values())
-                * sum(local_shard(p).nbytes for p in group["params"] if p.requires_grad)
+                * sum(_bytes_to_update(param) for param in group["params"])
                 for group in groups
             )
         )
@@ -104,6 +127,7 @@ class Offloaded(DiskOptimizer, Optimizer):
                     assigned.setdefault(param, {})[route] = Saved(leaf, leaf.dtype)
                     check_readable([local_shard(leaf)])
                 else:
+                    check_swappable(self.optimizer, param, route, leaf)
                     continue
                 sizes[param] += stored_size(local_shard(leaf).nbytes)
         check_unshared(owned)
@@ -187,6 +211,9 @@ class Offloaded(DiskOptimizer, Optimizer):
             if not items:
                 step.take({}, {})
             step.finish()
+        if items and not self._has_stepped:
+            self._has_stepped = True
+            warn_of_state_elsewhere(self.optimizer)
 
     def _update(self, step: Step, batch: Batch) -> None:
         places: dict[int, list[int]] = defaultdict(list)
@@ -198,6 +225,8 @@ class Offloaded(DiskOptimizer, Optimizer):
         )
         for param in params:
             if param in updated:
+                for route, leaf in leaves(updated[param]):
+                    check_swappable(self.optimizer, param, route, leaf)
                 self._set_state(param, batch.write_back(param, updated[param]))
             else:
                 self.state.pop(param, None)
@@ -225,6 +254,9 @@ class Offloaded(DiskOptimizer, Optimizer):
         ):
             self.optimizer.load_state_dict(packed)
             self._share()
+        # An optimizer's own loading code may have put tensors of `packed` in its state since.
+        with self._integrity.changing("loading a state"):
+            self._adopt()
 
     def _accept(self, packed: StateDict, params: dict[Any, Tensor]) -> StateDict:
         states = accept(self.optimizer, packed, params, self._keeps_dtypes)
@@ -237,6 +269,10 @@ class Offloaded(DiskOptimizer, Optimizer):
         for param in given.keys() & self.state.keys() if self._keeps_scalars else ():
             self.state[param] = uncast(self.state[param], given[param])
         self.state.update(to_disk(self._backing, self.state, loading=True))
+
+
+def _bytes_to_update(param: Tensor) -> int:
+    return local_shard(param).nbytes if param.requires_grad and not is_lazy(param) else 0
 
 
 def _item(param: Any, group: int, size: int | None) -> Item:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from ..._compat.tensors import distribute_own_copy
+from ..._compat.tensors import distribute_own_copy, is_composite
 from ..._disk.nested import Route, mapped, replaced
 from ..._disk.sharding import is_sharded, local_shard, sharded_like
 from ..._disk.store import StoreBacking
@@ -26,7 +26,7 @@ PARAM_DTYPES = "param_dtypes"
 def can_swap(value: Any) -> bool:
     """Whether it is a dense tensor, and more than a scalar such as a step count."""
     return isinstance(value, DiskTensor) or (
-        (type(value) is Tensor or is_sharded(value))
+        (type(value) is Tensor or (is_sharded(value) and not is_composite(local_shard(value))))
         and value.dim() > 0
         and value.layout is torch.strided
         and not (value.is_quantized or value.is_nested or value.is_meta)
@@ -47,14 +47,22 @@ def to_disk(
     """The states, with each Saved copied to disk."""
     pairs = []
 
-    def place(saved: Saved, param: Tensor) -> Tensor:
+    def place(saved: Saved, param: Tensor, *, is_part: bool = False) -> Any:
+        if is_composite(saved.tensor):
+            return replaced(saved.tensor, Tensor, lambda part: place_part(part, param))
         shard, like = local_shard(saved.tensor), local_shard(param)
         # Fused kernels need a loaded state laid out like its parameter.
-        strides = strides_like(like if loading and shard.shape == like.shape else shard)
+        follows = loading and not is_part and shard.shape == like.shape
+        strides = strides_like(like if follows else shard)
         storage = backing.allocate(shard.numel() * saved.dtype.itemsize)
         device = (like if loading else shard).device
         pairs.append((View.over(storage, saved.dtype, shard.shape, device, strides), shard))
         return sharded_like(saved.tensor, wrap(pairs[-1][0]))
+
+    def place_part(part: Tensor, param: Tensor) -> Any:
+        if can_swap(part):
+            return place(Saved(part, part.dtype), param, is_part=True)
+        return torch.empty_like(part, device=param.device).copy_(part)
 
     placed = {
         param: replaced(state, Saved, lambda saved, param=param: place(saved, param))  # type: ignore[misc]
@@ -89,6 +97,8 @@ def _accept_one(
     state: Any, index: int, param: Any, known: Mapping[Any, bool], keep_dtype: bool
 ) -> Any:
     def check(route: Route, saved: Any) -> Any:
+        if is_composite(saved):
+            return Saved(saved, saved.dtype)
         if not can_swap(saved):
             return saved.clone() if isinstance(saved, Tensor) else saved
         is_whole = not (is_sharded(saved) or isinstance(saved, DiskTensor))
@@ -101,4 +111,4 @@ def _accept_one(
             )
         return Saved(saved, param.dtype if route[0] in known and not keep_dtype else saved.dtype)
 
-    return mapped(state, check)
+    return mapped(state, check, whole=True)
