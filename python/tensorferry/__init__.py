@@ -5,6 +5,7 @@ from ._errors import ChecksumError, FormatError
 from ._io.whole_file import read, write
 from ._io.writer import Writer
 from ._native import Engine, File, Request, Store, __version__, empty, registered
+from ._switch import install, uninstall
 from ._verify import verify
 
 __all__ = [
@@ -17,8 +18,10 @@ __all__ = [
     "Writer",
     "__version__",
     "empty",
+    "install",
     "read",
     "registered",
+    "uninstall",
     "verify",
     "write",
 ]

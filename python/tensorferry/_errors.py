@@ -22,6 +22,7 @@ class ChecksumError(FormatError):
 
 
 SAFETENSOR_ERROR = "safetensors.SafetensorError"
+_ADVICE = "If it was changed on purpose, "
 _combined: dict[tuple[type, type], type] = {}
 
 
@@ -43,6 +44,13 @@ def also(error: BaseException, name: str) -> BaseException:
         _combined[own, other] = type(own.__name__, (own, other), members)
     copy: BaseException = _combined[own, other](*_arguments(error))
     return copy.with_traceback(error.__traceback__)
+
+
+def readvised(error: ChecksumError) -> ChecksumError:
+    """The same error, for a call under the switch, which takes no check=False."""
+    problem = str(error).partition(f". {_ADVICE}")[0]
+    error.args = (f"{problem}. {_ADVICE}load it with tensorferry's switch off",)
+    return error
 
 
 def _arguments(error: BaseException) -> tuple[Any, ...]:
@@ -67,7 +75,7 @@ class LoadErrors:
         if isinstance(error, EOFError) and not isinstance(error, FormatError):
             raised = also(FormatError(*error.args), "builtins.EOFError")
         elif isinstance(error, ChecksumError) and self._has_check:
-            raised = ChecksumError(f"{error}. If it was changed on purpose, pass check=False")
+            raised = ChecksumError(f"{error}. {_ADVICE}pass check=False")
         if self._stock and isinstance(raised, FormatError):
             raised = also(raised, self._stock)
         if raised is not error:

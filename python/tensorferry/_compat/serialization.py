@@ -28,6 +28,15 @@ CAN_UNPICKLE = _weights_only_module is not None and (
 rebuild_tensor = find("torch._utils", "_rebuild_tensor_v3")
 
 
+def _stock(name: str) -> Any:
+    """Taken now, before a program can assign our calls to torch's names."""
+    function = getattr(torch.serialization, name)
+    return getattr(function, "_tensorferry_original", function)
+
+
+stock_save, stock_load = _stock("save"), _stock("load")
+
+
 def unpickle(reader: object, map_location: Any, pickle_module: Any, options: dict[str, Any]) -> Any:
     """torch.load, on an archive's reader. With no pickle_module, only weights are allowed."""
     if "weights_only" in _LOAD_PARAMETERS:  # Such a release validates sparse tensors only if told.
@@ -40,13 +49,18 @@ def maps_by_default() -> bool:
     return _config is not None and bool(_config.load.mmap)
 
 
+def has_usual_alignment() -> bool:
+    """Whether the program has left it to the saver where storages start."""
+    return _config is None or getattr(_config.save, "storage_alignment", 64) == 64
+
+
 def is_skipping_data() -> bool:
     """Whether the caller is within torch.serialization.skip_data()."""
     try:
         return bool(_thread_state.skip_data)
     except AttributeError:
         marker, saved = b"is this saved?", io.BytesIO()
-        torch.save(torch.frombuffer(bytearray(marker), dtype=torch.uint8).untyped_storage(), saved)
+        stock_save(torch.frombuffer(bytearray(marker), dtype=torch.uint8).untyped_storage(), saved)
         return marker not in saved.getvalue()
 
 

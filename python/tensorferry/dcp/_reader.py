@@ -12,7 +12,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
@@ -25,7 +24,7 @@ from .._compat.dcp import (
     resolves_in_batches,
     unpickle_metadata,
 )
-from .._compat.serialization import CAN_UNPICKLE
+from .._compat.serialization import CAN_UNPICKLE, stock_load
 from .._errors import FormatError, LoadErrors
 from .._formats.dcp import folder as dcp_folder
 from .._formats.dcp.items import Item, extents, read_bytes_item
@@ -165,7 +164,7 @@ def _load_whole(archive: Archive, plain: bool) -> Tensor:
     else:
         check_records(archive)
         stream = io.BytesIO(extent.read(extent.start, extent.end - extent.start))
-        loaded = torch.load(stream, "cpu", weights_only=True)
+        loaded = stock_load(stream, "cpu", weights_only=True)
     if not isinstance(loaded, Tensor):
         raise FormatError(f"{extent.label}: it is a {type(loaded).__name__}, not a tensor")
     return loaded

@@ -125,4 +125,4 @@ def _redirect(accelerator: Any, served: dict[str, Any]) -> None:
     accelerator.get_op_builder = lambda name: served[name] if name in served else get(name)
     accelerator.create_op_builder = lambda name: served[name]() if name in served else create(name)
     # The launcher passes variables with these prefixes on to other nodes.
-    accelerator.export_envs = lambda: [*exported(), "TENSORFERRY_"]
+    accelerator.export_envs = lambda: [*exported(), "TENSORFERRY"]

@@ -28,7 +28,7 @@ CHECK = """
         assert type(deepspeed.__spec__.loader).__name__ == "SourceFileLoader"
         # What the launcher hands to its ranks, here and on other nodes.
         assert os.environ["TENSORFERRY_DEEPSPEED"] == "1"
-        assert get_accelerator().export_envs().count("TENSORFERRY_") == 1
+        assert get_accelerator().export_envs().count("TENSORFERRY") == 1
         """
 
 

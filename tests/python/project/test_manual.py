@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import cli_support
@@ -61,7 +62,7 @@ def test_python(page, tmp_path):
     code = "\n".join(examples(page, "python", tmp_path))
     for module in re.findall(r"^(?:from|import) (\w+)", code, re.M):
         require(module)
-    if page.endswith(("/gpu", "/deepspeed")):  # These change the whole process.
+    if page.endswith(("/gpu", "/deepspeed", "/switch")):  # These change the whole process.
         prelude = WITH_A_GPU if page.endswith("/gpu") else ""
         child = run_python(f"{prelude}\n{code}", FAKE_GPU_LIBRARIES=str(fake_gpu.libraries()))
         assert child.returncode == 0, child.stderr
@@ -92,6 +93,13 @@ def run_command(words, folder):
         on_gpu = {"LD_LIBRARY_PATH": str(fake_gpu.libraries())} if "--g" in " ".join(words) else {}
         done = cli_support.run(*words[1:], *shorter.get(words[1], []), env=os.environ | on_gpu)
         assert done.returncode == 0, done.stderr
+    elif words[:2] == ["TENSORFERRY=1", "python"]:
+        Path(words[2]).write_text(
+            "import numpy, safetensors.numpy\n"
+            "safetensors.numpy.save_file({'a': numpy.ones(1)}, 'a.safetensors')\n"
+        )
+        subprocess.run(["env", words[0], sys.executable, *words[2:]], check=True)
+        assert ferry.verify("a.safetensors").checksummed == 1
     else:
         variable, program, script = words
         Path(script).write_text(

@@ -11,7 +11,7 @@ def test_public_names():
     public = {name for name in names if not name.startswith("_")}
     assert public == {
         *("Engine", "File", "Request", "Store", "Writer", "ChecksumError", "FormatError"),
-        *("empty", "read", "registered", "verify", "write"),
+        *("empty", "install", "read", "registered", "uninstall", "verify", "write"),
     }
     assert ferry.__version__ == importlib.metadata.version("tensorferry")
     assert ferry._native.__file__.endswith(".abi3.so")

@@ -13,7 +13,7 @@ from typing import IO, Any, ParamSpec, TypeAlias
 
 import torch
 
-from ..._compat.serialization import is_skipping_data, maps_by_default
+from ..._compat.serialization import is_skipping_data, maps_by_default, stock_load, stock_save
 from ..._errors import LoadErrors
 from ..._formats.kinds import Kind, identify_file
 from ..._formats.safetensors.loading import load_all, refuse_contents
@@ -83,7 +83,7 @@ def save(
         if not isinstance(f, str | bytes | os.PathLike):
             if atomic:
                 raise ValueError("a file object can't be replaced atomically: pass its path")
-            torch.save(obj, f, *options)
+            stock_save(obj, f, *options)
             return
 
         if os.fsdecode(f).endswith(_SAFETENSORS_SUFFIX):
@@ -100,11 +100,11 @@ def save(
             _stream(obj, f, options)
         elif not _use_new_zipfile_serialization:
             with _FollowingWriter(f, durable=durable, atomic=atomic) as out:
-                torch.save(obj, out, *options)  # type: ignore[arg-type]
+                stock_save(obj, out, *options)
         elif is_skipping_data():
             if atomic:
                 raise ValueError(f"{f!r}: under skip_data torch saves in place, so not atomically")
-            torch.save(obj, os.fsdecode(f), *options)
+            stock_save(obj, os.fsdecode(f), *options)
         else:
             # First, so that what can't be pickled costs no file that is written in place.
             pickled, storages = pickle_apart(obj, pickle_module, pickle_protocol)
@@ -115,7 +115,7 @@ def save(
 def _stream(obj: object, path: AnyPath, options: tuple[Any, ...]) -> None:
     try:
         with open(path, "wb") as stream:
-            torch.save(obj, stream, *options)
+            stock_save(obj, stream, *options)
     except (OSError, RuntimeError) as error:
         # torch fails again as it ends the archive, and then gives no cause.
         cause = error if isinstance(error, OSError) else error.__context__
@@ -152,7 +152,7 @@ def load(
     options = {"weights_only": weights_only, "mmap": mmap, **pickle_load_args}
     with reporting(progress):
         if not isinstance(f, str | bytes | os.PathLike):
-            return torch.load(f, map_location, pickle_module, **options)
+            return stock_load(f, map_location, pickle_module, **options)
         path = os.fsdecode(f)
         wait_for(path)
         with open_shared(path) as file:
@@ -171,7 +171,7 @@ def load(
                     return load_archive(archive, map_location, module, pickle_load_args)
             if is_misnamed:  # torch goes by the name.
                 path = f"/proc/self/fd/{file._fileno()}"
-            return torch.load(path, map_location, pickle_module, **options)
+            return stock_load(path, map_location, pickle_module, **options)
 
 
 def _device(map_location: MapLocation) -> torch.device | str | None:

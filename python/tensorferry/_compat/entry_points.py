@@ -1,0 +1,29 @@
+"""The calls of other libraries that the switch serves. Python's start-up imports this.
+
+safetensors' other file calls are built on these, and so follow.
+"""
+
+_LIGHTNING = {
+    "_atomic_save": ("lightning_calls.save", ("checkpoint", "filepath")),
+    "_load": ("lightning_calls.load", ("path_or_url", "map_location", "weights_only")),
+}
+
+# By module and name: the route in _switch that serves it, and its first parameters.
+ENTRY_POINTS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
+    "torch.serialization": {
+        "save": ("torch_calls.save", ("obj", "f", "pickle_module", "pickle_protocol")),
+        "load": ("torch_calls.load", ("f", "map_location", "pickle_module")),
+    },
+    "torch.distributed.checkpoint._storage_utils": {
+        "_storage_setup": ("dcp_storage.choose", ("storage", "checkpoint_id", "reader")),
+    },
+    "safetensors": {"safe_open": ("safetensors_loads.safe_open", ("filename", "framework"))},
+    "safetensors.torch": {
+        "save_file": ("safetensors_saves.save_tensors", ("tensors", "filename", "metadata")),
+    },
+    "safetensors.numpy": {
+        "save_file": ("safetensors_saves.save_arrays", ("tensor_dict", "filename", "metadata")),
+    },
+    "lightning.fabric.utilities.cloud_io": _LIGHTNING,
+    "lightning_fabric.utilities.cloud_io": _LIGHTNING,
+}

@@ -1,0 +1,145 @@
+"""Putting stand-ins in the place of other libraries' calls, and taking them away."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from .._compat.entry_points import ENTRY_POINTS
+from .._errors import ChecksumError, readvised
+from .._imports import rebind
+from .routes import Declined, Handle, log
+
+_PATH_PARAMETERS = ("f", "filename", "filepath", "path_or_url", "checkpoint_id")
+_signature = functools.cache(inspect.signature)
+_patches: dict[str, _Patch] = {}
+_warned: set[str] = set()
+
+
+class _Patch:
+    """It outlives `uninstall`, as the stand-in may, in places that we can't reach."""
+
+    def __init__(self, label: str, original: Any, route: str) -> None:
+        self.label, self.original, self._route = label, original, route
+        self.is_on = False
+        make = _class_like if isinstance(original, type) else _function_like
+        self.stand_in = make(original, self._call)
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return self._choose(args, kwargs)
+        from .._compat.compiler import never_compiled
+
+        return never_compiled(_Patch._choose)(self, args, kwargs)
+
+    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.is_on:
+            try:
+                return self._serve(args, kwargs)
+            except Declined as reason:
+                log.debug("left %s to the original: %s", self.label, str(reason))
+        return self.original(*args, **kwargs)
+
+    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module, _, name = self._route.partition(".")
+        route = getattr(import_module(f"{__package__}.{module}"), name)
+        try:
+            given = _signature(route).bind(self.original, *args, **kwargs).arguments
+        except TypeError as error:
+            raise Declined(error) from None
+        try:
+            result = route(self.original, *args, **kwargs)
+        except ChecksumError as error:
+            raise readvised(error) from None
+        log.debug("served %s: %s", self.label, next(filter(None, map(given.get, _PATH_PARAMETERS))))
+        return result
+
+
+def _function_like(original: Any, call: Callable[..., Any]) -> Any:
+    @functools.wraps(original)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)
+
+    stand_in._tensorferry_original = original  # type: ignore[attr-defined]
+    return stand_in
+
+
+def _class_like(original: type, call: Callable[..., Any]) -> Any:
+    """A class, since programs use the name in annotations and in isinstance."""
+
+    class StandIn(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return call(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, (original, Handle))
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(original, name)
+
+    members = {"__doc__": original.__doc__, "__signature__": inspect.signature(original)}
+    return StandIn(original.__name__, (), members | {"__module__": original.__module__})
+
+
+def take_over(module: str) -> None:
+    """Serve the calls of a module that has been imported."""
+    if module == "deepspeed":
+        _take_over_deepspeed()
+        return
+    for name, (route, parameters) in ENTRY_POINTS[module].items():
+        label = f"{module.removesuffix('.serialization')}.{name}"
+        found = getattr(sys.modules[module], name, None)
+        patch = _patches.get(label)
+        if patch is None or found not in (patch.original, patch.stand_in):
+            if not _starts_with(found, parameters):
+                _warn_of_layout(module, f"{label} is missing or takes other arguments")
+                continue
+            if patch:
+                patch.is_on = False
+            patch = _patches[label] = _Patch(label, found, route)
+        patch.is_on = True
+        rebind(patch.original, patch.stand_in)
+
+
+def restore() -> None:
+    for patch in _patches.values():
+        patch.is_on = False
+        rebind(patch.stand_in, patch.original)
+
+
+def _starts_with(function: Any, parameters: tuple[str, ...]) -> bool:
+    try:
+        return tuple(inspect.signature(function).parameters)[: len(parameters)] == parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _take_over_deepspeed() -> None:
+    from ..deepspeed._builders import SWITCH, install
+
+    if os.environ.get(SWITCH):  # Its own variable decides, either way.
+        return
+    try:
+        install()
+    except RuntimeError as error:
+        _warn_of_layout("deepspeed", str(error.__cause__ or error))
+    else:
+        del os.environ[SWITCH]  # Other processes follow ours, which `uninstall` takes away.
+
+
+def _warn_of_layout(module: str, problem: str) -> None:
+    package = module.partition(".")[0]
+    if package not in _warned:
+        _warned.add(package)
+        warnings.warn(
+            f"tensorferry does not know the layout of this version of {package}, and leaves that "
+            f"part to {package}'s own code: {problem}",
+            RuntimeWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,9 @@
+"""Imported at start-up, by tensorferry.pth, when the switch is set."""
+
+import os
+
+from .._imports import is_switched_on
+from . import SWITCH, install
+
+if is_switched_on(SWITCH, os.environ.get(SWITCH, "1"), ["torch", "safetensors"]):
+    install()

@@ -1,0 +1,86 @@
+"""How the switch gets into a process and its children, and that it stays out unless asked for."""
+
+import pytest
+from support import run_python
+
+
+def succeeds(code, *arguments, **variables):
+    child = run_python(code, *arguments, **variables)
+    assert child.returncode == 0, child.stderr
+    return child
+
+
+@pytest.mark.parametrize("value", ["", "0", "off", "1", "True"])
+def test_start_up_imports_nothing_heavy_and_nothing_at_all_when_off(value):
+    code = "import sys; print(*{name.partition('.')[0] for name in sys.modules})"
+    before = set(succeeds(code, TENSORFERRY="0").stdout.split())
+    added = set(succeeds(code, TENSORFERRY=value).stdout.split()) - before
+    assert "tensorferry" not in before
+    assert ("tensorferry" in added) == (value in ("1", "True"))
+    assert not added & {"torch", "numpy", "safetensors", "typing", "logging", "inspect"}
+
+
+def test_a_misspelt_switch_is_an_error():
+    child = run_python("import safetensors", TENSORFERRY="ture")
+    assert "ValueError: TENSORFERRY must be 1 or 0, not 'ture'" in child.stderr
+
+
+def test_children_follow_and_numpy_needs_no_torch(path):
+    code = """
+        import multiprocessing, sys
+        sys.modules["torch"] = None
+        import tensorferry
+        tensorferry.install()
+        import numpy as np
+        from safetensors.numpy import load_file, save_file
+
+        def checksummed_by(method):
+            arguments = {"a": np.ones(3)}, sys.argv[1]
+            child = multiprocessing.get_context(method).Process(target=save_file, args=arguments)
+            child.start()
+            child.join()
+            assert child.exitcode == 0 and load_file(sys.argv[1])["a"].sum() == 3
+            return tensorferry.verify(sys.argv[1]).checksummed
+
+        print(checksummed_by("spawn"), checksummed_by("fork"))
+        tensorferry.uninstall()
+        print(checksummed_by("spawn"), checksummed_by("fork"))
+        """
+    assert succeeds(code, path).stdout == "1 1\n0 0\n"
+
+
+def test_the_first_save_may_come_at_exit_and_our_calls_may_be_assigned_by_hand(tmp_path):
+    code = """
+        import atexit, io, sys
+        import torch
+
+        @atexit.register
+        def last():
+            torch.save(torch.ones(2), sys.argv[1])
+            import tensorferry.torch as ft
+            torch.save = torch.serialization.save = ft.save
+            torch.load = torch.serialization.load = ft.load
+            torch.save(torch.load(sys.argv[1], mmap=True), stream := io.BytesIO())
+            print(torch.load(io.BytesIO(stream.getvalue())).tolist())
+        """
+    child = succeeds(code, tmp_path / "last.pt", TENSORFERRY="1")
+    assert (child.stdout, child.stderr) == ("[1.0, 1.0]\n", "")
+
+
+@pytest.mark.parametrize(
+    ("module", "text"),
+    [
+        ("deepspeed", "def own(): return 'own'"),
+        ("lightning_fabric.utilities.cloud_io", "def _load(source=0): return 'own'\nown = _load"),
+    ],
+)
+def test_an_unknown_layout_runs_on_its_own_code_with_one_warning(tmp_path, module, text):
+    folder = tmp_path
+    for part in module.split("."):
+        (folder := folder / part).mkdir()
+        (folder / "__init__.py").touch()
+    (folder / "__init__.py").write_text(text)
+    code = f"from {module} import own; print(own())"
+    child = succeeds(code, TENSORFERRY="1", PYTHONPATH=str(tmp_path), PYTHONWARNINGS="always")
+    assert child.stdout == "own\n"
+    assert child.stderr.count("RuntimeWarning: tensorferry does not know the layout") == 1
