@@ -31,6 +31,7 @@ class Scratch(Protocol):
     """Where results go, and how much memory operations may take."""
 
     memory_limit: int
+    folders: list[str]
 
     def allocate(self, nbytes: int) -> DiskStorage: ...
     def warn_if_over_limit(self, nbytes: int, action: str) -> None: ...

@@ -58,8 +58,9 @@ def _parse_memory_limit(limit: int | str) -> int:
 class _SharedStore:
     """It closes with its last user."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, paths: list[str]) -> None:
         self.store = store
+        self.folders = [os.path.realpath(path) for path in paths]
         self.reserved: dict[int, int] = {}  # By user.
 
 
@@ -76,7 +77,12 @@ def _share(swap_dir: _Path | Iterable[_Path], engine: Engine | None) -> _SharedS
         reason = "swap_dir does not exist; mount its drive, or make the directory"
         raise FileNotFoundError(errno.ENOENT, reason, error.filename) from None
     key = (os.getpid(), engine, places)
-    return _open.get(key) or _open.setdefault(key, _SharedStore(Store(paths, engine=engine)))
+    return _open.get(key) or _open.setdefault(key, _SharedStore(Store(paths, engine=engine), paths))
+
+
+def folders_in_use() -> list[str]:
+    """The swap directories of every store that is open."""
+    return [folder for ref in _open.valuerefs() if (each := ref()) for folder in each.folders]
 
 
 class Swap:
@@ -90,7 +96,7 @@ class Swap:
     ) -> None:
         self.memory_limit = _parse_memory_limit(memory_limit)
         self._shared = _share(swap_dir, engine)
-        self.store = self._shared.store
+        self.store, self.folders = self._shared.store, self._shared.folders
         self._has_warned = False
 
     def reserve_more(self, nbytes: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy as copying
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import Any, NoReturn
@@ -15,8 +16,9 @@ from .._compat.operators import decompose, split_foreach
 from .._compat.tensors import NO_TORCH_FUNCTION, make_wrapper, refuse_address
 from . import operations
 from . import view as views
+from .mapped import LARGEST_IN_MEMORY, MappedCopy, ReadOnlyBacking, view_in_file
 from .nested import leaves_of_kind, replaced
-from .storage import check_sound, locked
+from .storage import Scratch, check_sound, locked
 from .view import Operand, View
 
 _DATA: Any = vars(Tensor.__mro__[1])["data"]
@@ -191,6 +193,38 @@ def load(tensors: Sequence[DiskTensor], device: torch.device | None = None) -> l
         return views.load([each._disk_view for each in tensors], device)
 
 
+def snapshot(
+    tensors: Sequence[DiskTensor], scratch: Scratch, device: torch.device | None
+) -> list[Tensor]:
+    """Plain copies. If they are large together, they are on the CPU and backed by a file."""
+    filled = [each._disk_view for each in tensors if each.numel()]
+    size = sum(view.meta.nbytes for view in filled)
+    if size <= max(LARGEST_IN_MEMORY, scratch.memory_limit // 4):
+        return load(tensors, device)
+    try:
+        copy = MappedCopy(filled, scratch.folders)
+    except OSError as error:
+        message = f"{size:,} bytes are copied into memory, because swap_dir can't take them"
+        warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=2)
+        return load(tensors, device)
+    storages = [view.storage for view in filled]
+    with locked(storages):
+        check_sound(storages)
+        copies = iter(copy.fill())
+    cpu = torch.device("cpu")
+    return [next(copies) if each.numel() else load([each], cpu)[0] for each in tensors]
+
+
+def to_stream(tensor: Tensor) -> Tensor:
+    """For a saver: the same values, from their file if they are mapped from one."""
+    view = view_in_file(tensor)
+    return wrap(view) if view else tensor
+
+
+def is_read_only(tensor: DiskTensor) -> bool:
+    return isinstance(tensor._disk_view.storage.backing, ReadOnlyBacking)
+
+
 def copy_on_disk(tensors: Sequence[DiskTensor]) -> list[DiskTensor]:
     """However small they are."""
     storages = [each._disk_view.storage for each in tensors]
@@ -208,7 +242,7 @@ def check_readable(tensors: Iterable[Tensor]) -> None:
 def fill(pairs: Sequence[tuple[View, Tensor]]) -> None:
     """Copy tensors, which have passed check_readable(), to views that the caller has locked."""
     with locked(each._disk_view.storage for _, each in pairs if isinstance(each, DiskTensor)):
-        views.copy([(view, operand_of(each)) for view, each in pairs])
+        views.copy([(view, view_in_file(each) or operand_of(each)) for view, each in pairs])
 
 
 def take_over(assigned: Tensor, copy: Tensor) -> Tensor:

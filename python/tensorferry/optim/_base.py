@@ -15,8 +15,8 @@ from torch.optim.optimizer import StateDict
 from .._compat.optim import PassingHook
 from .._disk.nested import leaves_of_kind, mapped
 from .._disk.sharding import local_shard, sharded_like
-from .._disk.storage import Backing, DiskStorage
-from .._disk.tensor import DiskTensor, check_readable, load, view_of
+from .._disk.storage import Backing, DiskStorage, Scratch
+from .._disk.tensor import DiskTensor, check_readable, snapshot, view_of
 from .._io.progress import reporting
 from .._native import Guard
 from ._state_file import StateReader, params_by_index, write_state
@@ -83,7 +83,10 @@ class DiskOptimizer(Optimizer):
         )
 
     def state_dict(self) -> StateDict:
-        """A copy of all the state, in memory. The plain optimizer can load it."""
+        """A copy of all the state, as plain tensors. The plain optimizer can load it.
+
+        A large one is mapped from a file in `swap_dir`, which goes with its last tensor.
+        """
         with self._access.reading():
             return self._packed(copying=True)
 
@@ -103,7 +106,7 @@ class DiskOptimizer(Optimizer):
         def detach(_: object, packed: StateDict) -> None:
             """Before the user's hooks, so that what they change is not the state itself."""
             tensors = leaves_of_kind(packed["state"], Tensor) if copying else []
-            copies = _copies(tensors, self._snapshot_device)
+            copies = _copies(tensors, self._scratch, self._snapshot_device)
             packed["state"] = mapped(packed["state"], lambda _, leaf: copies.get(id(leaf), leaf))
 
         self._integrity.check()
@@ -148,10 +151,12 @@ class DiskOptimizer(Optimizer):
             self._unpack(state_dict, from_file=from_file)
 
 
-def _copies(tensors: list[Tensor], device: torch.device | None) -> dict[int, Tensor]:
+def _copies(
+    tensors: list[Tensor], scratch: Scratch, device: torch.device | None
+) -> dict[int, Tensor]:
     """Of each tensor, by its identity."""
     on_disk = [each for each in tensors if isinstance(local_shard(each), DiskTensor)]
-    shards = load([local_shard(each) for each in on_disk], device)
+    shards = snapshot([local_shard(each) for each in on_disk], scratch, device)
     copies = {id(t): sharded_like(t, shard) for t, shard in zip(on_disk, shards, strict=True)}
     return copies | {id(each): each.clone() for each in tensors if id(each) not in copies}
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._disk.tensor import DiskTensor, copy_on_disk
+from .._disk.tensor import DiskTensor, copy_on_disk, is_read_only, to_stream
 from .._formats.zip.writer import LARGE
 from .._io.memory import PAGE
 from .._io.progress import reporting
@@ -74,9 +74,9 @@ def async_save(
         else:
             sources, write = _as_zip(obj, target, pickle_module, pickle_protocol, atomic, progress)
         on_disk = {at: each for at, each in enumerate(sources) if isinstance(each, DiskTensor)}
-        saved: dict[int, Tensor] = dict(
-            zip(on_disk, copy_on_disk([*on_disk.values()]), strict=True)
-        )
+        changing = {at: each for at, each in on_disk.items() if not is_read_only(each)}
+        saved: dict[int, Tensor] = {**on_disk}
+        saved.update(zip(changing, copy_on_disk([*changing.values()]), strict=True))
         in_memory = {at: each for at, each in enumerate(sources) if at not in on_disk}
         memory, copies = _snapshot([*in_memory.values()])
         places = dict(zip(in_memory, copies, strict=True))
@@ -125,7 +125,7 @@ def _as_zip(
         with reporting(progress), open_replacement(path, atomic=atomic, follow=True) as file:
             write_checkpoint(file, pickled, copies)
 
-    return [tensor_of(storage) for storage in storages], write
+    return [to_stream(tensor_of(storage)) for storage in storages], write
 
 
 def _as_safetensors(

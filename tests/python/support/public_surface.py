@@ -18,7 +18,7 @@ from support import missing
 
 RECORD = Path(__file__).parents[1] / "data" / "promises.txt"
 HEADER = Path(__file__).parents[3] / "include/tensorferry.h"
-MODULES = ["", ".dcp", ".deepspeed", ".numpy", ".optim", ".torch"]
+MODULES = ["", ".dcp", ".deepspeed", ".lightning", ".numpy", ".optim", ".torch"]
 # What public calls give back, or DeepSpeed's builders hand out.
 REACHED = {
     "_native": ["Buffer"],

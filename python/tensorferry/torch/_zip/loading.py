@@ -25,6 +25,7 @@ from ..._io.window import Window
 from ..._native import File
 from ..._torch_memory import engine_reaches
 from .._tensors import empty_bytes
+from .mapped import map_optimizer_state
 
 _CPU = torch.device("cpu")
 # Within one turn of the engine's, so that batches arrive in the order that the pickle needs them.
@@ -136,6 +137,7 @@ class _Reader:
     def __init__(self, archive: Archive, map_location: Any) -> None:
         self._archive = archive
         self._pickled = bytes(archive.read("data.pkl"))
+        self._mapped = map_optimizer_state(archive, self._pickled, map_location)
         self._device_of = _device_chooser(self._pickled, map_location, archive.extent.label)
         scale = _SCALE_IN_PLACE if _stays_in_place(map_location) else 1
         self._batches = [_Batch(records) for records in self._group(scale * _BATCH_BYTES)]
@@ -164,7 +166,9 @@ class _Reader:
         archive, record = self._archive, self._archive.record(name)
         if not 0 <= size <= record.size:
             raise archive.extent.damaged(f"record {name!r} has {record.size} bytes, not {size}")
-        if name in self._places:
+        if name in self._mapped:
+            tensor, crc = self._mapped.pop(name)
+        elif name in self._places:
             tensor, crc = self._take(record)
         else:  # It was asked for before.
             (tensor,) = empty_bytes([(0, record.size)], _CPU)
@@ -187,6 +191,7 @@ class _Reader:
         """torch's loader keeps its reader in a cycle, so let go of the memory now."""
         self._window.cancel()
         self._batches.clear()
+        self._mapped.clear()
 
     def _take(self, record: Record) -> tuple[Tensor, int]:
         number, index = self._places.pop(record.name)
@@ -207,6 +212,7 @@ class _Reader:
     def _group(self, most_bytes: int) -> Iterator[list[Record]]:
         """Keys are numbers that count up in the order that the pickle needs them."""
         wanted = [each for each in self._archive.records.values() if each.name.startswith("data/")]
+        wanted = [each for each in wanted if each.name not in self._mapped]
         wanted.sort(key=lambda record: (len(record.name), record.name))
         for _, records in groupby(wanted, self._device_of):
             yield from in_groups(records, lambda each: each.size, most_bytes, _BATCH_RECORDS)

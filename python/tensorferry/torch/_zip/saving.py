@@ -14,7 +14,8 @@ from torch import Tensor, UntypedStorage
 from torch.storage import TypedStorage
 
 from ..._compat.serialization import rebuild_tensor, storage_identity, unwrap_storage
-from ..._disk.tensor import DiskTensor, load, view_of
+from ..._disk.mapped import is_mapped
+from ..._disk.tensor import DiskTensor, load, to_stream, view_of
 from ..._disk.view import memory_order, strides_like
 from ..._formats.zip.writer import LARGE, Content, ZipWriter
 from ..._io.progress import expect
@@ -127,6 +128,12 @@ def content_of(source: UntypedStorage | Tensor) -> Content:
     return Content.of_bytes(ctypes.string_at(tensor.data_ptr(), size) if size else b"")
 
 
+def _streamed(source: UntypedStorage | Tensor) -> UntypedStorage | Tensor:
+    if isinstance(source, UntypedStorage) and is_mapped(source):
+        return to_stream(tensor_of(source))
+    return source
+
+
 def _plain(tensor: Tensor) -> Tensor:
     locate(tensor, False)  # Refuses a freed storage.
     return tensor.resolve_conj().resolve_neg().contiguous()
@@ -149,5 +156,6 @@ def write_checkpoint(
 ) -> None:
     expect(lambda: sum(tensor_of(source).nbytes for source in sources))
     writer = ZipWriter(file)
-    writer.add_archive(records(pickled, map(content_of, sources), byte_order))
+    contents = (content_of(_streamed(source)) for source in sources)
+    writer.add_archive(records(pickled, contents, byte_order))
     writer.finish()

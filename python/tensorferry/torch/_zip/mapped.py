@@ -1,0 +1,51 @@
+"""Loading a large optimizer state without holding it in memory.
+
+Its storages are mapped from a copy. The checkpoint itself could be rewritten while they live.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._disk.mapped import LARGEST_IN_MEMORY, MappedCopy, ReadOnlyBacking
+from ..._disk.storage import DiskStorage
+from ..._disk.store import folders_in_use
+from ..._disk.view import View
+from ..._formats.zip.reader import Archive
+
+_CPU = torch.device("cpu")
+
+
+def map_optimizer_state(
+    archive: Archive, pickled: bytes, map_location: Any
+) -> dict[str, tuple[Tensor, int]]:
+    """Each storage's bytes and their CRC, by record. Nothing, if they belong in memory."""
+    # Not whether such an optimizer exists: Lightning loads a checkpoint before it makes one.
+    if "tensorferry.optim" not in sys.modules or b"param_groups" not in pickled:
+        return {}
+    if isinstance(map_location, str | torch.device) and not str(map_location).startswith("cpu"):
+        return {}
+    records = [r for r in archive.records.values() if r.name.startswith("data/") and r.size]
+    if sum(record.size for record in records) <= LARGEST_IN_MEMORY:
+        return {}
+
+    path, backing = archive.extent.label, ReadOnlyBacking(archive.extent.file, counted=True)
+    storages = [DiskStorage(backing, archive.data_offset(each), each.size) for each in records]
+    views = [View.over(each, torch.uint8, (each.nbytes,), _CPU) for each in storages]
+    try:
+        copy = MappedCopy(views, [*folders_in_use(), os.path.dirname(os.path.realpath(path))])
+        tensors = copy.fill()
+    except OSError as error:  # If it is the checkpoint's, the load meets it again.
+        message = f"{path} is loaded into memory, because no copy could be made on disk: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return {}
+    return {
+        record.name: (tensor, checksum.value)
+        for record, tensor, checksum in zip(records, tensors, copy.checksums, strict=True)
+    }
