@@ -153,12 +153,20 @@ def view_in_file(tensor: Tensor) -> View | None:
 
 def _is_unchanged(address: int, size: int) -> bool:
     """A write, by whatever means, gives the process its own page in place of the file's."""
+    if not _page_kinds(id(_origins), 1) - {_ABSENT}:  # A sandbox may hide pagemap, or fake it.
+        return False
+    kinds = _page_kinds(address, size)
+    return bool(kinds) and kinds <= {_ABSENT, _THE_FILES}
+
+
+def _page_kinds(address: int, size: int) -> set[int]:
+    """Empty if the kernel won't say."""
     first, last = address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE
     wanted = 8 * (last - first + 1)
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
             entries = os.pread(pagemap.fileno(), wanted, 8 * first)
     except OSError:
-        return False
+        return set()
     tops = set(entries[7 if sys.byteorder == "little" else 0 :: 8])
-    return len(entries) == wanted and all(top >> 5 in (_ABSENT, _THE_FILES) for top in tops)
+    return {top >> 5 for top in tops} if len(entries) == wanted else set()

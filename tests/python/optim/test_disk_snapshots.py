@@ -9,19 +9,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from adamw_support import LEAST_MEMORY, assert_close, assert_equal, make_params, params_of, train
+from adamw_support import assert_close, assert_equal, make_params, params_of, train
 from support import require
 
 import tensorferry as ferry
 import tensorferry.torch as ft
+from tensorferry import dcp as ferry_dcp
 from tensorferry._disk import tensor as disk_tensor
 from tensorferry._disk.mapped import view_in_file
 from tensorferry.optim import AdamW, offload
 from tensorferry.torch._zip import mapped as zip_mapped
 
 MAKERS = {
-    "AdamW": lambda params, folder: AdamW(params, swap_dir=folder, memory_limit=LEAST_MEMORY),
-    "offload": lambda params, folder: offload(torch.optim.AdamW(params), folder, LEAST_MEMORY),
+    "AdamW": lambda params, folder: AdamW(params, swap_dir=folder, memory_limit="1M"),
+    "offload": lambda params, folder: offload(torch.optim.AdamW(params), folder, "1M"),
 }
 
 
@@ -79,6 +80,7 @@ def names_in(folder):
     return [path.name for path in folder.iterdir()]
 
 
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
 def test_it_goes_wherever_a_plain_tensor_does(optimizer, tmp_path):
     expected, saved = values_of(optimizer), optimizer.state_dict()
     assert {type(each) for state in saved["state"].values() for each in state.values()} == {
@@ -116,6 +118,18 @@ def test_savers_and_loading_see_its_values_of_the_moment(optimizer, edited, tmp_
     for name in ("now.pt", "later.pt"):
         found = torch.load(tmp_path / name)
         assert_equal([found["state"], found["part"]], [expected, expected[0]["exp_avg"][5:9].t()])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_dcp_saves_it_and_loads_into_it(optimizer, tmp_path):
+    dcp, expected = require("torch.distributed.checkpoint"), values_of(optimizer)
+    dcp.save(optimizer.state_dict(), storage_writer=ferry_dcp.Writer(tmp_path / "dcp"))
+    train(optimizer, seeds=[1])
+    loaded = optimizer.state_dict()
+    states = loaded["state"]
+    dcp.load({"state": states}, storage_reader=ferry_dcp.Reader(tmp_path / "dcp"))
+    optimizer.load_state_dict(loaded)
+    assert_equal(values_of(optimizer), expected)
 
 
 def refuse_room(monkeypatch):
