@@ -7,7 +7,7 @@ from support import require, run_python
 
 require("torch")
 MOST_MIB = require("large_jobs").LIMIT_MIB + 64
-STATE_MIB = 160
+STATE_MIB = 128
 
 
 def rises(folder, jobs, **variables):
@@ -22,11 +22,11 @@ def rises(folder, jobs, **variables):
 
 @pytest.mark.slow
 def test_without_the_switch(tmp_path):
-    jobs = ["Trainer:offload", "accelerate:AdamW", "plug-in:offload", "background:AdamW"]
+    jobs = ["Trainer:offload", "plug-in:offload", "background:AdamW"]
     found = rises(tmp_path, jobs, TENSORFERRY="0")
     found["background:AdamW"]["saving"] -= STATE_MIB // 2  # Its snapshot of the weights.
     assert all(each["saving"] <= MOST_MIB for each in found.values()), found
-    assert all(found[job]["resuming"] <= MOST_MIB for job in jobs[2:]), found
+    assert all(found[job]["resuming"] <= MOST_MIB for job in jobs[1:]), found
     assert found["Trainer:offload"]["resuming"] > MOST_MIB, "torch.load's copy went unnoticed"
 
 

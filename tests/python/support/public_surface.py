@@ -74,9 +74,8 @@ def call_facts(label, function):
             required.append(name)
             yield f"{label} takes {name} {where}"
         else:
-            default = (
-                each.default.__name__ if inspect.ismodule(each.default) else repr(each.default)
-            )
+            is_named = inspect.ismodule(each.default) or inspect.isfunction(each.default)
+            default = each.default.__name__ if is_named else repr(each.default)
             yield f"{label} takes {name} {where}, default {default}"
     yield f"{label} needs only ({', '.join(required)})"
 
