@@ -78,7 +78,8 @@ def test_names_that_were_bound_early_follow_and_are_given_back(monkeypatch, capl
     with switched_on():
         ferry.install()
         assert (early.store, early.opener) == (torch.save, safetensors.safe_open) != originals
-        assert inspect.signature(kept := early.store) == signature
+        kept = early.store
+        assert inspect.signature(kept) == signature
         assert pickle.loads(pickle.dumps(kept)) is kept
         kept(STATE, f="a.pt")
     ferry.uninstall()
@@ -144,7 +145,7 @@ def test_loads_map_as_the_original_does_and_are_checked(name):
         tensor.zero_()
         assert torch.equal(load(path), STATE["b"])
         damage(path)
-        with pytest.raises(ferry.ChecksumError, match="switch off$") as caught:
+        with pytest.raises(ferry.ChecksumError, match=r"switch off$") as caught:
             load(path)
     assert "check=False" not in str(caught.value)
     stock = RuntimeError if path.endswith(".pt") else safetensors.SafetensorError
