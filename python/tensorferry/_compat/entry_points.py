@@ -3,6 +3,9 @@
 safetensors' other file calls are built on these, and so follow.
 """
 
+COMPILER = "torch._dynamo"  # Until this module is imported, nothing is being compiled.
+ORIGINAL = "_tensorferry_original"  # The attribute in which a stand-in keeps its original.
+
 _LIGHTNING = {
     "_atomic_save": ("lightning_calls.save", ("checkpoint", "filepath")),
     "_load": ("lightning_calls.load", ("path_or_url", "map_location", "weights_only")),

@@ -11,6 +11,7 @@ import torch
 from torch import UntypedStorage
 from torch.storage import TypedStorage
 
+from .entry_points import ORIGINAL
 from .lookup import find
 
 _config = find("torch.utils.serialization", "config")  # From 2.7.
@@ -31,7 +32,7 @@ rebuild_tensor = find("torch._utils", "_rebuild_tensor_v3")
 def _stock(name: str) -> Any:
     """Taken now, before a program can assign our calls to torch's names."""
     function = getattr(torch.serialization, name)
-    return getattr(function, "_tensorferry_original", function)
+    return getattr(function, ORIGINAL, function)
 
 
 stock_save, stock_load = _stock("save"), _stock("load")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from .._compat.entry_points import ENTRY_POINTS
+from .._compat.entry_points import COMPILER, ENTRY_POINTS, ORIGINAL
 from .._errors import ChecksumError, readvised
 from .._imports import rebind
 from .routes import Declined, Handle, log
@@ -32,7 +32,7 @@ class _Patch:
         self.stand_in = make(original, self._call)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in sys.modules:
+        if COMPILER not in sys.modules:
             return self._choose(args, kwargs)
         from .._compat.compiler import never_compiled
 
@@ -66,7 +66,7 @@ def _function_like(original: Any, call: Callable[..., Any]) -> Any:
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
-    stand_in._tensorferry_original = original  # type: ignore[attr-defined]
+    setattr(stand_in, ORIGINAL, original)
     return stand_in
 
 
