@@ -215,6 +215,8 @@ def test_a_shard_becomes_a_dtensor(monkeypatch):
         mesh = init_device_mesh("cpu", (1,))
         made = tensors.dtensor_around(whole, mesh, (Shard(0),), whole.shape, whole.stride())
         assert made.placements == (Shard(0),)
-        assert_equal(made.full_tensor(), whole)
+        # No collective: gloo can hang if its group is destroyed just after one.
+        assert (made.shape, made.device_mesh) == (whole.shape, mesh)
+        assert_equal(made.to_local(), whole)
     finally:
         distributed.destroy_process_group()

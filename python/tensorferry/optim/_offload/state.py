@@ -47,9 +47,7 @@ def to_disk(
     """The states, with each Saved copied to disk."""
     pairs = []
 
-    def place(saved: Saved, param: Tensor, *, is_part: bool = False) -> Any:
-        if is_composite(saved.tensor):
-            return replaced(saved.tensor, Tensor, lambda part: place_part(part, param))
+    def place(saved: Saved, param: Tensor, *, is_part: bool = False) -> Tensor:
         shard, like = local_shard(saved.tensor), local_shard(param)
         # Fused kernels need a loaded state laid out like its parameter.
         follows = loading and not is_part and shard.shape == like.shape
@@ -64,8 +62,13 @@ def to_disk(
             return place(Saved(part, part.dtype), param, is_part=True)
         return torch.empty_like(part, device=param.device).copy_(part)
 
+    def place_all(saved: Saved, param: Tensor) -> Any:
+        if is_composite(saved.tensor):
+            return replaced(saved.tensor, Tensor, lambda part: place_part(part, param))
+        return place(saved, param)
+
     placed = {
-        param: replaced(state, Saved, lambda saved, param=param: place(saved, param))  # type: ignore[misc]
+        param: replaced(state, Saved, lambda saved, param=param: place_all(saved, param))  # type: ignore[misc]
         for param, state in states.items()
     }
     fill(pairs)
