@@ -69,11 +69,12 @@ class MappedCopy:
     def __init__(self, views: Sequence[View], folders: Sequence[str]) -> None:
         """In the first folder that will have it. Raises OSError if none will."""
         self._views = views
-        self._offsets, self._size = [], 0
-        for view in views:
-            size = view.meta.nbytes
+        self._offsets, self._size = [0] * len(views), 0
+        sizes = [view.meta.nbytes for view in views]
+        # Step counts go together: they are read through the mapping, which faults in megabytes.
+        for at, size in sorted(enumerate(sizes), key=lambda pair: pair[1] > _ALIGNMENT):
             self._size += -self._size % (PAGE if size >= SMALLEST_ZERO_COPY else _ALIGNMENT)
-            self._offsets.append(self._size)
+            self._offsets[at] = self._size
             self._size += size
         self._file = _reserve(folders, self._size)
         self.checksums = [Checksum() for _ in views]
