@@ -12,7 +12,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -87,7 +87,8 @@ class MappedCopy:
             self._write([aligned([view], memory_order(layout))[0] for view, layout in pairs])
             whole = memoryview(self._file._map(self._size))
         except BaseException:
-            self._file.close()
+            with suppress(OSError):  # It would only repeat a failed write's error.
+                self._file.close()
             raise
         backing = ReadOnlyBacking(self._file, counted=False)
         return [

@@ -201,16 +201,15 @@ def snapshot(
     size = sum(view.meta.nbytes for view in filled)
     if size <= max(LARGEST_IN_MEMORY, scratch.memory_limit // 4):
         return load(tensors, device)
+    storages = [view.storage for view in filled]
     try:
-        copy = MappedCopy(filled, scratch.folders)
-    except OSError as error:
-        message = f"{size:,} bytes are copied into memory, because swap_dir can't take them"
+        with locked(storages):
+            check_sound(storages)
+            copies = iter(MappedCopy(filled, scratch.folders).fill())
+    except OSError as error:  # If it is the tensors' own, the load meets it again.
+        message = f"{size:,} bytes are copied into memory, because swap_dir can't take a copy"
         warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=2)
         return load(tensors, device)
-    storages = [view.storage for view in filled]
-    with locked(storages):
-        check_sound(storages)
-        copies = iter(copy.fill())
     cpu = torch.device("cpu")
     return [next(copies) if each.numel() else load([each], cpu)[0] for each in tensors]
 

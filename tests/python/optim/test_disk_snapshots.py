@@ -132,16 +132,13 @@ def test_dcp_saves_it_and_loads_into_it(optimizer, tmp_path):
     assert_equal(values_of(optimizer), expected)
 
 
-def refuse_room(monkeypatch):
+@pytest.mark.parametrize("call", ["os.posix_fallocate", "tensorferry._disk.mapped.Batcher.drain"])
+def test_without_room_it_is_in_memory(optimizer, call, tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(os, "posix_fallocate", full)
-
-
-def test_without_room_it_is_in_memory(optimizer, tmp_path, monkeypatch):
-    refuse_room(monkeypatch)
-    with pytest.warns(RuntimeWarning, match="No space left.*swap"):
+    monkeypatch.setattr(call, full)
+    with pytest.warns(RuntimeWarning, match="swap_dir can't take a copy.*No space left"):
         saved = optimizer.state_dict()
     torch.save(saved, tmp_path / "state.pt")
     with pytest.warns(RuntimeWarning, match="state.pt is loaded into memory.*No space left"):
