@@ -28,3 +28,10 @@ def test_without_the_switch(tmp_path):
     assert all(each["saving"] <= MOST_MIB for each in found.values()), found
     assert all(found[job]["resuming"] <= MOST_MIB for job in jobs[1:]), found
     assert found["Trainer:offload"]["resuming"] > MOST_MIB, "torch.load's copy went unnoticed"
+
+
+@pytest.mark.slow
+def test_under_the_switch(tmp_path):
+    jobs = ["Trainer:AdamW", "accelerate:offload", "Lightning:AdamW"]
+    found = rises(tmp_path, jobs, TENSORFERRY="1")
+    assert all(max(each.values()) <= MOST_MIB for each in found.values()), found

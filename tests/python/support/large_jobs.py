@@ -17,7 +17,7 @@ import torch
 
 from tensorferry.optim import AdamW, offload
 
-LIMIT_MIB = 32
+LIMIT_MIB = 48
 LAYER = 1 << 20  # Elements, which have 8 MiB of state.
 EXAMPLES = [{"x": torch.tensor([float(n + 1)])} for n in range(2)]
 
