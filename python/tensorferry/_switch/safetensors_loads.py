@@ -1,12 +1,12 @@
 """The route of safetensors' safe_open, and so of its load_file and load_model.
 
-The original opens the file too. It maps and slices, and raises the errors about arguments.
+The original opens the file too. It takes slices, and raises the errors about arguments.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from .._errors import ChecksumError, FormatError, readvised
 from .._formats.safetensors.checker import Checker
 from .._formats.safetensors.framework import Framework
 from .._formats.safetensors.loading import STOCK_ERRORS, load_files
+from .._formats.safetensors.mapped_tensors import MappedTensors
 from .._formats.safetensors.read_ahead import ReadAhead
 from .._formats.safetensors.reader import KeptReader
 from .routes import Declined, Handle, existing_file
@@ -35,7 +36,7 @@ def safe_open(
         stock = original(filename, framework, device, **options)
         reader = _open(path, is_mapped)
         if os.path.samestat(before, os.stat(path)):  # If not, each may have another file.
-            return _OpenFile(stock, reader, None if is_mapped else _library(framework, device))
+            return _OpenFile(stock, _Tensors(reader, _library(framework, device), is_mapped))
 
 
 def _open(path: str, cached: bool) -> KeptReader:
@@ -60,54 +61,72 @@ def _library(framework: str, device: Any) -> Framework[Any]:
     return Torch(device)
 
 
-def _checked(action: Callable[..., Any], *arguments: Any) -> Any:
+def _checked(action: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     try:
         with STOCK_ERRORS:
-            return action(*arguments)
+            return action(*arguments, **options)
     except ChecksumError as error:
         raise readvised(error) from None
 
 
-class _OpenFile(Handle):
-    """With a `library`, the original would copy whole tensors, so we read those ourselves."""
+class _Tensors:
+    """What a handle shares with its slices. Where it gives None, the original has to do it."""
 
-    def __init__(self, stock: Any, reader: KeptReader, library: Framework[Any] | None) -> None:
-        self._stock, self._library = stock, library
-        self._checker: Checker | None = Checker(reader)
+    def __init__(self, reader: KeptReader, library: Framework[Any], is_mapped: bool) -> None:
+        self.reader, self._library, self._checker = reader, library, Checker(reader)
+        self._mapped = MappedTensors(reader, library) if is_mapped else None
         places = {name: (reader, entry) for name, entry in reader.entries.items()}
-        self._ahead = ReadAhead(places, library) if library else None
+        self.ahead = ReadAhead(places, library)
+
+    def check(self, names: Iterable[str]) -> None:
+        if self.reader.checksums:
+            _checked(self._checker.check, names)
+
+    def get(self, name: str) -> Any:
+        if not self._mapped:
+            with suppress(TypeError):  # The original may know the dtype.
+                return _checked(self.ahead.get, name)
+        self.check([name])
+        return self._mapped.get(name) if self._mapped else None
+
+    def get_all(self, names: list[str]) -> dict[str, Any]:
+        if not self._mapped:
+            files: Any = [(self.reader, [self.reader.entries[name] for name in names])]
+            with suppress(TypeError):  # Likewise.
+                found: dict[str, Any] = _checked(load_files, files, self._library, mmap=False)
+                return found
+        self.check(names)
+        return {name: self._mapped.get(name) if self._mapped else None for name in names}
+
+
+class _OpenFile(Handle):
+    def __init__(self, stock: Any, tensors: _Tensors) -> None:
+        self._stock = stock
+        self._tensors: _Tensors | None = tensors
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_stock"), name)
 
     def metadata(self) -> Any:
         """Without our checksums, which are not the caller's to copy."""
-        found, checker = self._stock.metadata(), self._checker
-        ours = checker.reader.metadata if checker else found
-        return None if ours is None else dict(ours)
+        found = self._tensors.reader.metadata if self._tensors else self._stock.metadata()
+        return None if found is None else dict(found)
 
     def get_tensor(self, name: str) -> Any:
-        checker = self._checker
-        if checker and isinstance(name, str) and name in checker.reader.entries:
-            if self._ahead:
-                with suppress(TypeError):  # The original may know the dtype.
-                    return _checked(self._ahead.get, name)
-            _checked(checker.check, [name])
-        return self._stock.get_tensor(name)
+        tensors, found = self._tensors, None
+        if tensors and isinstance(name, str) and name in tensors.reader.entries:
+            found = tensors.get(name)
+        return self._stock.get_tensor(name) if found is None else found
 
     def get_tensors(self) -> Any:
-        if checker := self._checker:
-            entries = checker.reader.entries
-            if library := self._library:
-                files: Any = [(checker.reader, [entries[n] for n in self._stock.offset_keys()])]
-                with suppress(TypeError):  # Likewise.
-                    return _checked(lambda: load_files(files, library, mmap=False))
-            _checked(checker.check, entries)
-        return self._stock.get_tensors()
+        if not self._tensors:
+            return self._stock.get_tensors()
+        found = self._tensors.get_all(self._stock.offset_keys())
+        return {k: self._stock.get_tensor(k) if v is None else v for k, v in found.items()}
 
     def get_slice(self, name: str) -> Any:
-        stock, checker = self._stock.get_slice(name), self._checker
-        return _Slice(stock, checker, name) if checker else stock
+        stock, tensors = self._stock.get_slice(name), self._tensors
+        return _Slice(stock, tensors, name) if tensors else stock
 
     def __enter__(self) -> Self:
         self._stock.__enter__()
@@ -115,23 +134,25 @@ class _OpenFile(Handle):
 
     def __exit__(self, *exception: object) -> None:
         # Our file closes with the last slice.
-        ahead, self._ahead, self._checker = self._ahead, None, None
-        if ahead:
-            ahead.close()
+        tensors, self._tensors = self._tensors, None
+        if tensors:
+            tensors.ahead.close()
         self._stock.__exit__(*exception)
 
 
 class _Slice:
     """Only an index that takes the whole tensor can be checked."""
 
-    def __init__(self, stock: Any, checker: Checker, name: str) -> None:
-        self._stock, self._checker, self._name = stock, checker, name
+    def __init__(self, stock: Any, tensors: _Tensors, name: str) -> None:
+        self._stock, self._tensors, self._name = stock, tensors, name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_stock"), name)
 
     def __getitem__(self, index: Any) -> Any:
+        if index is Ellipsis and (whole := self._tensors.get(self._name)) is not None:
+            return whole
         part = self._stock[index]
-        if part.nbytes >= self._checker.reader.entries[self._name].size:
-            _checked(self._checker.check, [self._name])
+        if part.nbytes >= self._tensors.reader.entries[self._name].size:
+            self._tensors.check([self._name])
         return part
