@@ -101,14 +101,19 @@ int ferry_page_cache_open(int fd, bool for_writing)
     return cached;
 }
 
+bool ferry_page_cache_populate(const void *start, size_t size)
+{
+    const size_t lead = (uintptr_t)start % (size_t)getpagesize();
+    return madvise((char *)start - lead, lead + size, POPULATE_READ) == 0;
+}
+
 void ferry_page_cache_fill(int fd, uint64_t begin, uint64_t end)
 {
     begin = ferry_align_down(begin, (uint64_t)getpagesize());
     void *mapping = mmap(NULL, end - begin, PROT_READ, MAP_SHARED, fd, (off_t)begin);
     if (mapping == MAP_FAILED)
         return;
-    /* Where a touch would raise SIGBUS, this only fails. */
     if (madvise(mapping, end - begin, MADV_HUGEPAGE) == 0)
-        madvise(mapping, end - begin, POPULATE_READ);
+        ferry_page_cache_populate(mapping, end - begin);
     munmap(mapping, end - begin);
 }

@@ -3,6 +3,7 @@
 #define FERRY_OS_PAGE_CACHE_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>
 
@@ -27,6 +28,12 @@ bool ferry_page_cache_holds(ferry_page_cache *cache, int fd, uint64_t begin, uin
  * small ones that take many times the CPU to add. A failure is left for that read to meet.
  */
 void ferry_page_cache_fill(int fd, uint64_t begin, uint64_t end);
+
+/*
+ * Fault in a range of a file's mapping. False where a touch would raise SIGBUS, and before
+ * Linux 5.14.
+ */
+bool ferry_page_cache_populate(const void *start, size_t size);
 
 /* Open fd's file again, to go through the cache. Returns the descriptor or -errno. */
 int ferry_page_cache_open(int fd, bool for_writing);

@@ -6,12 +6,11 @@ The original opens the file too. It takes slices, and raises the errors about ar
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
 from .._errors import ChecksumError, FormatError, readvised
-from .._formats.safetensors.checker import Checker
 from .._formats.safetensors.framework import Framework
 from .._formats.safetensors.loading import STOCK_ERRORS, load_files
 from .._formats.safetensors.mapped_tensors import MappedTensors
@@ -73,30 +72,29 @@ class _Tensors:
     """What a handle shares with its slices. Where it gives None, the original has to do it."""
 
     def __init__(self, reader: KeptReader, library: Framework[Any], is_mapped: bool) -> None:
-        self.reader, self._library, self._checker = reader, library, Checker(reader)
+        self.reader, self._library = reader, library
         self._mapped = MappedTensors(reader, library) if is_mapped else None
         places = {name: (reader, entry) for name, entry in reader.entries.items()}
         self.ahead = ReadAhead(places, library)
 
-    def check(self, names: Iterable[str]) -> None:
-        if self.reader.checksums:
-            _checked(self._checker.check, names)
+    def check(self, name: str) -> None:
+        if self._mapped:
+            _checked(self._mapped.check, name)
+        elif self.reader.checksums:
+            _checked(self.reader.check, [self.reader.entries[name]])
 
     def get(self, name: str) -> Any:
-        if not self._mapped:
-            with suppress(TypeError):  # The original may know the dtype.
-                return _checked(self.ahead.get, name)
-        self.check([name])
-        return self._mapped.get(name) if self._mapped else None
+        with suppress(TypeError):  # The original may know the dtype.
+            return _checked((self._mapped or self.ahead).get, name)
+        self.check(name)
+        return None
 
-    def get_all(self, names: list[str]) -> dict[str, Any]:
+    def get_all(self, names: list[str]) -> Any:
         if not self._mapped:
             files: Any = [(self.reader, [self.reader.entries[name] for name in names])]
             with suppress(TypeError):  # Likewise.
-                found: dict[str, Any] = _checked(load_files, files, self._library, mmap=False)
-                return found
-        self.check(names)
-        return {name: self._mapped.get(name) if self._mapped else None for name in names}
+                return _checked(load_files, files, self._library, mmap=False)
+        return {name: self.get(name) for name in names}
 
 
 class _OpenFile(Handle):
@@ -154,5 +152,5 @@ class _Slice:
             return whole
         part = self._stock[index]
         if part.nbytes >= self._tensors.reader.entries[self._name].size:
-            self._tensors.check([self._name])
+            self._tensors.check(self._name)
         return part

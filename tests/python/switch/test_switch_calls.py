@@ -162,6 +162,30 @@ def test_damage_is_raised_only_for_its_own_tensor(switch):
             file.get_tensor("b")
 
 
+def test_a_file_cut_while_it_is_open_is_an_error_and_no_crash(switch):
+    safetensors.torch.save_file({"a": torch.ones(9), "b": torch.ones(3 << 20)}, "a.st")
+    with safetensors.safe_open("a.st", "pt") as file:
+        file.get_tensor("a")
+        os.truncate("a.st", 6 << 20)
+        with pytest.raises(safetensors.SafetensorError, match=r"a\.st"):
+            file.get_tensor("b")
+
+
+@pytest.mark.parametrize("save", [ft.save_file, safetensors.torch.save_file], ids=["ours", "stock"])
+def test_every_dtype_and_shape_loads_as_without_the_switch(save):
+    def contents():
+        found = safetensors.torch.load_file("a.st").items()
+        return [(k, v.dtype, v.shape, bytes(v.untyped_storage())) for k, v in found]
+
+    raw = torch.arange(48, dtype=torch.uint8)
+    kinds = [torch.bfloat16, torch.float8_e4m3fn, torch.complex64, torch.int64, torch.uint16]
+    state = {str(kind): raw.clone().view(kind).view(2, -1) for kind in kinds}
+    save(state | {"scalar": torch.tensor(True), "empty": torch.ones(0, 3)}, "a.st")
+    expected = contents()
+    with switched_on():
+        assert contents() == expected
+
+
 @pytest.mark.parametrize("metadata", [None, {"format": "pt"}])
 @pytest.mark.parametrize("framework", ["pt", "np"])
 def test_a_handle_answers_as_the_original(metadata, framework, caplog):
