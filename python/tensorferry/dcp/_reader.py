@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import logging
 import os
@@ -12,7 +13,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
@@ -25,7 +25,8 @@ from .._compat.dcp import (
     resolves_in_batches,
     unpickle_metadata,
 )
-from .._compat.serialization import CAN_UNPICKLE
+from .._compat.serialization import CAN_UNPICKLE, stock_load
+from .._disk import masters
 from .._errors import FormatError, LoadErrors
 from .._formats.dcp import folder as dcp_folder
 from .._formats.dcp.items import Item, extents, read_bytes_item
@@ -38,6 +39,7 @@ from ..torch._zip.loading import is_plain, load_archive
 from ._fill import Filler
 from ._item_pickle import is_ordinary, view_in
 from ._location import local_folder
+from ._masters import WithOptionalMasters
 
 _LONGEST_PLAIN_PICKLE = 4096
 
@@ -79,6 +81,19 @@ class Reader(FileSystemReader):
         metadata.storage_meta.load_id = self.load_id
         self._saved = metadata.state_dict_metadata
         return metadata
+
+    def set_up_storage_reader(self, metadata: Metadata, *args: Any, **kwargs: Any) -> None:
+        """The planner has this same metadata, and has yet to look for missing keys."""
+        super().set_up_storage_reader(metadata, *args, **kwargs)
+        if masters.optimizers:
+            self._saved = WithOptionalMasters(metadata.state_dict_metadata)
+            metadata.state_dict_metadata = self._saved
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        if isinstance(saved := self._saved, WithOptionalMasters):
+            items = [item for item in plan.items if not saved.is_left_out(item.storage_index.fqn)]
+            plan = dataclasses.replace(plan, items=items)
+        return super().prepare_local_plan(plan)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         by_file: dict[str, list[ReadItem]] = {}
@@ -165,7 +180,7 @@ def _load_whole(archive: Archive, plain: bool) -> Tensor:
     else:
         check_records(archive)
         stream = io.BytesIO(extent.read(extent.start, extent.end - extent.start))
-        loaded = torch.load(stream, "cpu", weights_only=True)
+        loaded = stock_load(stream, "cpu", weights_only=True)
     if not isinstance(loaded, Tensor):
         raise FormatError(f"{extent.label}: it is a {type(loaded).__name__}, not a tensor")
     return loaded
