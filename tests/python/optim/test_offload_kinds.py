@@ -84,18 +84,21 @@ class Marked(torch.Tensor):
     [torch.ones(3).as_subclass(Marked), np.ones(3), types.SimpleNamespace(basis=[torch.ones(3)])],
     ids=lambda value: type(value).__name__,
 )
-def test_state_that_cannot_go_to_disk_is_refused_by_name(value, tmp_path):
+def test_state_that_cannot_go_to_disk_is_named_and_still_works(value, tmp_path):
     class Keeper(torch.optim.SGD):
         def step(self):
+            super().step()
             for param in params_of(self):
                 self.state[param]["kept"] = value
 
-    words = f"Keeper can't be offloaded: its state 'kept' is a {type(value).__name__}"
-    with pytest.raises(TypeError, match=words):
-        train(offload(Keeper(make_params(SHAPES)), tmp_path), seeds=[0])
-    train(stepped := Keeper(make_params(SHAPES)))
-    with pytest.raises(TypeError, match=words):
-        offload(stepped, tmp_path)
+    words = rf"leaves Keeper's state 'kept' \({type(value).__name__}\) in memory"
+    plain, inner = (Keeper(make_params(SHAPES), momentum=0.9) for _ in range(2))
+    with pytest.warns(RuntimeWarning, match=words):
+        train(plain, ours := offload(inner, tmp_path))
+    assert_equal(params_of(ours), params_of(plain))
+    assert all(state["kept"] is value for state in ours.state.values())
+    with pytest.warns(RuntimeWarning, match=words):
+        offload(plain, tmp_path)
 
 
 def test_what_stays_in_memory_is_warned_of(tmp_path):

@@ -1,4 +1,4 @@
-"""State that can't go to disk. It is refused or warned of, never kept in memory silently."""
+"""State that can't go to disk. It stays in memory, but never silently."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ..._disk.nested import Route
 from ..._disk.sharding import is_sharded, local_shard
 from ..._disk.tensor import DiskTensor
-from .checks import MEMBERS, refusal
+from .checks import MEMBERS
 from .state import can_swap
 
 _SCALARS = frozenset([bool, int, float, str, type(None)])
@@ -24,8 +24,8 @@ _NOT_STATE = (Parameter, DiskTensor, Module, Optimizer, type, FunctionType, Modu
 _MOST_OUTSIDE = 1 << 20
 
 
-def check_swappable(optimizer: Optimizer, param: Tensor, route: Route, leaf: Any) -> None:
-    """Raises TypeError if this part of a parameter's state has arrays that can't go to disk."""
+def warn_if_kept(optimizer: Optimizer, param: Tensor, route: Route, leaf: Any) -> None:
+    """If this part of a parameter's state has arrays that can't go to disk."""
     if type(leaf) in _SCALARS or leaf is param or can_swap(leaf):
         return
     if not any(_array_sizes(leaf, set(), is_state=True)):
@@ -33,9 +33,9 @@ def check_swappable(optimizer: Optimizer, param: Tensor, route: Route, leaf: Any
     name = f"state {route[0]!r}" if route else "state"
     if isinstance(leaf, Tensor) and leaf.is_sparse:
         _warn(optimizer, f"sparse {name}")
-        return
-    kind = "DTensor of " * is_sharded(leaf) + type(local_shard(leaf)).__name__
-    raise refusal(optimizer, f"its {name} is a {kind}, which can't go to disk")
+    else:
+        kind = "DTensor of " * is_sharded(leaf) + type(local_shard(leaf)).__name__
+        _warn(optimizer, f"{name} ({kind})")
 
 
 def warn_of_state_elsewhere(optimizer: Optimizer) -> None:

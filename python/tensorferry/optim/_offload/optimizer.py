@@ -25,7 +25,7 @@ from ..._disk.tensor import check_readable, take_over
 from ..._native import Engine
 from .._base import REMEDY, SUBJECT, DiskOptimizer, Saved, check_unshared, storage_in
 from .checks import Group, check_group, check_per_parameter, probe_state
-from .in_memory import check_swappable, warn_of_state_elsewhere
+from .in_memory import warn_if_kept, warn_of_state_elsewhere
 from .partial_step import Step, Wrapped
 from .prefetch import Batch, Item, run_in_batches
 from .state import PARAM_DTYPES, accept, belongs_on_disk, to_disk
@@ -127,7 +127,7 @@ class Offloaded(DiskOptimizer, Optimizer):
                     assigned.setdefault(param, {})[route] = Saved(leaf, leaf.dtype)
                     check_readable([local_shard(leaf)])
                 else:
-                    check_swappable(self.optimizer, param, route, leaf)
+                    warn_if_kept(self.optimizer, param, route, leaf)
                     continue
                 sizes[param] += stored_size(local_shard(leaf).nbytes)
         check_unshared(owned)
@@ -226,7 +226,7 @@ class Offloaded(DiskOptimizer, Optimizer):
         for param in params:
             if param in updated:
                 for route, leaf in leaves(updated[param]):
-                    check_swappable(self.optimizer, param, route, leaf)
+                    warn_if_kept(self.optimizer, param, route, leaf)
                 self._set_state(param, batch.write_back(param, updated[param]))
             else:
                 self.state.pop(param, None)
