@@ -32,6 +32,7 @@ def test_a_loop_needs_one_descriptor_and_no_threads(device, path):
         with device.stall():
             requests = [file.write(bytes(4096)) for _ in range(500)]
             device.wait_until_busy()
+            gc.collect()  # Or the last loop's descriptor could go between the two counts.
             descriptors, threads = count_descriptors(), count_threads()
             everything = asyncio.gather(*requests)
             await asyncio.sleep(0.02)
