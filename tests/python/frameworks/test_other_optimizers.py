@@ -64,8 +64,13 @@ def test_refusals(tmp_path):
         offload(others.Lookahead(torch.optim.AdamW(make_params(SHAPES))), tmp_path)
     with pytest.raises(TypeError, match=r"Adai can't be offloaded.*all the others"):
         offload(others.Adai(make_params(SHAPES)), tmp_path)
-    with pytest.raises(TypeError, match=r"ScalableShampoo can't be offloaded.*PreConditioner"):
-        train(offload(others.ScalableShampoo(make_params(SHAPES)), tmp_path), seeds=[0])
+
+
+def test_state_that_stays_in_memory_is_named(tmp_path):
+    plain, inner = (others.ScalableShampoo(make_params(SHAPES)) for _ in range(2))
+    with pytest.warns(RuntimeWarning, match=r"ScalableShampoo's state .* in memory"):
+        train(plain, ours := offload(inner, tmp_path, LEAST_MEMORY))
+    assert_equal(params_of(ours), params_of(plain))
 
 
 @pytest.mark.parametrize("name", ["AdamW", "offload"])
