@@ -7,11 +7,12 @@ REBUILD_TYPED = "torch._utils._rebuild_tensor_v2"
 REBUILD_UNTYPED = "torch._utils._rebuild_tensor_v3"
 # Its arguments are another such call, the tensor's class, that call's arguments, and attributes.
 REBUILD_WITH_CLASS = "torch._tensor._rebuild_from_type_v2"
+REBUILD_PARAMETER = "torch._utils._rebuild_parameter"
 # Its arguments are a tensor, two that don't matter here, and attributes.
 REBUILD_WITH_ATTRIBUTES = "torch._utils._rebuild_parameter_with_state"
 # The first argument of each is a tensor with the same values.
 WRAPPERS = (
-    "torch._utils._rebuild_parameter",
+    REBUILD_PARAMETER,
     REBUILD_WITH_ATTRIBUTES,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor",
 )

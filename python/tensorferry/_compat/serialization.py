@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import io
+import re
 import warnings
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import UntypedStorage
 from torch.storage import TypedStorage
 
+from . import pickles
 from .entry_points import ORIGINAL
 from .lookup import find
 
@@ -28,6 +30,18 @@ CAN_UNPICKLE = _weights_only_module is not None and (
 # What a pickle calls to make a tensor of any dtype, or None.
 rebuild_tensor = find("torch._utils", "_rebuild_tensor_v3")
 
+# The one way in which a weights-only pickle can name a function or class. Text may match too.
+_GLOBAL = re.compile(rb"c([\w.\x80-\xff]{1,255}+)\n([\w.<>\x80-\xff]+)\n")
+_BLIND_TO_VALUES = {
+    "collections.OrderedDict",
+    "torch.storage.UntypedStorage",
+    pickles.REBUILD_PARAMETER,
+    pickles.REBUILD_TYPED,
+    pickles.REBUILD_UNTYPED,
+    *pickles.STORAGE_DTYPES,
+    *(str(each) for each in vars(torch).values() if type(each) is torch.dtype),
+}
+
 
 def _stock(name: str) -> Any:
     """Taken now, before a program can assign our calls to torch's names."""
@@ -43,6 +57,12 @@ def unpickle(reader: object, map_location: Any, pickle_module: Any, options: dic
     if "weights_only" in _LOAD_PARAMETERS:  # Such a release validates sparse tensors only if told.
         options = options | {"weights_only": pickle_module is None}
     return _load(reader, map_location, pickle_module or _weights_only_module, **options)
+
+
+def only_wraps_storages(pickled: bytes) -> bool:
+    """Whether a weights-only load is sure not to look at the values in the storages."""
+    names = (b".".join(each).decode("latin-1") for each in _GLOBAL.findall(pickled))
+    return _BLIND_TO_VALUES.issuperset(names)
 
 
 def maps_by_default() -> bool:

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import itertools
 import os
 import pickle
 import stat
@@ -248,9 +249,35 @@ def test_weights_only_is_the_default(path, tmp_path, monkeypatch):
 def test_values_are_in_place_when_the_pickle_uses_them(path):
     save([Doubled(randn(MIB, seed=seed)) for seed in range(3)], path, pickle_protocol=5)
     assert_equal(load(path, weights_only=False)[2].tensor, 2 * randn(MIB, seed=2))
-    save(Doubled(randn(5)), path)
-    with torch.serialization.safe_globals([Doubled]):
-        assert_equal(load(path).tensor, 2 * randn(5))
+    for size in (5, MIB):
+        save(Doubled(randn(size)), path)
+        drop_cache(path)
+        with torch.serialization.safe_globals([Doubled]):
+            assert_equal(load(path).tensor, 2 * randn(size))
+
+
+@pytest.mark.parametrize("map_location", [None, "cpu"])
+@pytest.mark.parametrize("first_copied", [0, 3])
+def test_values_are_in_place_when_a_deserializer_copies_them(
+    path, monkeypatch, map_location, first_copied
+):
+    state = {str(at): randn(size, seed=at) for at, size in enumerate([300_000, 10] * 3)}
+    save(state, path)
+    drop_cache(path)
+    calls = itertools.count()
+    monkeypatch.setattr(torch.serialization, "_package_registry", [])
+    torch.serialization.register_package(
+        1, lambda _: None, lambda kept, _: kept.clone() if next(calls) >= first_copied else kept
+    )
+    assert_equal(load(path, map_location), state)
+
+
+def test_a_pickle_that_runs_ahead_of_many_batches(path, monkeypatch):
+    monkeypatch.setattr("tensorferry.torch._zip.loading._BATCH_RECORDS", 2)
+    state = {str(at): randn(size, seed=at) for at, size in enumerate([40_000, 10, 0] * 40)}
+    save(state, path)
+    drop_cache(path)
+    assert_equal(load(path), state)
 
 
 def test_a_failed_save_leaves_the_good_file(path):

@@ -7,20 +7,23 @@ import pickle
 import sys
 import warnings
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+from torch.serialization import default_restore_location
 
-from ..._compat.serialization import CAN_UNPICKLE, unpickle
+from ..._compat.serialization import CAN_UNPICKLE, only_wraps_storages, unpickle
 from ..._errors import FormatError, also
 from ..._formats.kinds import Kind, wrong_kind
 from ..._formats.zip import outline as zip_outline
 from ..._formats.zip.reader import Archive, Extent, Record
 from ..._formats.zip.verify import check_records
 from ..._io.batch import in_groups, new_checksums, read_checksummed
+from ..._io.memory import SMALLEST_LARGE
 from ..._io.window import Window
 from ..._native import File
 from ..._torch_memory import engine_reaches
@@ -91,6 +94,8 @@ def load_archive(
     options = {"encoding": "utf-8", **pickle_load_args}
     reader = _Reader(archive, map_location)
     try:
+        if pickle_module is None and reader.can_run_ahead:
+            return reader.unpickle_ahead(map_location, options)
         return unpickle(reader, map_location, pickle_module, options)
     except pickle.UnpicklingError as error:
         if pickle_module is not None:
@@ -148,6 +153,29 @@ class _Reader:
             for number, batch in enumerate(self._batches)
             for index, record in enumerate(batch.records)
         }
+        copied = sum(each.size for each in archive.records.values() if each.size < SMALLEST_LARGE)
+        self.can_run_ahead = (
+            scale > 1 and copied <= _BATCH_BYTES and only_wraps_storages(self._pickled)
+        )
+        self._is_running_ahead = False
+        # What torch was given before its bytes came, each with its place in the batches.
+        self._unfilled: deque[tuple[Record, tuple[int, int], Tensor]] = deque()
+
+    def unpickle_ahead(self, map_location: Any, options: dict[str, Any]) -> Any:
+        """Unpickle before the bytes come. After each batch, it would hold up the next."""
+
+        def restore(storage: UntypedStorage, saved_on: str) -> Any:
+            location = saved_on if map_location is None else "cpu"
+            restored = default_restore_location(storage, location)  # type: ignore[no-untyped-call]
+            if restored is storage or not self._is_running_ahead:
+                return restored
+            self._catch_up()  # A registered deserializer has copied it, too soon.
+            return restore(storage, saved_on)
+
+        self._is_running_ahead = True
+        loaded = unpickle(self, restore, None, options)
+        self._catch_up()
+        return loaded
 
     def has_record(self, name: str) -> bool:
         # With that one, torch may work out offsets, by asking for more than this class has.
@@ -166,17 +194,47 @@ class _Reader:
         archive, record = self._archive, self._archive.record(name)
         if not 0 <= size <= record.size:
             raise archive.extent.damaged(f"record {name!r} has {record.size} bytes, not {size}")
+        if self._is_running_ahead and name in self._places and size == record.size:
+            return self._take_unfilled(record)
         if name in self._mapped:
             tensor, crc = self._mapped.pop(name)
         elif name in self._places:
-            tensor, crc = self._take(record)
+            tensor, crc = self._take(record, *self._places.pop(name))
         else:  # It was asked for before.
             (tensor,) = empty_bytes([(0, record.size)], _CPU)
             crc = self._read_now(record, tensor)
-        if not record.matches(crc):
-            key = name.removeprefix("data/")
-            raise archive.mismatch(record, zip_outline.tensor_names(self._pickled, key))
+        self._check(record, crc)
         return tensor if size == record.size else tensor[:size].clone()
+
+    def _check(self, record: Record, crc: int) -> None:
+        if not record.matches(crc):
+            key = record.name.removeprefix("data/")
+            raise self._archive.mismatch(record, zip_outline.tensor_names(self._pickled, key))
+
+    def _take_unfilled(self, record: Record) -> Tensor:
+        number, index = place = self._places.pop(record.name)
+        oldest = max(0, number - self._ahead)
+        while self._unfilled and self._unfilled[0][1][0] < oldest:
+            self._fill_oldest()
+        if not self._batches[number].has_started:
+            self._read_ahead(oldest)
+        tensor = self._batches[number].tensors[index]
+        if record.size < SMALLEST_LARGE:  # A wrong shape makes torch reallocate such a storage.
+            tensor = torch.empty_like(tensor)
+        self._unfilled.append((record, place, tensor))
+        return tensor
+
+    def _fill_oldest(self) -> None:
+        record, place, given = self._unfilled.popleft()
+        tensor, crc = self._take(record, *place)
+        self._check(record, crc)
+        if given is not tensor:
+            given.copy_(tensor)
+
+    def _catch_up(self) -> None:
+        self._is_running_ahead = False
+        while self._unfilled:
+            self._fill_oldest()
 
     def _read_ahead(self, number: int) -> None:
         """Not before the first storage is wanted: torch's own small reads would queue behind it."""
@@ -192,9 +250,9 @@ class _Reader:
         self._window.cancel()
         self._batches.clear()
         self._mapped.clear()
+        self._unfilled.clear()
 
-    def _take(self, record: Record) -> tuple[Tensor, int]:
-        number, index = self._places.pop(record.name)
+    def _take(self, record: Record, number: int, index: int) -> tuple[Tensor, int]:
         batch = self._batches[number]
         if not batch.has_arrived:
             self._read_ahead(number)
