@@ -67,3 +67,11 @@ def faulty_device_library(tmp_path_factory):
 @pytest.fixture(scope="session")
 def fork_server(tmp_path_factory):
     start_fork_server(_compile("system_calls", tmp_path_factory))
+
+
+@pytest.fixture
+def switch(monkeypatch):
+    monkeypatch.setenv("TENSORFERRY_DEEPSPEED", "0")  # That could not be undone.
+    ferry.install()
+    yield
+    ferry.uninstall()

@@ -12,6 +12,7 @@ from .._formats.zip.reader import Archive, Extent
 from .._formats.zip.verify import check_records
 from .._native import open_shared
 from ..torch import _zip
+from ..torch._zip.mapped import mapping_optimizer_state
 from .routes import Declined, existing_file, path_of
 
 
@@ -55,7 +56,8 @@ def load(
     options = {"weights_only": weights_only, "mmap": mmap, **pickle_options}
     try:
         _check_if_mapped(path, map_location, mmap)
-        return _zip.load(path, map_location, pickle_module, **options)
+        with mapping_optimizer_state():
+            return _zip.load(path, map_location, pickle_module, **options)
     except ChecksumError:
         raise
     except FormatError as error:  # torch raises either, according to where a file was cut.

@@ -133,44 +133,61 @@ def test_dcp_saves_it_and_loads_into_it(optimizer, tmp_path):
 
 
 @pytest.mark.parametrize("call", ["os.posix_fallocate", "tensorferry._disk.mapped.Batcher.drain"])
-def test_without_room_it_is_in_memory(optimizer, call, tmp_path, monkeypatch):
+def test_without_room_it_is_in_memory(optimizer, call, tmp_path, monkeypatch, switch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(call, full)
     with pytest.warns(RuntimeWarning, match="swap_dir can't take a copy.*No space left"):
         saved = optimizer.state_dict()
-    torch.save(saved, tmp_path / "state.pt")
+    torch.save.__wrapped__(saved, tmp_path / "state.pt")
     with pytest.warns(RuntimeWarning, match="state.pt is loaded into memory.*No space left"):
-        loaded = ft.load(tmp_path / "state.pt")
+        loaded = torch.load(tmp_path / "state.pt")
     assert_equal([saved["state"], loaded["state"]], [values_of(optimizer)] * 2)
 
 
 @pytest.mark.parametrize("save", [torch.save, ft.save])
-def test_a_loaded_checkpoint_is_mapped_and_outlives_its_file(optimizer, save, tmp_path):
-    path, shown = tmp_path / "state.pt", []
-    save({"optimizer": optimizer.state_dict()}, path)
-    loaded = ft.load(path, progress=lambda done, total: shown.append(done / total))["optimizer"]
+def test_a_loaded_checkpoint_is_mapped_and_outlives_its_file(optimizer, save, tmp_path, switch):
+    save({"optimizer": optimizer.state_dict()}, path := tmp_path / "state.pt")
+    loaded, direct = torch.load(path)["optimizer"], ft.load(path)["optimizer"]
     path.write_bytes(b"")
-    assert file_behind(largest(loaded)).endswith("(deleted)")
-    assert_equal(loaded["state"], values_of(optimizer))
-    assert shown == sorted(shown) and shown[-1] == 1
+    assert file_behind(largest(loaded)).startswith(f"{tmp_path}/swap/")
+    assert file_behind(largest(direct)) is None
+    assert_equal([loaded["state"], direct["state"]], [values_of(optimizer)] * 2)
 
 
-def test_a_damaged_checkpoint_is_refused(optimizer, tmp_path):
+@pytest.mark.parametrize("refusal", [None, errno.EOPNOTSUPP, errno.EROFS])
+def test_with_no_swap_dir_the_copy_stays_off_buckets(refusal, tmp_path, monkeypatch, switch):
+    def open_on_the_mount(path, flags, *args, real=os.open, **kwargs):
+        if refusal and str(path).startswith(str(mount)):
+            assert not flags & os.O_CREAT
+            raise OSError(refusal, os.strerror(refusal))
+        return real(path, flags, *args, **kwargs)
+
+    (mount := tmp_path / "mount").mkdir()
+    (temporary := tmp_path / "temporary").mkdir()
+    torch.save({"param_groups": [], "state": (state := torch.randn(1 << 19))}, mount / "a.pt")
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setattr(zip_mapped, "folders_in_use", list)  # Those of other tests.
+    monkeypatch.setattr(os, "open", open_on_the_mount)
+    loaded = torch.load(mount / "a.pt")["state"]
+    assert file_behind(loaded).startswith(f"{temporary if refusal else mount}/")
+    assert torch.equal(loaded, state) and names_in(mount) + names_in(temporary) == ["a.pt"]
+
+
+def test_a_damaged_checkpoint_is_refused(optimizer, tmp_path, switch):
     ft.save(optimizer.state_dict(), path := tmp_path / "state.pt")
     with open(path, "r+b") as file:
         file.seek(1 << 20)
         file.write(b"oops")
     with pytest.raises(ferry.ChecksumError, match="exp_avg"):
-        ft.load(path)
-    assert file_behind(largest(ft.load(path, check=False)))
+        torch.load(path)
 
 
-def test_small_states_and_other_checkpoints_stay_in_memory(tmp_path):
+def test_small_states_and_other_checkpoints_stay_in_memory(tmp_path, switch):
     small = AdamW(make_params([(9, 9)]), swap_dir=tmp_path)
     train(small)
     ft.save(small.state_dict(), tmp_path / "small.pt")
     ft.save(torch.ones(1 << 20), tmp_path / "weights.pt")
-    tensors = [largest(small.state_dict()), largest(ft.load(tmp_path / "small.pt"))]
-    assert not any(map(file_behind, [*tensors, ft.load(tmp_path / "weights.pt")]))
+    tensors = [largest(small.state_dict()), largest(torch.load(tmp_path / "small.pt"))]
+    assert not any(map(file_behind, [*tensors, torch.load(tmp_path / "weights.pt")]))

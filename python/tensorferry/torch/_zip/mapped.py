@@ -8,6 +8,9 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,6 +23,17 @@ from ..._disk.view import View
 from ..._formats.zip.reader import Archive
 
 _CPU = torch.device("cpu")
+_is_wanted = ContextVar("is_wanted", default=False)
+
+
+@contextmanager
+def mapping_optimizer_state() -> Iterator[None]:
+    """For the loads that a framework makes. A program that calls `load` itself gets memory."""
+    token = _is_wanted.set(True)
+    try:
+        yield
+    finally:
+        _is_wanted.reset(token)
 
 
 def map_optimizer_state(
@@ -27,7 +41,7 @@ def map_optimizer_state(
 ) -> dict[str, tuple[Tensor, int]]:
     """Each storage's bytes and their CRC, by record. Nothing, if they belong in memory."""
     # Not whether such an optimizer exists: Lightning loads a checkpoint before it makes one.
-    if "tensorferry.optim" not in sys.modules or b"param_groups" not in pickled:
+    if not (_is_wanted.get() and "tensorferry.optim" in sys.modules and b"param_groups" in pickled):
         return {}
     if isinstance(map_location, str | torch.device) and not str(map_location).startswith("cpu"):
         return {}
@@ -39,7 +53,7 @@ def map_optimizer_state(
     storages = [DiskStorage(backing, archive.data_offset(each), each.size) for each in records]
     views = [View.over(each, torch.uint8, (each.nbytes,), _CPU) for each in storages]
     try:
-        copy = MappedCopy(views, [*folders_in_use(), os.path.dirname(os.path.realpath(path))])
+        copy = MappedCopy(views, _folders_for_a_copy(path))
         tensors = copy.fill()
     except OSError as error:  # If it is the checkpoint's, the load meets it again.
         message = f"{path} is loaded into memory, because no copy could be made on disk: {error}"
@@ -49,3 +63,15 @@ def map_optimizer_state(
         record.name: (tensor, checksum.value)
         for record, tensor, checksum in zip(records, tensors, copy.checksums, strict=True)
     }
+
+
+def _folders_for_a_copy(path: str) -> list[str]:
+    """The best first."""
+    temporary = os.environ.get("TMPDIR") or "/var/tmp"
+    beside = os.path.dirname(os.path.realpath(path))
+    try:
+        # Only a local drive has files with no name. A bucket would upload the copy, and keep it.
+        os.close(os.open(beside, os.O_TMPFILE | os.O_RDWR, 0o600))
+    except OSError:
+        return [*folders_in_use(), temporary]
+    return [*folders_in_use(), beside, temporary]
