@@ -15,6 +15,9 @@ from lightning import Trainer
 from lightning.fabric.plugins import TorchCheckpointIO
 
 from ..torch import async_save, load, save
+from ..torch._zip.mapped import mapping_optimizer_state
+
+_BEFORE_REQUEUE = "hpc_ckpt_"  # Under SLURM, Lightning gives up the node right after saving it.
 
 
 def _on_cpu(storage: Any, _location: str) -> Any:
@@ -39,11 +42,13 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
     ) -> None:
         self.wait()
         local = _local(path)
-        if local is None or storage_options is not None:
+        # Lightning replaces a link, such as last.ckpt. `save` would destroy what it leads to.
+        if local is None or storage_options is not None or os.path.islink(local):
             super().save_checkpoint(checkpoint, path, storage_options)
             return
         os.makedirs(os.path.dirname(local), exist_ok=True)
-        if self._background and not _is_from_idle_trainer():
+        is_last = os.path.basename(local).startswith(_BEFORE_REQUEUE) or _is_from_idle_trainer()
+        if self._background and not is_last:
             self._saving = async_save(checkpoint, local)
         else:
             save(checkpoint, local)
@@ -58,7 +63,8 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         if (local := _local(path)) is None:
             checkpoint: dict[str, Any] = super().load_checkpoint(path, map_location, weights_only)
         else:
-            checkpoint = load(local, map_location, weights_only=weights_only)
+            with mapping_optimizer_state():
+                checkpoint = load(local, map_location, weights_only=weights_only)
         return checkpoint
 
     def remove_checkpoint(self, path: str | Path) -> None:

@@ -1,6 +1,7 @@
 """Lightning training, on both optimizers and with the checkpoint plug-in."""
 
 import errno
+import os
 import pickle
 import threading
 
@@ -136,6 +137,34 @@ def test_a_save_after_the_fit_reports_its_own_failure(tmp_path):
     trainer = fit(in_memory, tmp_path, 1, plugins=[CheckpointIO(background=True)])
     with pytest.raises(IsADirectoryError):
         trainer.save_checkpoint(tmp_path / "checkpoints")
+
+
+def test_the_save_before_a_requeue_is_waited_for(tmp_path):
+    name = fit(in_memory, tmp_path, 1)._checkpoint_connector.hpc_save_path(tmp_path)
+    os.mkdir(name)
+    with pytest.raises(IsADirectoryError):
+        CheckpointIO(background=True).save_checkpoint({}, name)
+
+
+def test_under_the_switch_a_failure_of_lightnings_background_save_fails_the_fit(
+    tmp_path, monkeypatch, switch
+):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "the drive is full")
+
+    monkeypatch.setattr("tensorferry.torch._zip.write_checkpoint", full)
+    with pytest.raises(OSError, match="the drive is full"):
+        fit(in_memory, tmp_path, 1, plugins=[lightning.pytorch.plugins.AsyncCheckpointIO()])
+    assert names_in(tmp_path / "checkpoints") == []
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_plug_in_replaces_a_link_and_not_the_checkpoint_behind_it(background, tmp_path):
+    plugin = CheckpointIO(background=background)
+    plugin.save_checkpoint({"step": 1}, best := tmp_path / "best.ckpt")
+    (last := tmp_path / "last.ckpt").symlink_to(best)
+    plugin.save_checkpoint({"step": 2}, last)
+    assert [plugin.load_checkpoint(path)["step"] for path in (best, last)] == [1, 2]
 
 
 def test_the_plug_in_takes_lightnings_paths(tmp_path, monkeypatch):
