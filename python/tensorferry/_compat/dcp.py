@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorProperties
 
 from .lookup import find
@@ -78,6 +78,24 @@ def resolves_in_batches(planner: object) -> bool:
         for name in ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
         if hasattr(planner, name)
     )
+
+
+def is_customized(storage: Any) -> bool:
+    """Whether one of torch's storages has other files, formats or methods than by default."""
+    members, usual = vars(storage), SerializationFormat.TORCH_SAVE
+    return bool(
+        type(members.get("fs")) is not FileSystem
+        or any(hasattr(type(storage), name) for name in members if callable(members[name]))
+        or not members.get("single_file_per_rank", True)
+        or members.get("serialization_format", usual) != usual
+        or getattr(members.get("transforms"), "extensions", None)
+    )
+
+
+def take_on_identity(storage: Any, other: Any) -> None:
+    """The ids that a program may look for in the metadata, and a reader's extensions."""
+    shared = vars(other).keys() & {"save_id", "load_id", "transforms"}
+    vars(storage).update({name: vars(other)[name] for name in shared})
 
 
 def set_version(metadata: Any) -> None:

@@ -4,7 +4,7 @@ safetensors' other file calls are built on these, and so follow.
 """
 
 COMPILER = "torch._dynamo"  # Until this module is imported, nothing is being compiled.
-ORIGINAL = "_tensorferry_original"  # The attribute in which a stand-in keeps its original.
+ORIGINALS: dict[str, object] = {}  # What the switch first found, by names such as "torch.save".
 
 _LIGHTNING = {
     "_atomic_save": ("lightning_calls.save", ("checkpoint", "filepath")),

@@ -13,7 +13,7 @@ from torch import UntypedStorage
 from torch.storage import TypedStorage
 
 from . import pickles
-from .entry_points import ORIGINAL
+from .entry_points import ORIGINALS
 from .lookup import find
 
 _config = find("torch.utils.serialization", "config")  # From 2.7.
@@ -44,9 +44,8 @@ _BLIND_TO_VALUES = {
 
 
 def _stock(name: str) -> Any:
-    """Taken now, before a program can assign our calls to torch's names."""
-    function = getattr(torch.serialization, name)
-    return getattr(function, ORIGINAL, function)
+    """From before a program could give torch's name to a call that leads back to us."""
+    return ORIGINALS.get(f"torch.{name}") or getattr(torch.serialization, name)
 
 
 stock_save, stock_load = _stock("save"), _stock("load")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from .._compat.entry_points import COMPILER, ENTRY_POINTS, ORIGINAL
+from .._compat.entry_points import COMPILER, ENTRY_POINTS, ORIGINALS
 from .._errors import ChecksumError, readvised
 from .._imports import rebind
 from .routes import Declined, Handle, log
@@ -47,8 +47,7 @@ class _Patch:
         return self.original(*args, **kwargs)
 
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module, _, name = self._route.partition(".")
-        route = getattr(import_module(f"{__package__}.{module}"), name)
+        route = self._find_route()
         try:
             given = _signature(route).bind(self.original, *args, **kwargs).arguments
         except TypeError as error:
@@ -57,8 +56,19 @@ class _Patch:
             result = route(self.original, *args, **kwargs)
         except ChecksumError as error:
             raise readvised(error) from None
-        log.debug("served %s: %s", self.label, next(filter(None, map(given.get, _PATH_PARAMETERS))))
+        paths = filter(None, map(given.get, _PATH_PARAMETERS))
+        log.debug("served %s: %s", self.label, next(paths, None) or given["storage"].path)
         return result
+
+    def _find_route(self) -> Any:
+        module, _, name = self._route.partition(".")
+        try:
+            return getattr(import_module(f"{__package__}.{module}"), name)
+        except ImportError as error:
+            if (error.name or "").partition(".")[0] != "torch":  # Then the fault is ours.
+                raise
+            _warn_of_layout("torch", str(error))
+            raise Declined(error) from None
 
 
 def _function_like(original: Any, call: Callable[..., Any]) -> Any:
@@ -66,7 +76,6 @@ def _function_like(original: Any, call: Callable[..., Any]) -> Any:
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
-    setattr(stand_in, ORIGINAL, original)
     return stand_in
 
 
@@ -104,6 +113,7 @@ def take_over(module: str) -> None:
                 patch.is_on = False
             patch = _patches[label] = _Patch(label, found, route)
         patch.is_on = True
+        ORIGINALS.setdefault(label, patch.original)
         rebind(patch.original, patch.stand_in)
 
 

@@ -135,9 +135,9 @@ def test_group_options_that_are_not_plain_data(make, path):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize("reading", ["ours", "stock"])
+@pytest.mark.parametrize("reading", ["ours", "stock", "switch"])
 @pytest.mark.parametrize("saver", ["torch", "ours"])
-def test_a_bfloat16_dcp_checkpoint_resumes(make, saver, reading, path):
+def test_a_bfloat16_dcp_checkpoint_resumes(make, saver, reading, path, request):
     def job(make, seed):
         torch.manual_seed(seed)
         model = torch.nn.Linear(5, 3).bfloat16()
@@ -156,6 +156,9 @@ def test_a_bfloat16_dcp_checkpoint_resumes(make, saver, reading, path):
     state = state_of(resumed)
     if reading == "ours":
         dcp.load(state, storage_reader=Reader(path))
+    elif reading == "switch":
+        request.getfixturevalue("switch")
+        dcp.load(state, storage_reader=dcp.FileSystemReader(path))
     else:
         dcp.load(state, checkpoint_id=path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
     set_state_dict(*resumed, model_state_dict=state["model"], optim_state_dict=state["optim"])

@@ -21,6 +21,7 @@ import peft
 import torch
 import torch.distributed.checkpoint as dcp
 from diffusers import UNet2DModel
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 TOKENS = torch.arange(32 * 8).view(32, 8) * 7 % 61
@@ -158,6 +159,22 @@ def distributed(folder, source):
     return [state[f"rank {rank}"].sum().item()], state
 
 
+def sharded(folder, source):
+    """With the storages named, as accelerate and Lightning do for FSDP."""
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (2,))
+    state = {
+        "weight": distribute_tensor(gpt(bool(source)).lm_head.weight.detach(), mesh, [Shard(0)])
+    }
+    if source:
+        dcp.load(state, storage_reader=dcp.FileSystemReader(source))
+    else:
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder))
+    shard = state["weight"].to_local()
+    return [shard.sum().item()], {"weight": shard}
+
+
 JOBS = {
     "trainer": (trainer, 1),
     "trainer with peft": (partial(trainer, make=lora), 1),
@@ -171,6 +188,7 @@ JOBS = {
     "diffusers": (diffusion, 1),
     "diffusers with pickles": (partial(diffusion, safe_serialization=False), 1),
     "dcp on two ranks": (distributed, 2),
+    "shards on two ranks": (sharded, 2),
 }
 
 

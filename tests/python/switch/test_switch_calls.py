@@ -8,6 +8,7 @@ import pickle
 import sys
 import types
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from older_torch import SerializationFormat, StreamTransformExtension, needs
 from support import require
 
 import tensorferry as ferry
@@ -41,12 +43,6 @@ def switched_on():
         yield
     finally:
         ferry.uninstall()
-
-
-@pytest.fixture
-def switch():
-    with switched_on():
-        yield
 
 
 def served(caplog):
@@ -104,7 +100,6 @@ def test_what_we_do_not_speed_up_goes_to_the_original(switch, caplog):
     assert_same(torch.load("old.pt", weights_only=False))
     assert_same(torch.load("old.pt", weights_only=False, encoding="latin1"))
     assert_same(safetensors.torch.load(safetensors.torch.save(STATE)))
-    dcp.save(STATE, storage_writer=dcp.FileSystemWriter("folder"))
     assert served(caplog) == []
     assert "left torch.save to the original: a BytesIO is not a path" in caplog.messages
 
@@ -272,18 +267,78 @@ def test_models_and_arrays(switch):
     assert ferry.verify("a.st").checksummed == 1
 
 
-def test_the_default_storage_of_dcp():
+def load_dcp(**source):
+    dcp.load(into := {k: torch.zeros_like(v) for k, v in STATE.items()}, **source)
+    return into
+
+
+@pytest.mark.parametrize(
+    ("path", "checkpoint_id"), [(None, Path("step")), ("step", None), ("unused", "step")]
+)
+def test_the_default_storage_of_dcp_and_plain_ones(path, checkpoint_id, caplog):
     def load():
-        dcp.load(into := {k: torch.zeros_like(v) for k, v in STATE.items()}, checkpoint_id="step")
-        return into
+        reader = path and dcp.FileSystemReader(path)
+        return load_dcp(storage_reader=reader, checkpoint_id=checkpoint_id)
 
     with switched_on():
-        dcp.async_save(STATE, checkpoint_id=Path("step")).result()
+        writer = path and dcp.FileSystemWriter(path)
+        dcp.async_save(STATE, storage_writer=writer, checkpoint_id=checkpoint_id).result()
         assert_same(load())
+    assert [each.partition(": ")[2] for each in caplog.messages if "served" in each] == ["step"] * 2
     assert_same(load())
     damage(*Path("step").glob("*.distcp"))
     with switched_on(), pytest.raises(dcp.CheckpointException, match="ChecksumError"):
         load()
+
+
+def test_a_plain_writer_keeps_its_id_and_its_refusal_to_overwrite(switch, caplog):
+    writer = dcp.FileSystemWriter("step", overwrite=False)
+    assert dcp.save(STATE, storage_writer=writer).storage_meta.save_id == writer.save_id
+    with pytest.raises(dcp.CheckpointException, match=r"RuntimeError.*overwrite"):
+        dcp.save({"a": torch.ones(1)}, storage_writer=writer)
+    assert len(served(caplog)) == 2
+    assert_same(load_dcp(checkpoint_id="step"))
+
+
+class OwnWriter(dcp.FileSystemWriter):
+    pass
+
+
+def with_a_method_replaced(path):
+    writer = dcp.FileSystemWriter(path)
+    writer.finish = partial(writer.finish)
+    return writer
+
+
+def with_an_extension(path):
+    class Unchanged(StreamTransformExtension):
+        registry_name = get_descriptor = staticmethod(lambda: "unchanged")
+        from_descriptor = transform_from = None
+
+        def transform_to(self, output):
+            return output
+
+    return dcp.FileSystemWriter(path, _extensions=[Unchanged()])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        OwnWriter,
+        with_a_method_replaced,
+        partial(dcp.FileSystemWriter, single_file_per_rank=False),
+        pytest.param(with_an_extension, marks=needs(StreamTransformExtension, "extensions")),
+        pytest.param(
+            lambda path: dcp.FileSystemWriter(
+                path, serialization_format=SerializationFormat.SAFETENSORS
+            ),
+            marks=needs(SerializationFormat, "other formats"),
+        ),
+    ],
+)
+def test_any_other_writer_is_left_to_torch(make, switch, caplog):
+    dcp.save(STATE, storage_writer=make("step"))
+    assert served(caplog) == [] and Path("step/__0_0.distcp").exists()
 
 
 @pytest.mark.filterwarnings("error:Dynamo")

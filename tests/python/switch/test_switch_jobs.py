@@ -15,6 +15,7 @@ pytestmark = pytest.mark.timeout(600)
 TORCH = {"torch.save", "torch.load"}
 SAFETENSORS = {"safetensors.torch.save_file", "safetensors.safe_open"}
 LIGHTNING = {f"lightning.fabric.utilities.cloud_io.{name}" for name in ("_atomic_save", "_load")}
+DCP = {"torch.distributed.checkpoint._storage_utils._storage_setup"}
 SERVED = {
     "trainer": TORCH | SAFETENSORS,
     "trainer with peft": TORCH | SAFETENSORS,
@@ -27,7 +28,8 @@ SERVED = {
     "peft": SAFETENSORS,
     "diffusers": SAFETENSORS,
     "diffusers with pickles": TORCH,
-    "dcp on two ranks": {"torch.distributed.checkpoint._storage_utils._storage_setup"},
+    "dcp on two ranks": DCP,
+    "shards on two ranks": DCP,
 }
 
 

@@ -67,6 +67,26 @@ def test_the_first_save_may_come_at_exit_and_our_calls_may_be_assigned_by_hand(t
     assert (child.stdout, child.stderr) == ("[1.0, 1.0]\n", "")
 
 
+def test_a_wrapper_of_torchs_names_and_a_torch_that_lacks_what_we_import(tmp_path):
+    code = """
+        import sys, torch
+        import torch.distributed.checkpoint as dcp
+
+        served = torch.load
+        torch.load = torch.serialization.load = lambda *args, **kwargs: served(*args, **kwargs)
+        torch.save(state := {"a": torch.ones(1)}, f"{sys.argv[1]}/a.pt")
+        print(torch.load(f"{sys.argv[1]}/a.pt", mmap=True))
+
+        del dcp.storage.WriteResult
+        dcp.save(state, checkpoint_id=sys.argv[1])
+        dcp.load(state := {"a": torch.zeros(1)}, checkpoint_id=sys.argv[1])
+        print(state)
+        """
+    child = succeeds(code, tmp_path, TENSORFERRY="1", PYTHONWARNINGS="always::RuntimeWarning")
+    assert child.stdout == "{'a': tensor([1.])}\n" * 2
+    assert child.stderr.count("RuntimeWarning: tensorferry does not know the layout") == 1
+
+
 @pytest.mark.parametrize(
     ("module", "text"),
     [
