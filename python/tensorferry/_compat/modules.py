@@ -1,6 +1,13 @@
 """The insides of torch.nn.Module."""
 
+from typing import Any
+
 from torch.nn import Module
+
+
+def tables_of(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its own parameters and buffers, by name."""
+    return module._parameters, module._buffers
 
 
 def may_customize_loading(module: Module) -> bool:

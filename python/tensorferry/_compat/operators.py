@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_VIEWS = torch._C.DispatchKey.ADInplaceOrView
 # Changed in training, which their schemas don't say.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 # The foreach operators whose arguments are those of the operator for one tensor.
@@ -24,6 +25,7 @@ class Signature(NamedTuple):
     changes_shape: bool  # In place, and no values.
     is_pointwise: bool
     is_composite: bool
+    tracks_views: bool  # Autograd has noted its views and changes before a subclass sees it.
 
     def call(self, arguments: dict[str, Any]) -> Any:
         rest = dict(arguments)
@@ -52,14 +54,24 @@ def signature_of(operator: Any) -> Signature:
         changes_shape=torch.Tag.inplace_view in tags,
         is_pointwise=torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags,
         is_composite=torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE),
+        tracks_views=torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _VIEWS),
     )
 
 
 def decompose(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operator that is made of others, as arrive under inference_mode, or NotImplemented."""
-    if not signature_of(operator).is_composite:
+    signature = signature_of(operator)
+    if not signature.is_composite:
         return NotImplemented
-    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+    if any(isinstance(each, torch.Tensor) and each.is_nested for each in args):
+        return NotImplemented  # It has kernels of its own.
+    # matmul chooses its kernel by whether a view's base requires grad, so views must be tracked.
+    with torch._C._SetExcludeDispatchKeyGuard(_VIEWS, signature.tracks_views):
+        return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def split_foreach(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -25,6 +25,11 @@ def without_grad() -> _Step:
     return _set_grad_enabled, False, torch.is_grad_enabled()
 
 
+def in_grad_mode(is_enabled: bool) -> _Step:
+    """For a Guard within one that has autograd off."""
+    return _set_grad_enabled, is_enabled, False
+
+
 def make_wrapper(kind: Any, like: Tensor, device: torch.device, storage_bytes: int) -> Any:
     """A tensor of a subclass that has no memory, and is otherwise like another."""
     if torch.is_inference_mode_enabled():  # Its views must be able to share a version counter.

@@ -46,6 +46,17 @@ def run(operator: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         return _in_memory(signature, arguments, changed) if result is NotImplemented else result
 
 
+def needs_no_values(signature: Signature) -> bool:
+    name = signature.name
+    is_about_shape = signature.gives_view or signature.changes_shape or name.startswith("new_")
+    return is_about_shape or name in ("empty_like", "is_pinned", "is_set_to")
+
+
+def can_go_in_pieces(signature: Signature) -> bool:
+    """For some arguments, at least."""
+    return signature.is_pointwise or signature.name in _ELEMENTWISE | _REDUCTIONS | {"equal"}
+
+
 def _without_values(signature: Signature, arguments: Arguments) -> Any:
     name, first = signature.name, next(iter(arguments.values()))
     if name == "set_":

@@ -55,6 +55,14 @@ class Backing(ABC):
     def write(self, spans: Sequence[Span]) -> None:
         """Returns, or raises, with no transfer left running. The spans don't overlap."""
 
+    def compute(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator on one of its DiskTensors in a way of its own, or give NotImplemented."""
+        return NotImplemented
+
+    def share(self, storage: DiskStorage) -> DiskStorage | None:
+        """A copy for which no bytes move until one of the two changes, if it can make one."""
+        return None
+
     def release(self, key: Any, nbytes: int) -> None:  # noqa: B027
         """Told of a storage that has gone. It may be called at any moment, on any thread."""
 

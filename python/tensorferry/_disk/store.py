@@ -35,7 +35,7 @@ Memory = Tensor | memoryview  # Contiguous bytes.
 _keys = itertools.count()
 
 
-def _parse_memory_limit(limit: int | str) -> int:
+def parse_memory_limit(limit: int | str) -> int:
     """Bytes, from a number or from text such as "256M"."""
     if isinstance(limit, str):
         try:
@@ -94,7 +94,7 @@ class Swap:
         memory_limit: int | str,
         engine: Engine | None = None,
     ) -> None:
-        self.memory_limit = _parse_memory_limit(memory_limit)
+        self.memory_limit = parse_memory_limit(memory_limit)
         self._shared = _share(swap_dir, engine)
         self.store, self.folders = self._shared.store, self._shared.folders
         self._has_warned = False

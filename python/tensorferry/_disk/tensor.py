@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._compat.compiler import never_compiled
+from .._compat.compiler import never_compiled_nor_importing
 from .._compat.operators import decompose, split_foreach
 from .._compat.tensors import NO_TORCH_FUNCTION, make_wrapper, refuse_address
 from . import operations
@@ -44,7 +44,7 @@ class DiskTensor(Tensor):
         raise TypeError("a DiskTensor can't be made directly; optimizer.state holds them")
 
     @classmethod
-    @never_compiled
+    @never_compiled_nor_importing
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -56,6 +56,9 @@ class DiskTensor(Tensor):
                 return result
 
         tensors = {each._disk_view: each for each in leaves_of_kind((args, kwargs), DiskTensor)}
+        for view in tensors:
+            if (result := view.storage.backing.compute(func, args, kwargs)) is not NotImplemented:
+                return result
         metas = [view.meta for view in tensors]
         result = operations.run(func, *replaced((args, kwargs), DiskTensor, view_of))
         for (view, tensor), meta in zip(tensors.items(), metas, strict=True):
@@ -69,7 +72,7 @@ class DiskTensor(Tensor):
         return tensor
 
     @data.setter
-    @never_compiled
+    @never_compiled_nor_importing
     def data(self, value: Tensor) -> None:
         """Memory can't be shared with a tensor on disk, so a plain tensor is copied."""
         if isinstance(value, DiskTensor):
@@ -83,7 +86,7 @@ class DiskTensor(Tensor):
         _DATA.__set__(self, wrap(view))
         self._disk_view = view
 
-    @never_compiled
+    @never_compiled_nor_importing
     def _read_whole(self, action: str) -> Tensor:
         self._disk_view.storage.backing.scratch.warn_if_over_limit(self.nbytes, action)
         return load([self])[0]
@@ -145,7 +148,9 @@ class DiskTensor(Tensor):
         if id(view.storage) not in memo:
             with locked([view.storage]):
                 check_sound([view.storage])
-                memo[id(view.storage)] = (*views.copy_storages([view.storage]), view.storage)
+                shared = view.storage.backing.share(view.storage)
+                copies = [shared] if shared else views.copy_storages([view.storage])
+                memo[id(view.storage)] = (*copies, view.storage)
         copy = wrap(View(memo[id(view.storage)][0], view.meta, view.device))
         attributes = {name: value for name, value in vars(self).items() if value is not view}
         vars(copy).update(copying.deepcopy(attributes, memo))

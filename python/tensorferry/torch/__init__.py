@@ -6,6 +6,7 @@ from ._async_save import async_save
 from ._safetensors import load_file, safe_open
 from ._safetensors.model import load_model, save_model
 from ._safetensors.saving import TensorWriter, save_file
+from ._stream import stream
 from ._zip import load, save
 
 _use_torch()
@@ -21,4 +22,5 @@ __all__ = [
     "save",
     "save_file",
     "save_model",
+    "stream",
 ]

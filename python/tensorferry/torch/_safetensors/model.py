@@ -17,7 +17,7 @@ from ..._formats.safetensors.loading import (
     refuse_contents,
 )
 from ..._io.progress import expect, reporting
-from ..._torch_memory import engine_reaches
+from ..._torch_memory import engine_reaches, is_on_disk
 from ..._types import AnyPath, Progress
 from .._background.queue import wait_for
 from .dtypes import describe
@@ -156,8 +156,10 @@ def _fillable_in_place(
     targets = {}
     for group in groups:
         wanted = [footprint for footprint in group if footprint.name in saved]
-        if len(wanted) == 1 and wanted[0].is_dense and engine_reaches(state[wanted[0].name].device):
-            targets[wanted[0].name] = state[wanted[0].name]
+        if len(wanted) == 1 and wanted[0].is_dense:
+            target = state[wanted[0].name]
+            if engine_reaches(target.device) and not is_on_disk(target):
+                targets[wanted[0].name] = target
     return targets
 
 

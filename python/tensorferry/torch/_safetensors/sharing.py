@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._disk.tensor import DiskTensor, view_of
 from ..._disk.view import is_dense
 from ..._io.strides import spanned_items
 
@@ -31,7 +32,7 @@ def overlapping(state: Mapping[str, object]) -> Iterator[list[Footprint]]:
     footprints = sorted(
         _footprint(name, value)
         for name, value in state.items()
-        if isinstance(value, Tensor) and _has_plain_memory(value)
+        if isinstance(value, Tensor) and (_has_plain_memory(value) or _has_disk_space(value))
     )
     group: list[Footprint] = []
     end = 0
@@ -81,6 +82,13 @@ def _has_plain_memory(tensor: Tensor) -> bool:
     )
 
 
+def _has_disk_space(tensor: Tensor) -> bool:
+    return isinstance(tensor, DiskTensor) and tensor.numel() > 0
+
+
 def _footprint(name: str, tensor: Tensor) -> Footprint:
+    if isinstance(tensor, DiskTensor):
+        view = view_of(tensor)
+        return Footprint(f"disk {id(view.storage)}", *view.byte_range(), is_dense(tensor), name)
     begin, size = tensor.data_ptr(), spanned_items(tensor.shape, tensor.stride()) * tensor.itemsize
     return Footprint(str(tensor.device), begin, begin + size, is_dense(tensor), name)

@@ -1,0 +1,247 @@
+"""Having the parts that an operator needs in memory, with the next ones on their way."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..._compat.operators import is_in_backward
+from ..._disk.view import bytes_of
+from ..._errors import ChecksumError
+from .buffers import Buffers
+from .limits import as_limit, buffer_sizes
+from .order import Order, Step
+from .resident import Resident
+from .transfer import new_bytes, read_tensors
+from .weights import Part, Use, Weight
+
+_Result = TypeVar("_Result")
+
+_LARGEST_PINNED = 64 << 10
+# Pieces may round differently, so a smaller weight is cut only if it is over the limit.
+_LARGEST_PIECE = 32 << 20
+_ROUND_ROWS = 64
+
+
+class Supply:
+    """One caller at a time. A call that ends early leaves the next one to tidy up."""
+
+    def __init__(
+        self, weights: Sequence[Weight], limit: int, taken: int, device: torch.device
+    ) -> None:
+        """`weights` are in the module's order. `taken` bytes of the limit are in other tensors."""
+        self.limit, self._taken, self._weights = limit, taken, weights
+        self._usual_size, routed_size = buffer_sizes(weights, limit)
+        self._ahead = Buffers(self._usual_size, device, self._note_waste)
+        self._routed = Buffers(routed_size, device, lambda part: None)
+        self._wasted_bytes = self.other_bytes_read = 0
+        self._pieces: dict[Weight, list[Part]] = {}
+        self._is_tidy = True
+        self.gone: deque[Weight] = deque()  # Any thread may add to it, at any moment.
+
+        small = self._small_weights()
+        dense = [each for each in weights if each.use is Use.WHOLE and each not in small]
+        dense_bytes = sum(each.source.nbytes for each in [*dense, *small])
+        self._order = Order(dense, self.pieces_of)
+        self._resident = Resident(self._spare(), dense_bytes, partial(new_bytes, device=device))
+        values = read_tensors([each.source for each in small], device)
+        for weight, tensor in zip(small, values, strict=True):
+            self._resident.pin(weight.whole, bytes_of(tensor))
+            self.other_bytes_read += weight.source.nbytes
+
+    def _small_weights(self) -> dict[Weight, None]:
+        """Biases and norms, each of which would hold up a pass for a read of its own."""
+        small: dict[Weight, None] = {}
+        room = min(self.limit // 8, self._spare())
+        for weight in sorted(self._weights, key=lambda each: each.source.nbytes):
+            room -= weight.source.nbytes
+            if room < 0 or weight.source.nbytes > min(_LARGEST_PINNED, self.limit // 64):
+                break
+            small[weight] = None
+        return small
+
+    def _spare(self) -> int:
+        return max(self.limit - self._taken - self._ahead.size - self._routed.size, 0)
+
+    def statistics(self) -> dict[str, int]:
+        return {
+            "bytes_read": self._ahead.bytes_read + self._routed.bytes_read + self.other_bytes_read,
+            "resident_bytes": self._resident.nbytes,
+            "window_bytes": self._ahead.size + self._routed.size,
+            "memory_limit": self.limit,
+        }
+
+    def is_resident(self, part: Part) -> bool:
+        return part in self._resident.values
+
+    def part_for(self, weight: Weight, start: int, stop: int) -> Part:
+        """The one to use for these rows."""
+        whole = weight.whole
+        if stop - start == weight.rows or self.is_resident(whole):
+            return whole
+        if weight.use is Use.WHOLE and whole.transfer.size <= self._usual_size // 2:
+            return whole
+        return weight.part(start, stop)
+
+    def rows_in_piece(self, part: Part) -> int:
+        """For an operator that can work in pieces. All of them, if it had better not."""
+        rows, size = part.stop - part.start, part.transfer.size
+        if size <= min(max(self._usual_size // 2, _LARGEST_PIECE), self.limit):
+            return rows
+        step = max(min(self._usual_size // 4, _LARGEST_PIECE) * rows // size, 1)
+        step -= step % _ROUND_ROWS if step > _ROUND_ROWS else 0
+        # A piece of a tensor that is stored transposed may take as much reading as all of it.
+        first = part.weight.part(part.start, part.start + step)
+        return step if first.transfer.size <= size // 2 else rows
+
+    def pieces_of(self, weight: Weight) -> list[Part]:
+        """In which a matrix product would use it."""
+        if weight not in self._pieces:
+            rows = weight.rows
+            step = self.rows_in_piece(weight.whole) if len(weight.source.shape) == 2 else rows
+            starts = range(0, rows, step)
+            self._pieces[weight] = [weight.part(at, min(at + step, rows)) for at in starts]
+        return self._pieces[weight]
+
+    def room_for(self, parts: Sequence[Part]) -> int:
+        """The memory that they need at once, wherever the first begins."""
+        transfers = [part.transfer for part in parts]
+        return sum(each.size for each in transfers) + sum(e.alignment for e in transfers[1:])
+
+    def refusal(self, parts: Sequence[Part], action: str) -> MemoryError:
+        needed = self.room_for(parts)
+        # So that the next attempt is not refused a few layers on.
+        uncut = [w for w in self._weights if w.use is Use.WHOLE and len(w.source.shape) > 2]
+        enough = max([needed, *(each.whole.transfer.size for each in uncut)])
+        name = max(parts, key=lambda part: part.nbytes).weight.name
+        others = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
+        return LimitError(
+            f"{action} needs {name!r}{others} in memory at once, which is {needed:,} bytes, and "
+            f"memory_limit is {self.limit:,}; memory_limit='{as_limit(enough * 17 // 16)}' would do"
+        )
+
+    def use(self, parts: Sequence[Part], function: Callable[[list[Tensor]], _Result]) -> _Result:
+        """Call it with the bytes of each part, which it must not keep. They fit in the limit."""
+        return self._tidily(self._use, parts, function)
+
+    def use_each(self, parts: Sequence[Part], function: Callable[[int, Tensor], object]) -> None:
+        """Routed parts, one at a time, with as many of the others on their way as have room."""
+        self._tidily(self._use_each, parts, function)
+
+    def _tidily(self, action: Callable[..., _Result], *arguments: object) -> _Result:
+        if not self._is_tidy:
+            self._tidy()
+        self._is_tidy = False
+        try:
+            while self.gone:
+                self.forget(self.gone.pop())
+            result = action(*arguments)
+        except ChecksumError:
+            self._resident.clear()  # Pieces of that tensor may have been kept.
+            raise
+        self._is_tidy = True
+        return result
+
+    def _tidy(self) -> None:
+        self._ahead.clear()
+        self._routed.clear()
+        self._order.start_again()
+        self._resident.set_budget(self._spare())
+
+    def forget(self, weight: Weight) -> None:
+        """Let go of all its bytes."""
+        for part in weight.parts.values():
+            self._resident.drop(part)
+            self._routed.drop(part)
+            if part in self._ahead.leases:
+                self._ahead.drop(part)
+                self._expect_nothing()
+
+    def _use(self, parts: Sequence[Part], function: Callable[[list[Tensor]], _Result]) -> _Result:
+        resident, is_backward = self._resident, is_in_backward()
+        counted = [part for part in parts if part.is_tracked and part not in resident.pinned]
+        for part in counted:
+            if not is_backward:
+                resident.count_use(part)
+            if not part.is_routed and not self._order.note(Step(part, is_backward)):
+                self._ahead.want_none()
+        buffers = self._routed if any(part.is_routed for part in parts) else self._ahead
+        missing = self._claim(buffers, parts)
+        if counted:
+            self._order.extend(self._prepare)
+        result = function(
+            [buffers.wait_for(p) if p in missing else resident.values[p] for p in parts]
+        )
+        for part in missing:
+            self._release(buffers, part)
+        if missing:
+            self._order.extend(self._prepare)
+        return result
+
+    def _use_each(self, parts: Sequence[Part], function: Callable[[int, Tensor], object]) -> None:
+        started = 0
+        for at, part in enumerate(parts):
+            self._claim(self._routed, [part])
+            started = max(started, at + 1)
+            while started < len(parts) and (
+                self.is_resident(parts[started]) or self._routed.want(parts[started])
+            ):
+                started += 1
+            self._use([part], lambda values: function(at, values[0]))  # noqa: B023
+
+    def _claim(self, buffers: Buffers, parts: Sequence[Part]) -> list[Part]:
+        """Start reading those that are not resident, whatever has to give way."""
+        missing = [part for part in parts if not self.is_resident(part)]
+        arrived = [part for part in missing if part in buffers.leases]
+        if all(map(buffers.want, [*arrived, *missing])):
+            return missing
+        buffers.want_none()
+        if buffers is self._ahead:
+            self._order.start_again()
+        arrived = [part for part in missing if part in buffers.leases]
+        if all(map(buffers.want, [*arrived, *missing])):
+            return missing
+        buffers.clear()
+        if self.room_for(missing) > buffers.size:
+            self._grow(buffers, self.room_for(parts))
+        return self._claim(buffers, parts)
+
+    def _grow(self, buffers: Buffers, size: int) -> None:
+        other = self._routed if buffers is self._ahead else self._ahead
+        if size + other.size > self.limit:
+            other.resize(max(self.limit - size, 0))
+        buffers.resize(size)
+        self._expect_nothing()
+        self._resident.set_budget(self._spare())
+
+    def _release(self, buffers: Buffers, part: Part) -> None:
+        lease = buffers.leases[part]
+        lease.is_wanted = False
+        if part.is_tracked and self._resident.offer(part, lease.values):
+            buffers.drop(part)
+
+    def _prepare(self, part: Part) -> bool:
+        if part in self._resident.values:
+            return True
+        lease = self._ahead.leases.get(part)
+        if (lease and lease.is_wanted) or self._order.is_doubtful(part):
+            return False
+        return self._ahead.want(part)
+
+    def _expect_nothing(self) -> None:
+        self._order.start_again()
+        self._ahead.want_none()
+
+    def _note_waste(self, part: Part) -> None:
+        self._order.doubt(part)
+        self._wasted_bytes += part.nbytes
+        self._order.may_guess = self._wasted_bytes <= self._usual_size
+
+
+class LimitError(MemoryError, ValueError, RuntimeError):
+    """The limit is an argument that is too small, found out while the model runs."""
