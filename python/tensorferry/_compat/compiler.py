@@ -24,7 +24,6 @@ def never_compiled_nor_importing(function: _Function) -> _Function:
     """As never_compiled, whose first call imports the compiler: seconds, and 100 MB or more."""
     disabled = never_compiled(function)
 
-    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
@@ -34,4 +33,4 @@ def never_compiled_nor_importing(function: _Function) -> _Function:
         frames.set_code_exec_strategy(call.__code__, frames._FrameExecStrategy(skip, skip))
     except AttributeError:
         return disabled
-    return cast(_Function, call)
+    return cast(_Function, functools.update_wrapper(call, function))

@@ -217,7 +217,9 @@ def test_it_is_saved_as_the_resident_model_is(tmp_path):
     ft.save(model.state_dict(), tmp_path / "copy.pt")
     ft.save_model(model, tmp_path / "ours.safetensors")
     ft.save_model(resident, tmp_path / "theirs.safetensors")
-    torch.testing.assert_close(torch.load(tmp_path / "copy.pt"), resident.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        torch.load(tmp_path / "copy.pt"), resident.state_dict(), rtol=0, atol=0
+    )
     ours, theirs = (ft.load_file(tmp_path / f"{name}.safetensors") for name in ("ours", "theirs"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 

@@ -6,7 +6,7 @@ of `weights` in memory in time, with `order`, `buffers` and `resident`, within `
 and `operators` put that behind DiskTensors, which `model` puts in a module's `slots`.
 """
 
-from .model import attach, statistics, stream
 from .lazy import defer, evaluate, open_checkpoint, read
+from .model import attach, statistics, stream
 
 __all__ = ["attach", "defer", "evaluate", "open_checkpoint", "read", "statistics", "stream"]

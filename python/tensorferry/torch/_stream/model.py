@@ -177,7 +177,9 @@ def _like(group: Group, tensor: Tensor) -> Tensor:
     if isinstance(parameter, DiskTensor) and can_learn:
         parameter.register_hook(partial(_refuse_gradient, group.name))  # type: ignore[no-untyped-call]
     parameter.requires_grad_(can_learn and old.requires_grad)
-    inherited = {k: v for k, v in vars(old).items() if k not in ("source", "_is_param", "_disk_view")}
+    inherited = {
+        k: v for k, v in vars(old).items() if k not in ("source", "_is_param", "_disk_view")
+    }
     vars(parameter).update(inherited)
     return parameter
 

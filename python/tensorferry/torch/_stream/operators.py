@@ -16,11 +16,11 @@ from torch import Tensor
 
 from ..._compat.operators import Signature, signature_of
 from ..._compat.tensors import in_grad_mode
-from ..._native import Guard
 from ..._disk.nested import leaves_of_kind, replaced
 from ..._disk.operations import can_go_in_pieces, needs_no_values
 from ..._disk.tensor import DiskTensor, view_of, wrap
 from ..._disk.view import View, is_dense, memory_order, tensor_in
+from ..._native import Guard
 from .backing import WeightBacking
 from .sources import Source
 from .transfer import read_bytes
@@ -97,7 +97,9 @@ def _on_whole(backing: WeightBacking, signature: Signature, arguments: Arguments
             """A few operators hand back an argument, and their schemas don't say so."""
             is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
             storage = tensor.untyped_storage() if is_plain else None
-            return tensor.clone() if any(storage is m.untyped_storage() for m in memories) else tensor
+            return (
+                tensor.clone() if any(storage is m.untyped_storage() for m in memories) else tensor
+            )
 
         given = replaced(arguments, DiskTensor, in_memory)
         with Guard(grad_mode):
@@ -126,7 +128,9 @@ def _cast(backing: WeightBacking, signature: Signature, arguments: Arguments) ->
         before, after = memory_order(meta), memory_order(like)
         stored, order = [meta.shape[dim] for dim in before], [before.index(dim) for dim in after]
         storage = backing.derive(
-            weight, (dtype, *stored, *order), lambda: source.reshape(stored).permute(order).cast(dtype)
+            weight,
+            (dtype, *stored, *order),
+            lambda: source.reshape(stored).permute(order).cast(dtype),
         )
     else:
         return NotImplemented
@@ -155,7 +159,7 @@ def _product(backing: WeightBacking, signature: Signature, arguments: Arguments)
 
 def _joined_product(
     signature: Signature, arguments: Arguments, name: str, dim: int, step: int
-) -> Tensor:
+) -> Any:
     """Each piece of the weight gives a piece of the result."""
     weight, result = arguments[name], None
     length = weight.shape[dim]
@@ -192,7 +196,9 @@ def _summed_product(signature: Signature, arguments: Arguments, side: int, step:
         }
         once = {"beta": 0} if start and signature.name.startswith("add") else {}
         piece = signature.call(arguments | cut | once)
-        total = piece.to(_WIDER.get(piece.dtype, piece.dtype)) if total is None else total.add_(piece)
+        total = (
+            piece.to(_WIDER.get(piece.dtype, piece.dtype)) if total is None else total.add_(piece)
+        )
     assert total is not None
     return total.to(arguments[names[side]].dtype)
 
@@ -264,12 +270,16 @@ def _gather(backing: WeightBacking, signature: Signature, arguments: Arguments) 
     if rows and not 0 <= rows[0] <= rows[-1] < weight.rows:
         raise IndexError(f"index out of range in {weight.name!r}, which has {weight.rows} rows")
 
-    if weight.use is Use.ROUTED and name.startswith("index") and (name == "index" or ids.dim() == 1):
+    if (
+        weight.use is Use.ROUTED
+        and name.startswith("index")
+        and (name == "index" or ids.dim() == 1)
+    ):
         return _gather_experts(backing, view, listed).view(*ids.shape, *view.meta.shape[1:])
     place = {row: at for at, row in enumerate(rows)}
     places = torch.tensor([place[row] for row in listed], dtype=ids.dtype, device="cpu")
     places = places.view(ids.shape).to(ids.device)
-    changed = {
+    changed: Arguments = {
         table_name: backing.supplying(_read_rows, backing, view, rows),
         ids_name: [places] if name == "index" else places,
     }

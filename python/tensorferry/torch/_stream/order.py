@@ -31,7 +31,7 @@ class Order:
         self._doubts: Counter[Part] = Counter()
         self._recent: tuple[Step | None, Step | None] = None, None
         self._expected: deque[Step] = deque()
-        self._last_expected = self._recent
+        self._last_expected: tuple[Step | None, Step | None] = None, None
         self.may_guess = True
 
     def note(self, step: Step) -> bool:

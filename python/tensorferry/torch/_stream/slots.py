@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from ..._compat.modules import tables_of
-from .lazy import LazyTensor, read
+from .lazy import read
 
 _MOST_NAMED = 8
 
@@ -81,11 +81,10 @@ def match(module: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     matched: dict[str, Tensor] = {}
     try:
         absent = set(module.load_state_dict(state, strict=False, assign=True).missing_keys)
-        for name, group in slots.items():
-            slot = next(each for each in group.slots if each.name == name)
-            tensor = slot.table[slot.key]
-            if isinstance(tensor, LazyTensor) or (tensor is not group.tensor and tensor is not None):
-                matched[name] = tensor.detach().to(group.tensor.dtype)
+        for group, slot in ((group, slot) for group in groups for slot in group.slots):
+            assigned = slot.table[slot.key]
+            if assigned is not None and assigned is not group.tensor:
+                matched[slot.name] = assigned.detach().to(group.tensor.dtype)
     finally:
         for group in groups:
             group.replace(group.tensor)
@@ -99,11 +98,15 @@ def _without_prefix(stored: Mapping[str, Tensor], names: Sequence[str]) -> Mappi
     """A training script's file has the model under a key, such as "model" or "state_dict"."""
     if any(name in stored for name in names):
         return stored
-    prefixes = {key.removesuffix(name) for name in names[:1] for key in stored if key.endswith(f".{name}")}
+    prefixes = {
+        key.removesuffix(name) for name in names[:1] for key in stored if key.endswith(f".{name}")
+    }
     if len(prefixes) != 1:
         return stored
     prefix = prefixes.pop()
-    return {key.removeprefix(prefix): each for key, each in stored.items() if key.startswith(prefix)}
+    return {
+        key.removeprefix(prefix): each for key, each in stored.items() if key.startswith(prefix)
+    }
 
 
 def _refuse_quantized(name: str, given: Tensor, own: Tensor) -> None:
@@ -113,7 +116,6 @@ def _refuse_quantized(name: str, given: Tensor, own: Tensor) -> None:
     if is_weight and is_code and given.dtype != own.dtype:
         raise MismatchError(
             f"{name!r} is {str(given.dtype).removeprefix('torch.')} in the checkpoint, and "
-            f"{str(own.dtype).removeprefix('torch.')} in the model; quantized weights can't be streamed"
+            f"{str(own.dtype).removeprefix('torch.')} in the model; "
+            "quantized weights can't be streamed"
         )
-
-

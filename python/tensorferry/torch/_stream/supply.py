@@ -127,20 +127,20 @@ class Supply:
 
     def use(self, parts: Sequence[Part], function: Callable[[list[Tensor]], _Result]) -> _Result:
         """Call it with the bytes of each part, which it must not keep. They fit in the limit."""
-        return self._tidily(self._use, parts, function)
+        return self._tidily(partial(self._use, parts, function))
 
     def use_each(self, parts: Sequence[Part], function: Callable[[int, Tensor], object]) -> None:
         """Routed parts, one at a time, with as many of the others on their way as have room."""
-        self._tidily(self._use_each, parts, function)
+        self._tidily(partial(self._use_each, parts, function))
 
-    def _tidily(self, action: Callable[..., _Result], *arguments: object) -> _Result:
+    def _tidily(self, action: Callable[[], _Result]) -> _Result:
         if not self._is_tidy:
             self._tidy()
         self._is_tidy = False
         try:
             while self.gone:
                 self.forget(self.gone.pop())
-            result = action(*arguments)
+            result = action()
         except ChecksumError:
             self._resident.clear()  # Pieces of that tensor may have been kept.
             raise
