@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 import warnings
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_SWITCH = os.path.join(_PACKAGE, "_switch", "")
 _warned: dict[tuple[str, str], object] = {}
 
 
@@ -16,6 +18,13 @@ def users_level() -> int:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     return level
+
+
+def _level_of_switched_call() -> int | None:
+    """The `stacklevel` of the call that the switch is serving, if it is."""
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), start=2)
+    levels = [level for level, (frame, _) in frames if frame.f_code.co_filename.startswith(_SWITCH)]
+    return max(levels, default=None)
 
 
 def warn_once(path: str | bytes, obstacle: str, is_mount_wide: bool, may_raise: bool) -> None:
@@ -29,13 +38,16 @@ def warn_once(path: str | bytes, obstacle: str, is_mount_wide: bool, may_raise: 
     mine = object()
     if _warned.setdefault((place, obstacle), mine) is not mine:
         return
+    level = _level_of_switched_call()  # Such a call takes no `atomic`.
+    advice = (
+        "" if level else ". Pass atomic=False to accept that, or atomic=True to refuse such saves"
+    )
     try:
         warnings.warn(
             f"{name!r} is written in place, not atomically, because {obstacle}. A save that is "
-            "cut short there leaves a damaged file. Pass atomic=False to accept that, or "
-            "atomic=True to refuse such saves",
+            f"cut short there leaves a damaged file{advice}",
             RuntimeWarning,
-            stacklevel=users_level(),
+            stacklevel=level or users_level(),
         )
     except RuntimeWarning:
         if may_raise:

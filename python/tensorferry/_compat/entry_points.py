@@ -11,6 +11,13 @@ _LIGHTNING = {
     "_load": ("lightning_calls.load", ("path_or_url", "map_location", "weights_only")),
 }
 
+# Packages, and the module of ENTRY_POINTS that each imports unless a release has moved it.
+HOLDERS = {
+    "torch.distributed.checkpoint": "torch.distributed.checkpoint._storage_utils",
+    "lightning.fabric": "lightning.fabric.utilities.cloud_io",
+    "lightning_fabric": "lightning_fabric.utilities.cloud_io",
+}
+
 # By module and name: the route in _switch that serves it, and its first parameters.
 ENTRY_POINTS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
     "torch.serialization": {
@@ -23,9 +30,11 @@ ENTRY_POINTS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
     "safetensors": {"safe_open": ("safetensors_loads.safe_open", ("filename", "framework"))},
     "safetensors.torch": {
         "save_file": ("safetensors_saves.save_tensors", ("tensors", "filename", "metadata")),
+        "load": ("safetensors_bytes.load", ("data",)),
     },
     "safetensors.numpy": {
         "save_file": ("safetensors_saves.save_arrays", ("tensor_dict", "filename", "metadata")),
+        "load": ("safetensors_bytes.load", ("data",)),
     },
     "lightning.fabric.utilities.cloud_io": _LIGHTNING,
     "lightning_fabric.utilities.cloud_io": _LIGHTNING,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from .._compat.entry_points import ENTRY_POINTS
+from .._compat.entry_points import ENTRY_POINTS, HOLDERS
 from .._imports import after_import, cancel
 
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the package.
@@ -28,7 +28,7 @@ def install() -> None:
     """
     os.environ[SWITCH] = "1"
     if not _hooks:
-        _hooks.extend(map(_hook, [*ENTRY_POINTS, "deepspeed"]))
+        _hooks.extend(map(_hook, [*ENTRY_POINTS, *HOLDERS, "deepspeed"]))
         for hook in _hooks:
             after_import(*hook)
 

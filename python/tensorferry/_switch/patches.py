@@ -11,7 +11,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from .._compat.entry_points import COMPILER, ENTRY_POINTS, ORIGINALS
+from .._compat.entry_points import COMPILER, ENTRY_POINTS, HOLDERS, ORIGINALS
 from .._errors import ChecksumError, readvised
 from .._imports import rebind
 from .routes import Declined, Handle, log
@@ -56,8 +56,7 @@ class _Patch:
             result = route(self.original, *args, **kwargs)
         except ChecksumError as error:
             raise readvised(error) from None
-        paths = filter(None, map(given.get, _PATH_PARAMETERS))
-        log.debug("served %s: %s", self.label, next(paths, None) or given["storage"].path)
+        log.debug("served %s: %s", self.label, _subject(given))
         return result
 
     def _find_route(self) -> Any:
@@ -69,6 +68,12 @@ class _Patch:
                 raise
             _warn_of_layout("torch", str(error))
             raise Declined(error) from None
+
+
+def _subject(arguments: dict[str, Any]) -> object:
+    """What a call works on, for the log."""
+    paths = filter(None, map(arguments.get, _PATH_PARAMETERS))
+    return next(paths, None) or getattr(arguments.get("storage"), "path", "bytes")
 
 
 def _function_like(original: Any, call: Callable[..., Any]) -> Any:
@@ -100,6 +105,10 @@ def take_over(module: str) -> None:
     """Serve the calls of a module that has been imported."""
     if module == "deepspeed":
         _take_over_deepspeed()
+        return
+    if module in HOLDERS:
+        if HOLDERS[module] not in sys.modules:
+            _warn_of_layout(module, f"there is no {HOLDERS[module]}")
         return
     for name, (route, parameters) in ENTRY_POINTS[module].items():
         label = f"{module.removesuffix('.serialization')}.{name}"

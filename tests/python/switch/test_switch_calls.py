@@ -93,6 +93,15 @@ def test_a_failed_save_keeps_the_old_file(switch):
     assert_same(torch.load("a.pt"))
 
 
+def test_a_save_in_place_warns_at_the_call_and_of_no_argument_that_it_lacks(switch):
+    ft.save(1, "a.pt")
+    with open("a.pt", "r+b") as file:
+        with pytest.warns(RuntimeWarning, match="in place.*damaged file$") as caught:
+            torch.save(STATE, "a.pt")
+        assert_same(torch.load(file))
+    assert [each.filename for each in caught] == [__file__]
+
+
 def test_what_we_do_not_speed_up_goes_to_the_original(switch, caplog):
     torch.save(STATE, stream := io.BytesIO())
     assert_same(torch.load(io.BytesIO(stream.getvalue())))
@@ -121,6 +130,12 @@ LOADS = {
     "load_file": ("a.st", True, lambda path: safetensors.torch.load_file(path)["b"]),
     "pread": ("a.st", False, lambda path: safetensors.torch.load_file(path, backend="pread")["b"]),
     "numpy": ("a.st", False, lambda path: torch.tensor(safetensors.numpy.load_file(path)["b"])),
+    "bytes": ("a.st", False, lambda path: safetensors.torch.load(Path(path).read_bytes())["b"]),
+    "bytes for numpy": (
+        "a.st",
+        False,
+        lambda path: torch.tensor(safetensors.numpy.load(Path(path).read_bytes())["b"]),
+    ),
     "get_tensor": ("a.st", True, one),
     "get_tensor for numpy": ("a.st", False, lambda path: torch.tensor(one(path, "np"))),
     "get_slice": ("a.st", True, sliced),
@@ -230,6 +245,9 @@ MISTAKES = [
     "safetensors.torch.load_file('empty')",
     "safetensors.torch.load_file('cut.st')",
     "safetensors.torch.load_file('a.st', 'nowhere')",
+    "safetensors.torch.load(b'')",
+    "safetensors.torch.load('a.st')",
+    "safetensors.torch.load(Path('cut.st').read_bytes())",
     "safetensors.safe_open('a.st', 'other')",
     "safetensors.safe_open('a.st')",
     "one('a.st', name='missing')",

@@ -91,6 +91,7 @@ def test_a_wrapper_of_torchs_names_and_a_torch_that_lacks_what_we_import(tmp_pat
     ("module", "text"),
     [
         ("deepspeed", "def own(): return 'own'"),
+        ("lightning_fabric.files", "def own(): return 'own'"),
         ("lightning_fabric.utilities.cloud_io", "def _load(source=0): return 'own'\nown = _load"),
     ],
 )
@@ -100,6 +101,8 @@ def test_an_unknown_layout_runs_on_its_own_code_with_one_warning(tmp_path, modul
         (folder := folder / part).mkdir()
         (folder / "__init__.py").touch()
     (folder / "__init__.py").write_text(text)
+    if "." in module:
+        (tmp_path / module.partition(".")[0] / "__init__.py").write_text(f"import {module}")
     code = f"from {module} import own; print(own())"
     child = succeeds(code, TENSORFERRY="1", PYTHONPATH=str(tmp_path), PYTHONWARNINGS="always")
     assert child.stdout == "own\n"
