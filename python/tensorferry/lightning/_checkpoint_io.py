@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import traceback
 from collections.abc import Callable
@@ -13,8 +14,10 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from lightning import Trainer
 from lightning.fabric.plugins import TorchCheckpointIO
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ..torch import async_save, load, save
+from ..torch._background.queue import wait_for
 from ..torch._zip.mapped import mapping_optimizer_state
 
 _BEFORE_REQUEUE = "hpc_ckpt_"  # Under SLURM, Lightning gives up the node right after saving it.
@@ -49,6 +52,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         os.makedirs(os.path.dirname(local), exist_ok=True)
         is_last = os.path.basename(local).startswith(_BEFORE_REQUEUE) or _is_from_idle_trainer()
         if self._background and not is_last:
+            _count_saves_under_way_as_files()
             self._saving = async_save(checkpoint, local)
         else:
             save(checkpoint, local)
@@ -92,6 +96,23 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         """Strategies that spawn their ranks pickle it. A save under way stays with this one."""
         return vars(self) | {"_saving": None, "_superseded": []}
+
+
+@functools.cache
+def _count_saves_under_way_as_files() -> None:
+    """ModelCheckpoint takes a name that has no file for free, and does not ask the plug-in.
+
+    It would save over a checkpoint that it means to keep, if that one is still being written.
+    """
+    original = ModelCheckpoint.file_exists
+
+    @functools.wraps(original)
+    def file_exists(self: Any, filepath: str | Path, *args: Any, **kwargs: Any) -> Any:
+        if local := _local(filepath):
+            wait_for(local)
+        return original(self, filepath, *args, **kwargs)
+
+    ModelCheckpoint.file_exists = file_exists
 
 
 def _is_from_idle_trainer() -> bool:

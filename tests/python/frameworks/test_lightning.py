@@ -4,6 +4,7 @@ import errno
 import os
 import pickle
 import threading
+import time
 
 import pytest
 import torch
@@ -131,6 +132,14 @@ def test_the_old_checkpoint_stays_until_the_new_one_is_written(tmp_path, monkeyp
     may_write.set()
     assert_equal(plugin.load_checkpoint(tmp_path / "new"), {"weights": torch.ones(3)})
     assert names_in(tmp_path) == ["new"]
+
+
+def test_a_name_is_taken_while_its_save_is_under_way(tmp_path, monkeypatch):
+    before_background_writes(monkeypatch, lambda: time.sleep(0.2))
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / "all", "a", "step", save_top_k=3)
+    fit(in_memory, tmp_path, 3, callbacks=[saver], plugins=[CheckpointIO(background=True)])
+    steps = {path.stem: torch.load(path)["global_step"] for path in (tmp_path / "all").iterdir()}
+    assert steps == {"a": 4, "a-v1": 8, "a-v2": 12}
 
 
 def test_a_save_after_the_fit_reports_its_own_failure(tmp_path):
