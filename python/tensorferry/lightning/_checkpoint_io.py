@@ -12,7 +12,7 @@ from typing import Any
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
-from lightning import Trainer
+from lightning import Fabric, Trainer
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -50,7 +50,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
             super().save_checkpoint(checkpoint, path, storage_options)
             return
         os.makedirs(os.path.dirname(local), exist_ok=True)
-        is_last = os.path.basename(local).startswith(_BEFORE_REQUEUE) or _is_from_idle_trainer()
+        is_last = os.path.basename(local).startswith(_BEFORE_REQUEUE) or _has_no_teardown()
         if self._background and not is_last:
             _count_saves_under_way_as_files()
             self._saving = async_save(checkpoint, local)
@@ -115,13 +115,14 @@ def _count_saves_under_way_as_files() -> None:
     ModelCheckpoint.file_exists = file_exists
 
 
-def _is_from_idle_trainer() -> bool:
-    """No teardown follows such a save to report its failure, and a plug-in is not told of it."""
-    return any(
-        frame.f_locals["self"].state.status != "running"
-        for frame, _ in traceback.walk_stack(None)
-        if frame.f_code is Trainer.save_checkpoint.__code__
-    )
+def _has_no_teardown() -> bool:
+    """Whether Fabric or an idle Trainer is saving. Nothing would follow to report a failure."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is Fabric.save.__code__:
+            return True
+        if frame.f_code is Trainer.save_checkpoint.__code__:
+            return bool(frame.f_locals["self"].state.status != "running")
+    return False
 
 
 def _local(path: str | Path) -> str | None:

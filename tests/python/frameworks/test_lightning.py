@@ -1,7 +1,6 @@
 """Lightning training, on both optimizers and with the checkpoint plug-in."""
 
 import errno
-import os
 import pickle
 import threading
 import time
@@ -101,6 +100,10 @@ def test_the_plug_in_fits_and_resumes(background, tmp_path):
         fit(MAKERS["AdamW"], tmp_path, 4, path, plugins=plugins)
 
 
+def full_drive(*_):
+    raise OSError(errno.ENOSPC, "the drive is full")
+
+
 def before_background_writes(monkeypatch, action):
     write = _async_save.write_checkpoint
     monkeypatch.setattr(_async_save, "write_checkpoint", lambda *args: (action(), write(*args)))
@@ -148,20 +151,26 @@ def test_a_save_after_the_fit_reports_its_own_failure(tmp_path):
         trainer.save_checkpoint(tmp_path / "checkpoints")
 
 
-def test_the_save_before_a_requeue_is_waited_for(tmp_path):
+def test_a_save_by_fabric_reports_its_own_failure(tmp_path, monkeypatch):
+    fabric = lightning.Fabric(accelerator="cpu", plugins=[CheckpointIO(background=True)])
+    monkeypatch.setattr("tensorferry.torch._zip.write_checkpoint", full_drive)
+    before_background_writes(monkeypatch, full_drive)
+    with pytest.raises(OSError, match="the drive is full"):
+        fabric.save(tmp_path / "a.ckpt", {"step": 1})
+
+
+def test_the_save_before_a_requeue_is_waited_for(tmp_path, monkeypatch):
     name = fit(in_memory, tmp_path, 1)._checkpoint_connector.hpc_save_path(tmp_path)
-    os.mkdir(name)
-    with pytest.raises(IsADirectoryError):
+    monkeypatch.setattr("tensorferry.torch._zip.write_checkpoint", full_drive)
+    before_background_writes(monkeypatch, full_drive)
+    with pytest.raises(OSError, match="the drive is full"):
         CheckpointIO(background=True).save_checkpoint({}, name)
 
 
 def test_under_the_switch_a_failure_of_lightnings_background_save_fails_the_fit(
     tmp_path, monkeypatch, switch
 ):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "the drive is full")
-
-    monkeypatch.setattr("tensorferry.torch._zip.write_checkpoint", full)
+    monkeypatch.setattr("tensorferry.torch._zip.write_checkpoint", full_drive)
     with pytest.raises(OSError, match="the drive is full"):
         fit(in_memory, tmp_path, 1, plugins=[lightning.pytorch.plugins.AsyncCheckpointIO()])
     assert names_in(tmp_path / "checkpoints") == []

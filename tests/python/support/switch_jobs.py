@@ -21,7 +21,8 @@ import peft
 import torch
 import torch.distributed.checkpoint as dcp
 from diffusers import UNet2DModel
-from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 TOKENS = torch.arange(32 * 8).view(32, 8) * 7 % 61

@@ -383,6 +383,27 @@ def test_lightning_replaces_a_link_and_keeps_its_urls(switch):
         files.load_checkpoint("best.ckpt")
 
 
+@pytest.mark.parametrize("options", [{}, {"disable_mmap": True}])
+def test_transformers_does_not_load_a_damaged_model(options, switch):
+    transformers = require("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=100, n_head=1, vocab_size=50)
+    model = transformers.GPT2Model(config)
+    model.wte.weight.data.copy_(STATE["b"])
+    model.save_pretrained("model")
+    damage("model/model.safetensors")
+    with pytest.raises(safetensors.SafetensorError, match="wte"):
+        transformers.GPT2Model.from_pretrained("model", **options)
+
+
+def test_the_fallback_of_diffusers_catches_damage(switch):
+    load = require("diffusers.models.model_loading_utils").load_state_dict
+    for path, save in {"a.bin": torch.save, "a.safetensors": safetensors.torch.save_file}.items():
+        save(STATE, path)
+        damage(path)
+        with pytest.raises(OSError, match="Unable to load weights"):
+            load(path)
+
+
 def test_our_calls_assigned_by_hand_do_not_recurse(monkeypatch):
     monkeypatch.setattr(torch, "save", ft.save)
     monkeypatch.setattr(torch, "load", ft.load)
