@@ -32,7 +32,7 @@ SHELL := bash
 	lint lint-c lint-python format bench clean toolchain package extras
 
 help:
-	echo "make demo     swap GPT-2's tensors to disk and back"
+	echo "make demo     swap GPT-2's tensors to disk and back, and run a model in a quarter of its size"
 	echo "make check    the linters and the quick tests, for before a commit"
 	echo "make test     test-c, test-fuzz, test-kernels, test-example and test-python"
 	echo "  test-c        the C suite: $(C_TESTS)"
@@ -52,6 +52,7 @@ help:
 
 demo: package extras needs-demo
 	$(VENV)/python -m examples.demo $(ARGS)
+	$(VENV)/python -m examples.generate $(ARGS)
 
 bench: package extras needs-bench
 	scripts/system-packages fio bench

@@ -21,6 +21,8 @@ BENCHMARKS = {
     "checkpoint-memory": "-m benchmarks.suites.checkpoints --rows memory* --dir",
     "loads": "-m benchmarks.suites.loads --dir",
     "streaming": "-m benchmarks.suites.streaming --dir",
+    "models": "-m benchmarks.suites.models --dir",
+    "large-model": "-m benchmarks.suites.models --rows footprint --size 30000000000 --dir",
     "optimizer": "-m benchmarks.suites.optimizer --rounds 3 --dir",
     "store": "-m benchmarks.suites.swap store --dir",
     "offload": "-m benchmarks.suites.swap speed --dir",

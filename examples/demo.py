@@ -12,7 +12,7 @@ from benchmarks.contenders.engine import paths_taken
 from benchmarks.contenders.limit import Limit
 from benchmarks.harness import buffers, disk, options, report, timing
 from benchmarks.harness.tasks import Work, Workspace, WrongBytesError
-from examples import gpt2
+from examples import gpt2, hub
 
 Tensors = dict[str, torch.Tensor]
 
@@ -94,7 +94,7 @@ def load_model() -> Tensors:
     print(f"Fetching {gpt2.MODEL} ...", flush=True)
     try:
         return gpt2.download()
-    except gpt2.UnavailableError as error:
+    except hub.UnavailableError as error:
         print(f"Offline, it seems ({error}).\nUsing generated tensors of the same shapes.")
         return gpt2.generate()
 

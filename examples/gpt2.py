@@ -1,53 +1,18 @@
 """GPT-2's tensors: the published ones, or generated ones of the same shapes."""
 
-import threading
-
-import huggingface_hub
 import safetensors.torch
 import torch
 
+from examples import hub
+
 MODEL = "openai-community/gpt2"
 WEIGHTS = "model.safetensors"
-PATIENCE_S = 10
-
-
-class UnavailableError(Exception):
-    """The weights are neither in the local cache nor within reach."""
 
 
 def download() -> dict[str, torch.Tensor]:
-    path = huggingface_hub.try_to_load_from_cache(MODEL, WEIGHTS)
-    if not isinstance(path, str):
-        _check_hub()
-        try:
-            path = huggingface_hub.hf_hub_download(MODEL, WEIGHTS)
-        except Exception as error:  # its HTTP client's errors have no stable base class
-            raise UnavailableError(_first_line(error)) from error
+    path = hub.download(MODEL, WEIGHTS)
     # Cloning turns views of the mapped file into ordinary tensors.
     return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
-
-
-def _check_hub() -> None:
-    """Ask once, on our own clock: the hub's client retries, and its time-outs can be endless."""
-    problems = [f"no answer in {PATIENCE_S} seconds"]
-
-    def ask() -> None:
-        try:
-            url = huggingface_hub.hf_hub_url(MODEL, WEIGHTS)
-            huggingface_hub.get_hf_file_metadata(url, timeout=PATIENCE_S)
-            problems.clear()
-        except Exception as error:
-            problems[0] = _first_line(error)
-
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(PATIENCE_S)
-    if problems:
-        raise UnavailableError(problems[0])
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
 
 
 def generate(

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from benchmarks.contenders.limit import Limit
-from examples import demo, gpt2
+from examples import demo, generate, gpt2, hub
 
 ROOT = Path(__file__).resolve().parents[3]
 small_model = functools.partial(gpt2.generate, layers=2, width=100, vocabulary=5003, context=33)
@@ -70,14 +70,14 @@ def test_a_cached_model_is_used_without_the_hub(monkeypatch, tmp_path):
     model = small_model()
     path = str(tmp_path / gpt2.WEIGHTS)
     safetensors.torch.save_file(model, path)
-    monkeypatch.setattr(gpt2.huggingface_hub, "try_to_load_from_cache", lambda *_: path)
+    monkeypatch.setattr(hub.huggingface_hub, "try_to_load_from_cache", lambda *_: path)
     torch.testing.assert_close(gpt2.download(), model, rtol=0, atol=0)
 
 
 def test_a_silent_hub_gives_generated_tensors(tmp_path):
     script = """
-from examples import demo, gpt2
-gpt2.PATIENCE_S = 0.2
+from examples import demo, gpt2, hub
+hub.PATIENCE_S = 0.2
 gpt2.generate = lambda: "generated"
 assert demo.load_model() == "generated"
 """
@@ -99,3 +99,33 @@ def test_generated_tensors_have_the_published_count_and_size():
         model = gpt2.generate()
     assert len(model) == 160
     assert sum(tensor.nbytes for tensor in model.values()) == 548_090_880
+
+
+@pytest.fixture
+def run_generate(monkeypatch, tmp_path):
+    def offline(*_):
+        raise hub.UnavailableError("no network")
+
+    monkeypatch.setattr(hub, "download", offline)
+    monkeypatch.setattr(generate, "SIZE", 1_000_000)
+    monkeypatch.setattr(generate, "TOKENS", 3)
+    return lambda: generate.main(["--dir", str(tmp_path), "--rounds", "1"])
+
+
+def test_generating_reports_speed_and_memory_and_cleans_up(run_generate, tmp_path, capsys):
+    assert run_generate() == 0
+    output = capsys.readouterr().out
+    for words in ("Offline", "All 3 tokens", "Tokens a second", "Peak memory", "% of"):
+        assert words in output
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_other_tokens_fail_it(run_generate, monkeypatch, capsys):
+    def another_model(folder, load=generate.models.resident):
+        model = load(folder)
+        model.lm_head.weight.data.neg_()
+        return model
+
+    monkeypatch.setattr(generate.models, "resident", another_model)
+    assert run_generate() == 1
+    assert "not those of the model in memory" in capsys.readouterr().err

@@ -18,7 +18,7 @@ from support import missing
 
 RECORD = Path(__file__).parents[1] / "data" / "promises.txt"
 HEADER = Path(__file__).parents[3] / "include/tensorferry.h"
-MODULES = ["", ".dcp", ".deepspeed", ".lightning", ".numpy", ".optim", ".torch"]
+MODULES = ["", ".dcp", ".deepspeed", ".lightning", ".numpy", ".optim", ".torch", ".transformers"]
 # What public calls give back, or DeepSpeed's builders hand out.
 REACHED = {
     "_native": ["Buffer"],
@@ -75,6 +75,7 @@ def call_facts(label, function):
             yield f"{label} takes {name} {where}"
         else:
             is_named = inspect.ismodule(each.default) or inspect.isfunction(each.default)
+            is_named |= name == "model_class"  # Its repr is transformers' own business.
             default = each.default.__name__ if is_named else repr(each.default)
             yield f"{label} takes {name} {where}, default {default}"
     yield f"{label} needs only ({', '.join(required)})"

@@ -1,0 +1,37 @@
+"""The benchmark of streamed models, on tiny ones."""
+
+import math
+
+import pytest
+
+from benchmarks.contenders import models
+from benchmarks.harness import generated_models
+from benchmarks.harness.tasks import WrongBytesError
+from benchmarks.suites.models import __main__ as benchmark
+
+TINY = ["--size=2M", "--memory-limit=512K", "--rounds=1"]
+
+
+@pytest.mark.parametrize("size", [4 * 10**9, 30 * 10**9])
+def test_a_generated_llama_has_about_the_size_asked_for(size):
+    shapes = generated_models.shapes(generated_models.llama(size))
+    assert 2 * sum(math.prod(shape) for _, shape in shapes) == pytest.approx(size, rel=0.03)
+
+
+def test_every_race_runs_and_cleans_up(tmp_path, capsys):
+    benchmark.main([f"--dir={tmp_path}", *TINY, "--rows", *benchmark.RACES])
+    output = capsys.readouterr().out
+    for words in ("the limit", "accelerate", "64 tokens", "that fits", "dense and routed"):
+        assert words in output
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_other_logits_fail_it(tmp_path, monkeypatch):
+    def another_model(folder, load=models.resident):
+        model = load(folder)
+        model.lm_head.weight.data.neg_()
+        return model
+
+    monkeypatch.setattr(models, "resident", another_model)
+    with pytest.raises(WrongBytesError):
+        benchmark.main([f"--dir={tmp_path}", *TINY, "--rows", "fitting"])
