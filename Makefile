@@ -22,6 +22,7 @@ QUICK_TESTS := cli/test_{flags,settings,verify}.py \
 	faults/test_{bad_input,power_cuts}.py \
 	formats/test_{progress,safetensors,safetensors_{damage,models,slices},stored_files,zip_damage}.py \
 	frameworks/test_lightning.py \
+	models/test_stream_modules.py \
 	optim/test_{adamw,adamw_state,disk_saves,disk_tensor,offload,state_file}.py \
 	project/test_{package,promises}.py
 

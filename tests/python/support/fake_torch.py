@@ -19,7 +19,7 @@ KERNELS = """
     lerp_.Scalar addcmul_ addcdiv_ maximum maximum.out
     _foreach_add_.List _foreach_add_.Scalar _foreach_mul_.Scalar _foreach_lerp_.Scalar
     _foreach_addcmul_.Scalar _foreach_sqrt _foreach_div_.ScalarList _foreach_addcdiv_.ScalarList
-    _foreach_copy_
+    _foreach_copy_ mm addmm tanh embedding
     """.split()  # noqa: SIM905
 
 _gpu = None
@@ -39,6 +39,15 @@ class Stream:
 
     def synchronize(self):
         _gpu.synchronize(self.device.index, self.cuda_stream)
+
+    # Kernels here have ended when they return, so an event need only stand for its stream.
+    def record_event(self):
+        return self
+
+    def wait_stream(self, stream):
+        stream.synchronize()
+
+    wait_event = wait_stream
 
 
 def current_stream(device=None):
@@ -146,6 +155,7 @@ def install(gpu):
 
     torch._C._ensureCUDADeviceGuardSet()  # One that does not call the CUDA runtime.
     torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.Tensor.record_stream = lambda tensor, stream: None
     torch.empty = _without_pinning(torch.empty)
     vars(torch.cuda).update(
         _exchange_device=_exchange_device,

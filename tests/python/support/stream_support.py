@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-import tensorferry as ferry
 import tensorferry.torch as ft
+from tensorferry.torch._stream import statistics
 
 
 def size_of(model):
@@ -30,9 +30,11 @@ def twins(make, folder, share=0.25, dtype=torch.float32, **options):
     return resident, streamed(make, path, int(size_of(resident) * share), dtype, **options)
 
 
-def bytes_read():
-    """Counted as reads end, so it lags by what is being read ahead."""
-    return ferry.default_engine().stats()["bytes_read"]
+def read_by(model, call):
+    """The bytes whose reads the call starts."""
+    before = statistics(model)["bytes_read"]
+    call()
+    return statistics(model)["bytes_read"] - before
 
 
 def layers(count=16, width=256):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._io.window import Window
+from .gpu import Gpu
 from .transfer import new_bytes
 from .weights import Part
 
@@ -20,14 +22,15 @@ class Lease:
     def __init__(self, start: int, end: int) -> None:
         self.start, self.end = start, end
         self.window = Window(counted=False)
+        self.upload: Any = None  # The event that follows it, if it comes from host memory.
         self.is_wanted = True  # Otherwise it stays only until its room is needed.
         self.was_used = False
 
 
 class Buffers:
-    def __init__(self, size: int, device: torch.device, wasted: Callable[[Part], object]) -> None:
+    def __init__(self, size: int, device: torch.device, gpu: Gpu | None, wasted: Callable[[Part], object]) -> None:
         """`wasted` is told of each part that was read for nothing."""
-        self.size, self._device, self._wasted = size, device, wasted
+        self.size, self._device, self._gpu, self._wasted = size, device, gpu, wasted
         self.leases: dict[Part, Lease] = {}  # The oldest first.
         self.bytes_read = 0
         self._memory: Tensor | None = None
@@ -48,8 +51,12 @@ class Buffers:
         if self._memory is None:
             self._memory = new_bytes(self.size, self._device)
         lease = self.leases[part] = Lease(start, end)
-        lease.values = transfer.start(self._memory[start:end], lease.window)
-        self.bytes_read += transfer.bytes_to_read
+        if self._gpu and part in self._gpu.host.values:
+            lease.values = self._memory[start : start + part.nbytes]
+            lease.upload = self._gpu.upload(lease.values, self._gpu.host.values[part])
+        else:
+            lease.values = transfer.start(self._memory[start:end], lease.window)
+            self.bytes_read += transfer.bytes_to_read
         return True
 
     def _room_for(self, size: int, alignment: int) -> int | None:
@@ -71,6 +78,8 @@ class Buffers:
     def wait_for(self, part: Part) -> Tensor:
         lease = self.leases[part]
         lease.window.drain()
+        if self._gpu and lease.upload:
+            self._gpu.wait_for(lease.upload)
         lease.was_used = True
         return lease.values
 
@@ -81,6 +90,8 @@ class Buffers:
     def drop(self, part: Part) -> None:
         if lease := self.leases.get(part):
             lease.window.cancel()
+            if self._gpu and lease.upload:
+                self._gpu.wait_for(lease.upload)
             del self.leases[part]
             if not lease.was_used:
                 self._wasted(part)
@@ -88,6 +99,8 @@ class Buffers:
     def clear(self) -> None:
         for lease in reversed(self.leases.values()):
             lease.window.cancel()
+        if self._gpu:
+            self._gpu.finish()
         self.leases.clear()
 
     def resize(self, size: int) -> None:

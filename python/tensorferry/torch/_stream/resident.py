@@ -47,7 +47,9 @@ class Resident:
         victims = self._victims_for(part)
         if victims is None:
             return False
-        memory = next((self.values[v] for v in victims if v.nbytes == part.nbytes), None)
+        # Memory on another device than the values may still be being copied from.
+        alike = (self.values[each] for each in victims if each.nbytes == part.nbytes)
+        memory = next((each for each in alike if each.device == values.device), None)
         for victim in victims:
             self.drop(victim)
         memory = self._allocate(part.nbytes) if memory is None else memory

@@ -14,6 +14,7 @@ from ..._compat.operators import is_in_backward
 from ..._disk.view import bytes_of
 from ..._errors import ChecksumError
 from .buffers import Buffers
+from .gpu import Gpu
 from .limits import as_limit, buffer_sizes
 from .order import Order, Step
 from .resident import Resident
@@ -37,8 +38,10 @@ class Supply:
         """`weights` are in the module's order. `taken` bytes of the limit are in other tensors."""
         self.limit, self._taken, self._weights = limit, taken, weights
         self._usual_size, routed_size = buffer_sizes(weights, limit)
-        self._ahead = Buffers(self._usual_size, device, self._note_waste)
-        self._routed = Buffers(routed_size, device, lambda part: None)
+        whole_bytes = sum(each.source.nbytes for each in weights if each.use is Use.WHOLE)
+        self._gpu = Gpu(device, max(whole_bytes - limit // 2, 0)) if device.type == "cuda" else None
+        self._ahead = Buffers(self._usual_size, device, self._gpu, self._note_waste)
+        self._routed = Buffers(routed_size, device, self._gpu, lambda part: None)
         self._wasted_bytes = self.other_bytes_read = 0
         self._pieces: dict[Weight, list[Part]] = {}
         self._is_tidy = True
@@ -46,9 +49,9 @@ class Supply:
 
         small = self._small_weights()
         dense = [each for each in weights if each.use is Use.WHOLE and each not in small]
-        dense_bytes = sum(each.source.nbytes for each in [*dense, *small])
         self._order = Order(dense, self.pieces_of)
-        self._resident = Resident(self._spare(), dense_bytes, partial(new_bytes, device=device))
+        self._resident = Resident(self._spare(), whole_bytes, partial(new_bytes, device=device))
+        self._tiers = [self._resident, self._gpu.host] if self._gpu else [self._resident]
         values = read_tensors([each.source for each in small], device)
         for weight, tensor in zip(small, values, strict=True):
             self._resident.pin(weight.whole, bytes_of(tensor))
@@ -72,6 +75,7 @@ class Supply:
         return {
             "bytes_read": self._ahead.bytes_read + self._routed.bytes_read + self.other_bytes_read,
             "resident_bytes": self._resident.nbytes,
+            "host_bytes": self._gpu.host.nbytes if self._gpu else 0,
             "window_bytes": self._ahead.size + self._routed.size,
             "memory_limit": self.limit,
         }
@@ -134,6 +138,8 @@ class Supply:
         self._tidily(partial(self._use_each, parts, function))
 
     def _tidily(self, action: Callable[[], _Result]) -> _Result:
+        if self._gpu:
+            self._gpu.follow_last_user()
         if not self._is_tidy:
             self._tidy()
         self._is_tidy = False
@@ -142,7 +148,8 @@ class Supply:
                 self.forget(self.gone.pop())
             result = action()
         except ChecksumError:
-            self._resident.clear()  # Pieces of that tensor may have been kept.
+            for tier in self._tiers:
+                tier.clear()  # Pieces of that tensor may have been kept.
             raise
         self._is_tidy = True
         return result
@@ -156,7 +163,8 @@ class Supply:
     def forget(self, weight: Weight) -> None:
         """Let go of all its bytes."""
         for part in weight.parts.values():
-            self._resident.drop(part)
+            for tier in self._tiers:
+                tier.drop(part)
             self._routed.drop(part)
             if part in self._ahead.leases:
                 self._ahead.drop(part)
@@ -166,8 +174,8 @@ class Supply:
         resident, is_backward = self._resident, is_in_backward()
         counted = [part for part in parts if part.is_tracked and part not in resident.pinned]
         for part in counted:
-            if not is_backward:
-                resident.count_use(part)
+            for tier in () if is_backward else self._tiers:
+                tier.count_use(part)
             if not part.is_routed and not self._order.note(Step(part, is_backward)):
                 self._ahead.want_none()
         buffers = self._routed if any(part.is_routed for part in parts) else self._ahead
@@ -222,8 +230,14 @@ class Supply:
     def _release(self, buffers: Buffers, part: Part) -> None:
         lease = buffers.leases[part]
         lease.is_wanted = False
-        if part.is_tracked and self._resident.offer(part, lease.values):
+        if not part.is_tracked:
+            return
+        if self._resident.offer(part, lease.values):
             buffers.drop(part)
+            if self._gpu:
+                self._gpu.host.drop(part)
+        elif self._gpu and part not in self._gpu.host.values:
+            self._gpu.host.offer(part, lease.values)
 
     def _prepare(self, part: Part) -> bool:
         if part in self._resident.values:
