@@ -28,7 +28,9 @@ def transposed(state):
 
 
 def in_one_storage(state):
-    parts = torch.cat([each.flatten() for each in state.values()]).split([*map(torch.numel, state.values())])
+    parts = torch.cat([each.flatten() for each in state.values()]).split(
+        [*map(torch.numel, state.values())]
+    )
     return {name: part.view_as(state[name]) for name, part in zip(state, parts, strict=True)}
 
 

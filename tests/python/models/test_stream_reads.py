@@ -20,8 +20,8 @@ from stream_support import (  # noqa: E402
 )
 from torch import nn  # noqa: E402
 
-from tensorferry._native import default_engine  # noqa: E402
 import tensorferry.torch as ft  # noqa: E402
+from tensorferry._native import default_engine  # noqa: E402
 from tensorferry.torch._stream import buffers, statistics  # noqa: E402
 from tensorferry.torch._stream.limits import spare_host_memory  # noqa: E402
 
@@ -128,7 +128,9 @@ def test_memory_stays_within_the_limit_and_reads_need_no_copy(tmp_path):
     assert memory_status("VmRSS") - before < (32 + 40) * MIB
     assert not {"torch._dynamo", "sympy"} & (sys.modules.keys() - modules)
     now = default_engine().stats()
-    assert now["staged_bytes"] - moved["staged_bytes"] < (now["read_bytes"] - moved["read_bytes"]) / 20
+    assert (
+        now["staged_bytes"] - moved["staged_bytes"] < (now["read_bytes"] - moved["read_bytes"]) / 20
+    )
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,11 @@ def test_memory_stays_within_the_limit_and_reads_need_no_copy(tmp_path):
         ("0::/", {}, 1000 << 10),
         ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": 500, "a/memory.current": 300}, 250),
         ("0::/unseen", {"memory.max": 900, "memory.current": 300}, 650),
-        ("4:cpu,memory:/", {"memory/memory.limit_in_bytes": 700, "memory/memory.usage_in_bytes": 9}, 751),
+        (
+            "4:cpu,memory:/",
+            {"memory/memory.limit_in_bytes": 700, "memory/memory.usage_in_bytes": 9},
+            751,
+        ),
     ],
 )
 def test_auto_goes_by_the_tightest_limit(tmp_path, monkeypatch, group, files, room):
@@ -145,7 +151,10 @@ def test_auto_goes_by_the_tightest_limit(tmp_path, monkeypatch, group, files, ro
     stat = "anon 7\ninactive_file 50\ntotal_inactive_file 60\n"
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     files |= {f"{name.rpartition('/')[0]}/memory.stat": stat for name in files}
-    files |= {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 1000 kB\n", "proc/self/cgroup": group}
+    files |= {
+        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 1000 kB\n",
+        "proc/self/cgroup": group,
+    }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}")

@@ -28,7 +28,9 @@ class Lease:
 
 
 class Buffers:
-    def __init__(self, size: int, device: torch.device, gpu: Gpu | None, wasted: Callable[[Part], object]) -> None:
+    def __init__(
+        self, size: int, device: torch.device, gpu: Gpu | None, wasted: Callable[[Part], object]
+    ) -> None:
         """`wasted` is told of each part that was read for nothing."""
         self.size, self._device, self._gpu, self._wasted = size, device, gpu, wasted
         self.leases: dict[Part, Lease] = {}  # The oldest first.

@@ -81,10 +81,11 @@ def match(module: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     matched: dict[str, Tensor] = {}
     try:
         absent = set(module.load_state_dict(state, strict=False, assign=True).missing_keys)
-        for group, slot in ((group, slot) for group in groups for slot in group.slots):
-            assigned = slot.table[slot.key]
-            if assigned is not None and assigned is not group.tensor:
-                matched[slot.name] = assigned.detach().to(group.tensor.dtype)
+        for group in groups:
+            for slot in group.slots:
+                assigned = slot.table[slot.key]
+                if assigned is not None and assigned is not group.tensor:
+                    matched[slot.name] = assigned.detach().to(group.tensor.dtype)
     finally:
         for group in groups:
             group.replace(group.tensor)
