@@ -20,3 +20,8 @@ def may_customize_loading(module: Module) -> bool:
         )
     except AttributeError:
         return True
+
+
+def is_extra_state(name: str) -> bool:
+    """Whether this key of a state dict goes to set_extra_state()."""
+    return name.endswith("_extra_state")

@@ -177,10 +177,8 @@ def _like(group: Group, tensor: Tensor) -> Tensor:
     if isinstance(parameter, DiskTensor) and can_learn:
         parameter.register_hook(partial(_refuse_gradient, group.name))  # type: ignore[no-untyped-call]
     parameter.requires_grad_(can_learn and old.requires_grad)
-    inherited = {
-        k: v for k, v in vars(old).items() if k not in ("source", "_is_param", "_disk_view")
-    }
-    vars(parameter).update(inherited)
+    own = vars(nn.Parameter(old.detach(), False))  # What its class puts there.
+    vars(parameter).update({name: each for name, each in vars(old).items() if name not in own})
     return parameter
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..._compat.modules import tables_of
+from ..._compat.modules import is_extra_state, tables_of
 from .lazy import read
 
 _MOST_NAMED = 8
@@ -75,7 +75,7 @@ def match(module: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if name in slots:
             _refuse_quantized(name, tensor, slots[name].tensor)
             refuse_wrong_shape(name, tensor, slots[name].tensor)
-        elif name.endswith("_extra_state"):
+        elif is_extra_state(name):
             state[name] = read(tensor)
 
     matched: dict[str, Tensor] = {}
