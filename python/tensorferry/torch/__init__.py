@@ -2,6 +2,7 @@
 
 from .._disk.tensor import DiskTensor
 from .._torch_memory import use_torch as _use_torch
+from ._activations import offload_activations
 from ._async_save import async_save
 from ._safetensors import load_file, safe_open
 from ._safetensors.model import load_model, save_model
@@ -17,6 +18,7 @@ __all__ = [
     "load",
     "load_file",
     "load_model",
+    "offload_activations",
     "safe_open",
     "save",
     "save_file",
