@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from torch import Tensor
@@ -30,13 +31,8 @@ class offload_activations:
     __module__ = "tensorferry.torch"
 
     def __init__(self, swap_dir: _Path | Iterable[_Path], memory_limit: int | str = "256M") -> None:
-        pool = self._pool = Pool(Swap(swap_dir, memory_limit))
-
-        @never_compiled
-        def pack(tensor: Tensor) -> Kept | Offloaded:
-            return Offloaded(tensor, pool) if can_offload(tensor) else Kept(tensor)
-
-        self._hooks = saved_tensors_hooks(pack, _unpack)
+        self._pool = Pool(Swap(swap_dir, memory_limit))
+        self._hooks = saved_tensors_hooks(partial(_pack, self._pool), _unpack)
 
     def __enter__(self) -> Self:
         self._hooks.__enter__()
@@ -46,6 +42,11 @@ class offload_activations:
         self._hooks.__exit__()
         if kind is None:
             self._pool.write_behind()  # The forward pass has let go of its last tensors.
+
+
+@never_compiled
+def _pack(pool: Pool, tensor: Tensor) -> Kept | Offloaded:
+    return Offloaded(tensor, pool) if can_offload(tensor) else Kept(tensor)
 
 
 @never_compiled

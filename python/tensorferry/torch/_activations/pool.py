@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary, ref
 from torch import UntypedStorage
 
 from ..._disk.access import Access
+from ..._disk.heap import HeapTrimmer
 from ..._disk.store import Swap
 from ..._io.window import Window
 from .block import Block
@@ -25,6 +26,7 @@ from .block import Block
 _COUNTS_PER_LIMIT = 16
 # A node unpacks its own tensors in any order, so this many later ones may be still to come.
 _MOST_IN_A_NODE = 16
+_SMALLEST_HEAP_SLACK = 16 << 20
 
 
 class Use:
@@ -40,6 +42,7 @@ class Pool:
     def __init__(self, swap: Swap) -> None:
         self._swap = swap
         self._access = Access("offload_activations")
+        self._heap = HeapTrimmer()
         self._interval = swap.memory_limit // _COUNTS_PER_LIMIT
         self._limit = swap.memory_limit - self._interval
         self._uncounted = 0
@@ -90,6 +93,8 @@ class Pool:
                 self._writes.retire_done()
                 self._reads.retire_done()
                 work()
+                if self._on_disk:
+                    self._heap.trim(0, max(self._limit // 4, _SMALLEST_HEAP_SLACK))
             except BaseException:
                 self._cancel()
                 self._release_reservation()
