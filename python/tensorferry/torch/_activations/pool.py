@@ -26,7 +26,7 @@ from .block import Block
 _COUNTS_PER_LIMIT = 16
 # A node unpacks its own tensors in any order, so this many later ones may be still to come.
 _MOST_IN_A_NODE = 16
-_SMALLEST_HEAP_SLACK = 16 << 20
+_SMALLEST_HEAP_SLACK = 32 << 20
 
 
 class Use:
