@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tensorferry._disk.store import Swap
-from tensorferry._native import Store, default_engine
+from tensorferry._native import Store
 from tensorferry.torch import offload_activations
 from tensorferry.torch._activations.block import Block
 
@@ -433,3 +433,73 @@ def test_a_full_disk_raises_and_is_left_empty(may_mount, tmp_path):
         (folder / "checkpoint").write_bytes(bytes(6 << 20))
         assert_same(gradient(chain, offload), gradient(chain, IN_MEMORY))
         del offload
+
+
+@in_new_process
+def test_a_failing_drive_raises_and_loses_nothing(tmp_path, device):
+    offload, x = offload_activations(tmp_path, SIZE), leaf()
+    expected = gradient(chain, IN_MEMORY)
+    device.errno, device.bad_offset = errno.EIO, SIZE // 2
+    with pytest.raises(OSError, match="Input/output error"), offload:
+        y = x + 1
+        node = y.sin().grad_fn
+        del y
+    assert_same(node._saved_self, x + 1)
+    del node
+
+    device.errno = 0
+    with offload:
+        loss = chain(x)
+    device.errno = errno.EIO
+    with pytest.raises(OSError, match="Input/output error"):
+        torch.autograd.grad(loss, x, retain_graph=True)
+    device.errno = 0
+    assert_same(torch.autograd.grad(loss, x)[0], expected)
+
+    # The forward pass does not wait for writes that fit, and their tensors can be used meanwhile.
+    offload = offload_activations(tmp_path, 10 * SIZE)
+    with device.stall():
+        with offload:
+            loss = chain(x)
+        device.wait_until_busy()
+        assert_same(torch.autograd.grad(loss, x)[0], expected)
+
+
+@in_new_process
+def test_the_process_stays_small(tmp_path):
+    offload = offload_activations(tmp_path, "8M")
+    gradient(chain, offload)
+    before = memory_status("VmHWM")
+    gradient(lambda x: chain(x.repeat(16, 1), 256), offload)  # 256 MiB.
+    assert memory_status("VmHWM") - before < 100 << 20
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:`gradient_checkpointing")
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpoint", "reentrant"])
+def test_trainer_ends_with_the_same_weights(tmp_path, moved, monkeypatch, reentrant):
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    transformers = require("transformers")
+
+    def train(context):
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(
+            n_layer=3, n_embd=64, n_head=2, vocab_size=99, bos_token_id=0, eos_token_id=0
+        )
+        model = transformers.GPT2LMHeadModel(config)
+        examples = [{"input_ids": ids, "labels": ids} for ids in torch.randint(99, (32, 32))]
+        arguments = transformers.TrainingArguments(
+            str(tmp_path / "run"),
+            max_steps=2,
+            gradient_accumulation_steps=2,
+            gradient_checkpointing=reentrant is not None,
+            gradient_checkpointing_kwargs={"use_reentrant": bool(reentrant)},
+            use_cpu=True,
+            save_strategy="no",
+            report_to="none",
+        )
+        with context:
+            transformers.Trainer(model, arguments, train_dataset=examples).train()
+        return model.state_dict()
+
+    assert_same(train(offload_activations(tmp_path, 2 * SIZE)), train(IN_MEMORY))
+    assert moved["read"]
