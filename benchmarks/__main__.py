@@ -24,6 +24,7 @@ BENCHMARKS = {
     "optimizer": "-m benchmarks.suites.optimizer --rounds 3 --dir",
     "store": "-m benchmarks.suites.swap store --dir",
     "offload": "-m benchmarks.suites.swap speed --dir",
+    "activations": "-m benchmarks.suites.activations --dir",
     "deepspeed-ops": "-m benchmarks.suites.deepspeed_ops --dir",
     "deepspeed-step": "-m benchmarks.suites.deepspeed_step --dir",
     "gpu-overlap": "-m tests.gpu.overlap",

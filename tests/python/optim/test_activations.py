@@ -13,6 +13,7 @@ import torch
 from disk_support import on_disk
 from interrupts import at_every_line, handling, noting, press_ctrl_c, through_every_line
 from mounts import formatted
+from stream_support import layers, twins
 from support import fork, in_new_process, memory_status, require
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -199,7 +200,9 @@ def test_a_storage_that_is_saved_several_times_moves_once(tmp_path, moved):
         y = x + 1
         return chain(y * y.T.T + y[:1].sin(), 20)
 
-    assert_same(gradient(thrice, offload_activations(tmp_path, "512K")), gradient(thrice, IN_MEMORY))
+    assert_same(
+        gradient(thrice, offload_activations(tmp_path, "512K")), gradient(thrice, IN_MEMORY)
+    )
     assert len(moved["write"]) == 21 - 3  # Three fit in half of the limit.
     assert len(moved["read"]) == len(set(moved["read"])) > 0
 
@@ -503,3 +506,14 @@ def test_trainer_ends_with_the_same_weights(tmp_path, moved, monkeypatch, reentr
 
     assert_same(train(offload_activations(tmp_path, 2 * SIZE)), train(IN_MEMORY))
     assert moved["read"]
+
+
+def test_a_streamed_model_saves_its_activations_and_none_of_its_weights(offload, moved, tmp_path):
+    resident, streamed = twins(layers, tmp_path)
+
+    def through(model):
+        return lambda x: model(x.view(64, 256)).sum()
+
+    expected = gradient(through(resident), IN_MEMORY)
+    assert_same(gradient(through(streamed.requires_grad_(False)), offload), expected)
+    assert len(moved["write"]) == 16

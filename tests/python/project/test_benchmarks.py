@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+from support import require
 
 from benchmarks import __main__ as everything
 from benchmarks.contenders import fio, limit
@@ -185,6 +186,14 @@ def test_tuning_compares_tunes_choice_with_a_sweep(tmp_path, capsys, monkeypatch
     monkeypatch.setattr(tuning, "sweep", sweep_a_corner)
     tuning.main(["--dir", str(tmp_path), "--time=2", "--rounds=1"])
     assert "tune's choice / sweep's best" in capsys.readouterr().out
+
+
+def test_activations_compares_two_processes(tmp_path, capsys):
+    sizes = ["--widths=64", "--items=16384", "--layers=2", "--memory-limit=256K", "--rounds=1"]
+    require("benchmarks.suites.activations").main(["--dir", str(tmp_path), *sizes])
+    width, *_, written = capsys.readouterr().out.splitlines()[-1].strip("| ").split("|")
+    assert int(width) == 64
+    assert int(written) >= 1
 
 
 def test_make_bench_leaves_no_benchmark_out():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -17,7 +19,18 @@ from ..._io.memory import PAGE
 from ..._io.window import Window
 from ..._native import Store, empty
 
+_HUGE_PAGE = 2 << 20
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 _numbers = count()
+
+
+def _prefer_huge_pages(address: int, nbytes: int) -> None:
+    """For heap memory that will be trimmed and touched again. A refusal only makes that slower."""
+    if nbytes >= _HUGE_PAGE:
+        lead = address % mmap.PAGESIZE
+        _madvise(address - lead, lead + nbytes, mmap.MADV_HUGEPAGE)
 
 
 def current_stream(device: torch.device) -> Any:
@@ -71,6 +84,8 @@ class Block:
         assert self.memory is not None
         source = torch.empty(0, dtype=torch.uint8, device=self._device).set_(self.memory)
         self._lead = source.data_ptr() % PAGE
+        if source.is_cpu:
+            _prefer_huge_pages(source.data_ptr(), self.nbytes)
         self._on_disk[self.number] = self.nbytes
         self.is_writing = True
         self._start(window, self._store.put, source, Block._written)
