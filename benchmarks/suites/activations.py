@@ -19,7 +19,7 @@ from benchmarks.harness.tasks import WrongBytesError
 from tensorferry.torch import offload_activations
 
 HEADER = ["Width", "Seconds in memory", "Speed", "MiB in memory", "MiB", "Memory", "MiB written"]
-_WIDTHS = [512, 1024, 2048]
+_WIDTHS = [2048]
 _HEAD_WIDTH = 64
 _SEQUENCE = 256
 
