@@ -41,35 +41,35 @@ def _check_unchanged(tensor: Tensor, version: int, shape: object = None) -> None
 class Kept:
     """A tensor that stays where it is."""
 
-    __slots__ = ("_tensor", "_version")
+    __slots__ = ("_saved_at", "_tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         # An output would refer to the node that holds it, and neither would ever be freed.
         self._tensor = tensor if tensor.is_leaf else tensor.detach()
-        self._version = version_of(tensor)
+        self._saved_at = version_of(tensor)
 
     def unpack(self) -> Tensor:
-        _check_unchanged(self._tensor, self._version)
+        _check_unchanged(self._tensor, self._saved_at)
         return self._tensor
 
 
 class Offloaded:
     """A tensor whose storage may go to disk. It comes back as the same view of the same bytes."""
 
-    __slots__ = ("_hollow", "_pool", "_storage_bytes", "_use", "_version", "_view")
+    __slots__ = ("_hollow", "_pool", "_saved_at", "_storage_bytes", "_use", "_view")
 
     def __init__(self, tensor: Tensor, pool: Pool) -> None:
         # This shares the tensor's version counter, but not its memory.
         self._hollow = tensor.detach()
         self._hollow.data = with_lazy_signs(tensor.new_empty(0), tensor)
-        self._version = version_of(tensor)
+        self._saved_at = version_of(tensor)
         self._view = tensor.storage_offset(), tensor.shape, tensor.stride()
         storage = tensor.untyped_storage()
         self._storage_bytes = storage.nbytes()
         self._pool, self._use = pool, pool.save(storage)
 
     def unpack(self) -> Tensor:
-        _check_unchanged(self._hollow, self._version, self._view[1])
+        _check_unchanged(self._hollow, self._saved_at, self._view[1])
         storage = self._pool.fetch(self._use)
         if storage.nbytes() < self._storage_bytes:  # set_() would grow it, with arbitrary bytes.
             raise RuntimeError("a tensor's storage was freed or shrunk after autograd saved it")
