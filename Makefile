@@ -22,6 +22,7 @@ QUICK_TESTS := cli/test_{flags,settings,verify}.py \
 	faults/test_{bad_input,power_cuts}.py \
 	formats/test_{progress,safetensors,safetensors_{damage,models,slices},stored_files,zip_damage}.py \
 	frameworks/test_lightning.py \
+	models/test_stream_modules.py \
 	optim/test_{adamw,adamw_state,disk_saves,disk_tensor,offload,state_file}.py \
 	project/test_{package,promises}.py
 
@@ -32,7 +33,7 @@ SHELL := bash
 	lint lint-c lint-python format bench clean toolchain package extras
 
 help:
-	echo "make demo     swap GPT-2's tensors to disk and back"
+	echo "make demo     swap GPT-2's tensors to disk and back, and run a model in a quarter of its size"
 	echo "make check    the linters and the quick tests, for before a commit"
 	echo "make test     test-c, test-fuzz, test-kernels, test-example and test-python"
 	echo "  test-c        the C suite: $(C_TESTS)"
@@ -52,6 +53,7 @@ help:
 
 demo: package extras needs-demo
 	$(VENV)/python -m examples.demo $(ARGS)
+	$(VENV)/python -m examples.generate $(ARGS)
 
 bench: package extras needs-bench
 	scripts/system-packages fio bench

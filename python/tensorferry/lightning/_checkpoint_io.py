@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import traceback
 from collections.abc import Callable
@@ -11,10 +12,12 @@ from typing import Any
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
-from lightning import Trainer
+from lightning import Fabric, Trainer
 from lightning.fabric.plugins import TorchCheckpointIO
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ..torch import async_save, load, save
+from ..torch._background.queue import wait_for
 from ..torch._zip.mapped import mapping_optimizer_state
 
 _BEFORE_REQUEUE = "hpc_ckpt_"  # Under SLURM, Lightning gives up the node right after saving it.
@@ -47,8 +50,9 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
             super().save_checkpoint(checkpoint, path, storage_options)
             return
         os.makedirs(os.path.dirname(local), exist_ok=True)
-        is_last = os.path.basename(local).startswith(_BEFORE_REQUEUE) or _is_from_idle_trainer()
+        is_last = os.path.basename(local).startswith(_BEFORE_REQUEUE) or _has_no_teardown()
         if self._background and not is_last:
+            _count_saves_under_way_as_files()
             self._saving = async_save(checkpoint, local)
         else:
             save(checkpoint, local)
@@ -94,13 +98,31 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         return vars(self) | {"_saving": None, "_superseded": []}
 
 
-def _is_from_idle_trainer() -> bool:
-    """No teardown follows such a save to report its failure, and a plug-in is not told of it."""
-    return any(
-        frame.f_locals["self"].state.status != "running"
-        for frame, _ in traceback.walk_stack(None)
-        if frame.f_code is Trainer.save_checkpoint.__code__
-    )
+@functools.cache
+def _count_saves_under_way_as_files() -> None:
+    """ModelCheckpoint takes a name that has no file for free, and does not ask the plug-in.
+
+    It would save over a checkpoint that it means to keep, if that one is still being written.
+    """
+    original = ModelCheckpoint.file_exists
+
+    @functools.wraps(original)
+    def file_exists(self: Any, filepath: str | Path, *args: Any, **kwargs: Any) -> Any:
+        if local := _local(filepath):
+            wait_for(local)
+        return original(self, filepath, *args, **kwargs)
+
+    ModelCheckpoint.file_exists = file_exists
+
+
+def _has_no_teardown() -> bool:
+    """Whether Fabric or an idle Trainer is saving. Nothing would follow to report a failure."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is Fabric.save.__code__:
+            return True
+        if frame.f_code is Trainer.save_checkpoint.__code__:
+            return bool(frame.f_locals["self"].state.status != "running")
+    return False
 
 
 def _local(path: str | Path) -> str | None:
