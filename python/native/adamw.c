@@ -6,6 +6,7 @@
 
 #include "borrow.h"
 #include "errors.h"
+#include "optim/adamw.h"
 #include "store.h"
 #include "types.h"
 #include "waiting.h"
@@ -23,6 +24,7 @@ typedef struct call {
     size_t count;
     struct loan *loans;
     size_t loan_count;
+    ferry_float_type *weight_types; /* Of each range. */
     PyObject *bounce;
     PyThreadState *thread;
 } call;
@@ -108,13 +110,14 @@ static int parse_update(call *this, PyObject *item, void *into)
 static int parse_range(call *this, PyObject *item, void *into)
 {
     Py_ssize_t parameter;
-    int part;
+    int part, weight_type;
     unsigned long long first;
     PyObject *floats;
     ferry_segment memory;
-    if (!PyArg_ParseTuple(item, "niKO", &parameter, &part, &first, &floats) ||
+    if (!PyArg_ParseTuple(item, "niKOi", &parameter, &part, &first, &floats, &weight_type) ||
         borrow_for(this, floats, true, &memory) < 0)
         return -1;
+    this->weight_types[(ferry_adamw_range *)into - (ferry_adamw_range *)this->items] = weight_type;
     *(ferry_adamw_range *)into =
         (ferry_adamw_range){memory.data, first, memory.size / sizeof(float), parameter, part, 0};
     return 0;
@@ -124,6 +127,7 @@ static void let_go(call *this)
 {
     loans_end(this->loans, this->loan_count);
     PyMem_Free(this->loans);
+    PyMem_Free(this->weight_types);
     PyMem_Free(this->items);
 }
 
@@ -137,8 +141,9 @@ static int begin_call(call *this, PyObject *list, size_t item_size,
     this->count = count;
     this->items = PyMem_Calloc(count, item_size);
     this->loans = PyMem_Calloc(count, 2 * sizeof *this->loans);
+    this->weight_types = PyMem_Calloc(count, sizeof *this->weight_types);
     int rc = 0;
-    if (!this->items || !this->loans) {
+    if (!this->items || !this->loans || !this->weight_types) {
         PyErr_NoMemory();
         rc = -1;
     }
@@ -176,10 +181,12 @@ static PyObject *adamw_add(AdamW *self, PyObject *args)
     PyObject *sizes;
     int type;
     unsigned flags;
-    if (!PyArg_ParseTuple(args, "OiI", &sizes, &type, &flags) ||
+    const char *encoding;
+    if (!PyArg_ParseTuple(args, "OiIs", &sizes, &type, &flags, &encoding) ||
         begin_call(&this, sizes, sizeof(uint64_t), parse_size) < 0)
         return NULL;
-    if (end_call(&this, ferry_adamw_add(self->handle, this.items, this.count, type, flags)) < 0)
+    if (end_call(&this, ferry_adamw_add_encoded(self->handle, this.items, this.count, type, flags,
+                                                encoding)) < 0)
         return NULL;
     /* Counted here, where Ctrl-C can't come between the adding and the counting. */
     self->parameter_count += this.count;
@@ -198,24 +205,25 @@ static PyObject *adamw_step(AdamW *self, PyObject *args)
     return rc < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *copy_ranges(AdamW *self, PyObject *ranges, __typeof__(ferry_adamw_read) *copy)
+static PyObject *copy_ranges(AdamW *self, PyObject *ranges, bool inward)
 {
     call this = {.self = self};
     if (begin_call(&this, ranges, sizeof(ferry_adamw_range), parse_range) < 0)
         return NULL;
     const ferry_adamw_hooks hooks = hooks_for(&this);
-    int rc = end_call(&this, copy(self->handle, this.items, this.count, &hooks));
+    int rc = end_call(&this, ferry_adamw_copy(self->handle, this.items, this.weight_types,
+                                              this.count, inward, &hooks));
     return rc < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *adamw_read(AdamW *self, PyObject *ranges)
 {
-    return copy_ranges(self, ranges, ferry_adamw_read);
+    return copy_ranges(self, ranges, false);
 }
 
 static PyObject *adamw_write(AdamW *self, PyObject *ranges)
 {
-    return copy_ranges(self, ranges, ferry_adamw_write);
+    return copy_ranges(self, ranges, true);
 }
 
 static PyObject *adamw_reset(AdamW *self, PyObject *Py_UNUSED(arguments))

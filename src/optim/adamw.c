@@ -93,28 +93,42 @@ int ferry_adamw_run(ferry_adamw *adamw, const ferry_pass *pass)
     return rc;
 }
 
-static int add(ferry_adamw *adamw, const uint64_t *elements, size_t count, int parts)
+static int add(ferry_adamw *adamw, const uint64_t *elements, size_t count, int parts,
+               const ferry_encoding *encoding)
 {
     if (count && !elements)
         return ferry_argument_error(-EINVAL, NULL, "the array of sizes is NULL");
     uint64_t total;
-    int rc = ferry_chunk_map_measure(elements, count, &total);
+    int rc = ferry_chunk_map_measure(elements, count, encoding, &total);
     if (rc < 0)
         return rc;
-    const int64_t bytes = (int64_t)(total * sizeof(float)) * __builtin_popcount(parts);
+    ferry_chunk_map *map = &adamw->pipeline.chunk_map;
+    int64_t bytes = 0;
+    for (unsigned part = 0; part < FERRY_ADAMW_PARTS; part++)
+        if (parts >> part & 1)
+            bytes += (int64_t)ferry_chunk_map_bytes(map, encoding->formats[part], total);
     rc = ferry_store_reserve_more(adamw->pipeline.store, bytes);
     if (rc < 0)
         return rc;
     adamw->reserved_bytes += bytes;
-    return ferry_chunk_map_add(&adamw->pipeline.chunk_map, elements, count);
+    return ferry_chunk_map_add(map, elements, count, encoding);
 }
 
 int ferry_adamw_add(ferry_adamw *adamw, const uint64_t *elements, size_t count,
                     ferry_float_type type, unsigned flags)
 {
+    return ferry_adamw_add_encoded(adamw, elements, count, type, flags, "float32");
+}
+
+int ferry_adamw_add_encoded(ferry_adamw *adamw, const uint64_t *elements, size_t count,
+                            ferry_float_type type, unsigned flags, const char *encoding)
+{
+    const ferry_encoding *found = ferry_encoding_named(encoding);
+    if (!found)
+        return ferry_argument_error(-EINVAL, NULL, "no encoding is called %s", encoding);
     const int parts = ferry_adamw_parts_for(type, flags);
     int rc = parts < 0 ? parts : ferry_adamw_enter(adamw);
-    return rc < 0 ? rc : ferry_adamw_leave(adamw, add(adamw, elements, count, parts));
+    return rc < 0 ? rc : ferry_adamw_leave(adamw, add(adamw, elements, count, parts, found));
 }
 
 int ferry_adamw_reset(ferry_adamw *adamw)

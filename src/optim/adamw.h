@@ -16,6 +16,21 @@ struct ferry_adamw {
     bool is_damaged;
 };
 
+/* One call of the fetch hook never crosses a multiple of this, within its parameter. */
+#define FERRY_ADAMW_FETCH_BOUNDARY ((uint64_t)1 << 21)
+
+/* As ferry_adamw_add(), with the state in the encoding of this name. */
+int ferry_adamw_add_encoded(ferry_adamw *adamw, const uint64_t *elements, size_t count,
+                            ferry_float_type type, unsigned flags, const char *encoding);
+
+/*
+ * As ferry_adamw_read() or ferry_adamw_write(). Masters that are kept as remainders need the type
+ * of each range's parameter, and to be read they need its weights in the range's memory.
+ */
+int ferry_adamw_copy(ferry_adamw *adamw, const ferry_adamw_range *ranges,
+                     const ferry_float_type *weight_types, size_t count, bool inward,
+                     const ferry_adamw_hooks *hooks);
+
 /* Take the optimizer for one call. If this gives 0, end with ferry_adamw_leave(). */
 int ferry_adamw_enter(ferry_adamw *adamw);
 

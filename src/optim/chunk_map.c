@@ -5,28 +5,36 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 
-/* Each parameter starts on a cache line. */
-#define LINE_ELEMENTS (64 / sizeof(float))
 #define BLOCK_ELEMENTS (FERRY_UNIT / sizeof(float))
 #define MOST_ELEMENTS ((uint64_t)1 << 48)
 
-int ferry_chunk_map_measure(const uint64_t *elements, size_t count, uint64_t *total)
+int ferry_chunk_map_measure(const uint64_t *elements, size_t count, const ferry_encoding *encoding,
+                            uint64_t *total)
 {
     uint64_t sum = 0;
     for (size_t i = 0; i < count; i++) {
         if (elements[i] > MOST_ELEMENTS - sum)
             return ferry_argument_error(-EINVAL, NULL,
                                         "the parameters have more than 2^48 elements");
-        sum += ferry_align_up(elements[i], LINE_ELEMENTS);
+        sum += ferry_align_up(elements[i], encoding->alignment);
     }
     *total = ferry_align_up(sum, BLOCK_ELEMENTS);
     return 0;
 }
 
-int ferry_chunk_map_add(ferry_chunk_map *map, const uint64_t *elements, size_t count)
+uint64_t ferry_chunk_map_bytes(const ferry_chunk_map *map, ferry_format format, uint64_t elements)
+{
+    const uint64_t full = ferry_format_bytes(format, map->chunk_elements);
+    const uint64_t last = ferry_format_bytes(format, elements % map->chunk_elements);
+    return elements / map->chunk_elements * ferry_align_up(full, FERRY_UNIT) +
+           ferry_align_up(last, FERRY_UNIT);
+}
+
+int ferry_chunk_map_add(ferry_chunk_map *map, const uint64_t *elements, size_t count,
+                        const ferry_encoding *encoding)
 {
     uint64_t total;
-    int rc = ferry_chunk_map_measure(elements, count, &total);
+    int rc = ferry_chunk_map_measure(elements, count, encoding, &total);
     if (rc < 0)
         return rc;
     const size_t new_chunks = (total + map->chunk_elements - 1) / map->chunk_elements;
@@ -45,11 +53,11 @@ int ferry_chunk_map_add(ferry_chunk_map *map, const uint64_t *elements, size_t c
     uint64_t start = map->chunk_count * map->chunk_elements;
     for (size_t i = 0; i < count; i++) {
         parameters[map->parameter_count++] = (ferry_parameter_range){start, elements[i]};
-        start += ferry_align_up(elements[i], LINE_ELEMENTS);
+        start += ferry_align_up(elements[i], encoding->alignment);
     }
     for (uint64_t done = 0; done < total; done += map->chunk_elements)
-        chunks[map->chunk_count++] =
-            (ferry_chunk){.elements = ferry_min(map->chunk_elements, total - done)};
+        chunks[map->chunk_count++] = (ferry_chunk){
+            .encoding = encoding, .elements = ferry_min(map->chunk_elements, total - done)};
     return 0;
 }
 

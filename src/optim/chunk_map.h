@@ -5,7 +5,7 @@
 #ifndef FERRY_OPTIM_CHUNK_MAP_H
 #define FERRY_OPTIM_CHUNK_MAP_H
 
-#include "tensorferry.h"
+#include "optim/encoding.h"
 
 /* A set of ferry_adamw_part, a bit each. */
 typedef uint8_t ferry_parts;
@@ -15,7 +15,8 @@ typedef struct ferry_parameter_range {
 } ferry_parameter_range;
 
 typedef struct ferry_chunk {
-    uint32_t elements;  /* In use, rounded up to whole disk blocks. */
+    const ferry_encoding *encoding;
+    uint32_t elements;  /* In use, rounded up to whole disk blocks of floats. */
     ferry_parts stored; /* The other parts are zeros. */
 } ferry_chunk;
 
@@ -42,10 +43,15 @@ typedef struct ferry_pieces {
 } ferry_pieces;
 
 /* How many elements these parameters would take up together, padding included. */
-int ferry_chunk_map_measure(const uint64_t *elements, size_t count, uint64_t *total);
+int ferry_chunk_map_measure(const uint64_t *elements, size_t count, const ferry_encoding *encoding,
+                            uint64_t *total);
+
+/* The bytes that a part of that many elements takes up, in whole disk blocks for each chunk. */
+uint64_t ferry_chunk_map_bytes(const ferry_chunk_map *map, ferry_format format, uint64_t elements);
 
 /* Append parameters, beginning a new chunk. All or none. */
-int ferry_chunk_map_add(ferry_chunk_map *map, const uint64_t *elements, size_t count);
+int ferry_chunk_map_add(ferry_chunk_map *map, const uint64_t *elements, size_t count,
+                        const ferry_encoding *encoding);
 
 /* Append the pieces that make up a range of a parameter, which must be in bounds. */
 int ferry_chunk_map_cut(const ferry_chunk_map *map, size_t parameter, uint64_t first,

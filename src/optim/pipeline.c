@@ -137,7 +137,9 @@ static int start_transfers(progress *run, size_t slot, bool writing)
         if (!visit->state[part])
             continue;
         const chunk_key key = key_of(pipeline, visit->pieces->chunk, part);
-        const ferry_segment memory = {visit->state[part], chunk->elements * sizeof(float), 0, NULL};
+        const size_t size = ferry_chunk_map_bytes(&pipeline->chunk_map,
+                                                  chunk->encoding->formats[part], chunk->elements);
+        const ferry_segment memory = {visit->state[part], size, 0, NULL};
         int rc = 0;
         if (writing) {
             rc = ferry_store_put(pipeline->store, &key, sizeof key, &memory, request);
@@ -163,6 +165,7 @@ static int begin_visit(progress *run, size_t slot)
     const ferry_pieces *pieces = run->pass->pieces;
     ferry_visit *visit = &run->visits[slot];
     *visit = (ferry_visit){.pieces = &pieces->items[run->next_piece]};
+    visit->encoding = run->pipeline->chunk_map.chunks[visit->pieces->chunk].encoding;
     ferry_parts parts = 0;
     while (run->next_piece < pieces->count &&
            pieces->items[run->next_piece].chunk == visit->pieces->chunk) {

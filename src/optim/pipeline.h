@@ -21,7 +21,8 @@ typedef struct ferry_pipeline {
 typedef struct ferry_visit {
     const ferry_piece *pieces;
     size_t piece_count;
-    float *state[FERRY_ADAMW_PARTS]; /* NULL for a part that no piece names. */
+    const ferry_encoding *encoding;
+    void *state[FERRY_ADAMW_PARTS]; /* NULL for a part that no piece names. */
 } ferry_visit;
 
 typedef struct ferry_pass {

@@ -1,14 +1,15 @@
 /* Copying state out of an optimizer, and into it. */
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/error.h"
 #include "base/sized.h"
 #include "optim/adamw.h"
 
 typedef struct copying {
+    const ferry_adamw *adamw;
     const ferry_adamw_range *ranges;
+    const ferry_float_type *weight_types;
     bool inward;
 } copying;
 
@@ -18,10 +19,14 @@ static int copy_chunk(void *context, const ferry_visit *visit)
     for (size_t i = 0; i < visit->piece_count; i++) {
         const ferry_piece *piece = &visit->pieces[i];
         const ferry_adamw_range *range = &copy->ranges[piece->owner];
-        void *ours = visit->state[range->part] + piece->offset;
-        void *theirs = range->data + (piece->first - range->first);
-        memcpy(copy->inward ? ours : theirs, copy->inward ? theirs : ours,
-               piece->count * sizeof(float));
+        const ferry_encoded_range encoded = {
+            .format = visit->encoding->formats[range->part],
+            .stored = visit->state[range->part],
+            .first = piece->offset,
+            .count = piece->count,
+            .floats = range->data + (piece->first - range->first),
+            .weight_type = copy->weight_types ? copy->weight_types[piece->owner] : FERRY_FLOAT32};
+        ferry_encoded_copy(copy->adamw->kernel, &encoded, copy->inward);
     }
     return 0;
 }
@@ -47,13 +52,15 @@ static int plan_range(const ferry_adamw *adamw, const ferry_adamw_range *range, 
                                1U << range->part, pieces);
 }
 
-static int copy_ranges(ferry_adamw *adamw, copying copy, size_t count,
-                       const ferry_adamw_hooks *given)
+int ferry_adamw_copy(ferry_adamw *adamw, const ferry_adamw_range *ranges,
+                     const ferry_float_type *weight_types, size_t count, bool inward,
+                     const ferry_adamw_hooks *hooks)
 {
+    copying copy = {adamw, ranges, weight_types, inward};
     if (count && !copy.ranges)
         return ferry_argument_error(-EINVAL, NULL, "the array of ranges is NULL");
-    ferry_adamw_hooks hooks;
-    int rc = ferry_sized_import(&hooks, sizeof hooks, given, "ferry_adamw_hooks");
+    ferry_adamw_hooks known;
+    int rc = ferry_sized_import(&known, sizeof known, hooks, "ferry_adamw_hooks");
     if (rc < 0 || (rc = ferry_adamw_enter(adamw)) < 0)
         return rc;
 
@@ -62,7 +69,7 @@ static int copy_ranges(ferry_adamw *adamw, copying copy, size_t count,
         rc = plan_range(adamw, &copy.ranges[i], i, &pieces);
     if (rc == 0) {
         ferry_pieces_sort(&pieces);
-        rc = ferry_adamw_run(adamw, &(ferry_pass){&pieces, copy_chunk, &copy, copy.inward, &hooks});
+        rc = ferry_adamw_run(adamw, &(ferry_pass){&pieces, copy_chunk, &copy, inward, &known});
     }
     free(pieces.items);
     return ferry_adamw_leave(adamw, rc);
@@ -71,11 +78,11 @@ static int copy_ranges(ferry_adamw *adamw, copying copy, size_t count,
 int ferry_adamw_read(ferry_adamw *adamw, const ferry_adamw_range *ranges, size_t count,
                      const ferry_adamw_hooks *hooks)
 {
-    return copy_ranges(adamw, (copying){ranges, false}, count, hooks);
+    return ferry_adamw_copy(adamw, ranges, NULL, count, false, hooks);
 }
 
 int ferry_adamw_write(ferry_adamw *adamw, const ferry_adamw_range *ranges, size_t count,
                       const ferry_adamw_hooks *hooks)
 {
-    return copy_ranges(adamw, (copying){ranges, true}, count, hooks);
+    return ferry_adamw_copy(adamw, ranges, NULL, count, true, hooks);
 }

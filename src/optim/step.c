@@ -36,21 +36,27 @@ static void update_between(const batch *work, const ferry_piece *piece, size_t b
     char *values = work->values ? work->values : update->values;
     const char *gradient = work->values ? work->gradient : update->gradient;
     const uint64_t skipped = begin - piece->offset + (work->values ? 0 : piece->first);
-    ferry_kernel_run run = {.count = end - begin,
-                            .values = values + skipped * ferry_float_size(update->value_type),
-                            .gradient =
-                                gradient + skipped * ferry_float_size(update->gradient_type),
-                            .value_type = update->value_type,
-                            .gradient_type = update->gradient_type,
-                            .coefficients = ferry_coefficients_of(update)};
+    const ferry_encoding *encoding = work->visit->encoding;
+    ferry_encoded_run run = {
+        .encoding = encoding,
+        .first = piece->first + (begin - piece->offset),
+        .step = update->step,
+        .plain = {.count = end - begin,
+                  .values = values + skipped * ferry_float_size(update->value_type),
+                  .gradient = gradient + skipped * ferry_float_size(update->gradient_type),
+                  .value_type = update->value_type,
+                  .gradient_type = update->gradient_type,
+                  .coefficients = ferry_coefficients_of(update)}};
+    const size_t padded = ferry_align_up(end - begin, encoding->alignment);
     for (unsigned part = 0; part < FERRY_ADAMW_PARTS; part++) {
         if (!(piece->parts >> part & 1))
             continue;
-        run.state[part] = work->visit->state[part] + begin;
+        const ferry_format format = encoding->formats[part];
+        run.stored[part] = (char *)work->visit->state[part] + ferry_format_bytes(format, begin);
         if (update->flags & FERRY_ADAMW_FORGET)
-            memset(run.state[part], 0, run.count * sizeof(float));
+            memset(run.stored[part], 0, ferry_format_bytes(format, padded));
     }
-    ferry_kernel_apply(work->step->kernel, &run);
+    ferry_encoded_update(work->step->kernel, &run);
 }
 
 static void update_slice(void *context, size_t index)
@@ -74,7 +80,7 @@ static void update_batch(step *self, batch *work)
                        (span + SLICE_ELEMENTS - 1) / SLICE_ELEMENTS);
 }
 
-static int update_through_hooks(step *self, batch *work)
+static int update_fetched(step *self, batch *work)
 {
     const ferry_adamw_hooks *hooks = &self->hooks;
     const ferry_piece *piece = work->pieces;
@@ -87,6 +93,22 @@ static int update_through_hooks(step *self, batch *work)
     update_batch(self, work);
     rc = hooks->commit(hooks->context, piece->owner, piece->first, piece->count);
     return rc < 0 ? ferry_errno_error(rc, NULL, "stopped by the commit hook") : 0;
+}
+
+static int update_through_hooks(step *self, const ferry_visit *visit, ferry_piece rest)
+{
+    int rc = 0;
+    while (rc == 0 && rest.count) {
+        ferry_piece piece = rest;
+        piece.count = ferry_min(rest.count, FERRY_ADAMW_FETCH_BOUNDARY -
+                                                rest.first % FERRY_ADAMW_FETCH_BOUNDARY);
+        rc = update_fetched(self,
+                            &(batch){.step = self, .visit = visit, .pieces = &piece, .count = 1});
+        rest.first += piece.count;
+        rest.offset += piece.count;
+        rest.count -= piece.count;
+    }
+    return rc;
 }
 
 static int update_chunk(void *context, const ferry_visit *visit)
@@ -102,7 +124,7 @@ static int update_chunk(void *context, const ferry_visit *visit)
             update_batch(self, &work);
         } else {
             work.count = 1;
-            rc = update_through_hooks(self, &work);
+            rc = update_through_hooks(self, visit, *work.pieces);
         }
         done += work.count;
     }

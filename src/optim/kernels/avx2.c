@@ -6,7 +6,8 @@
 
 #define TARGET __attribute__((target("avx2,f16c")))
 typedef __m256 floats;
-typedef __m128i halves;
+typedef __m128i halves, bytes;
+typedef uint32_t words __attribute__((vector_size(32)));
 
 TARGET static inline floats root(floats x)
 {
@@ -49,7 +50,24 @@ TARGET static inline halves to_float16(floats x)
     return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
 }
 
-#include "optim/kernels/loop.h"
+TARGET static inline words from_bytes(bytes b)
+{
+    return (words)_mm256_cvtepu8_epi32(b);
+}
+
+TARGET static inline halves low_halves(words w)
+{
+    return _mm_packus_epi32(_mm256_castsi256_si128((__m256i)w),
+                            _mm256_extracti128_si256((__m256i)w, 1));
+}
+
+TARGET static inline bytes low_bytes(words w)
+{
+    const halves h = low_halves(w);
+    return _mm_packus_epi16(h, h);
+}
+
+#include "optim/kernels/codecs.h"
 
 static bool runs_here(void)
 {
@@ -59,5 +77,5 @@ static bool runs_here(void)
            (ecx & bit_F16C);
 }
 
-const ferry_kernel ferry_kernel_avx2 = {"avx2", runs_here, update};
+const ferry_kernel ferry_kernel_avx2 = {"avx2", runs_here, update, cast, codecs};
 #endif

@@ -8,6 +8,8 @@
 #endif
 typedef __m512 floats;
 typedef __m256i halves;
+typedef __m128i bytes;
+typedef uint32_t words __attribute__((vector_size(64)));
 
 TARGET static inline floats root(floats x)
 {
@@ -49,12 +51,27 @@ TARGET static inline halves to_float16(floats x)
     return _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
 }
 
-#include "optim/kernels/loop.h"
+TARGET static inline words from_bytes(bytes b)
+{
+    return (words)_mm512_cvtepu8_epi32(b);
+}
+
+TARGET static inline halves low_halves(words w)
+{
+    return _mm512_cvtepi32_epi16((__m512i)w);
+}
+
+TARGET static inline bytes low_bytes(words w)
+{
+    return _mm512_cvtepi32_epi8((__m512i)w);
+}
+
+#include "optim/kernels/codecs.h"
 
 static bool runs_here(void)
 {
     return __builtin_cpu_supports("avx512f");
 }
 
-const ferry_kernel ferry_kernel_avx512 = {"avx512", runs_here, update};
+const ferry_kernel ferry_kernel_avx512 = {"avx512", runs_here, update, cast, codecs};
 #endif

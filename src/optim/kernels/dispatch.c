@@ -20,3 +20,8 @@ void ferry_kernel_apply(const ferry_kernel *kernel, const ferry_kernel_run *run)
 {
     ferry_kernel_scalar.update(run, kernel->update(run, 0));
 }
+
+void ferry_kernel_cast(const ferry_kernel *kernel, const ferry_kernel_casting *casting)
+{
+    ferry_kernel_scalar.cast(casting, kernel->cast(casting, 0));
+}

@@ -12,4 +12,6 @@ const ferry_kernel *ferry_kernel_best(void);
 /* Update the whole run. */
 void ferry_kernel_apply(const ferry_kernel *kernel, const ferry_kernel_run *run);
 
+void ferry_kernel_cast(const ferry_kernel *kernel, const ferry_kernel_casting *casting);
+
 #endif

@@ -7,7 +7,7 @@
 #ifndef FERRY_OPTIM_KERNELS_KERNEL_H
 #define FERRY_OPTIM_KERNELS_KERNEL_H
 
-#include "tensorferry.h"
+#include "optim/kernels/formats.h"
 
 /* One parameter's settings for one step, in the form that the loop uses. */
 typedef struct ferry_coefficients {
@@ -30,11 +30,20 @@ typedef struct ferry_kernel_run {
     ferry_coefficients coefficients;
 } ferry_kernel_run;
 
+typedef struct ferry_kernel_casting {
+    const void *from;
+    void *to;
+    ferry_float_type from_type, to_type;
+    size_t count;
+} ferry_kernel_casting;
+
 typedef struct ferry_kernel {
     const char *name;
     bool (*runs_here)(void);
     /* Updates whole vectors from element `first` on, and returns where it stopped. */
     size_t (*update)(const ferry_kernel_run *run, size_t first);
+    size_t (*cast)(const ferry_kernel_casting *casting, size_t first); /* Likewise. */
+    const ferry_codec *codecs; /* By ferry_format. float32 has none. */
 } ferry_kernel;
 
 extern const ferry_kernel ferry_kernel_scalar, ferry_kernel_avx2, ferry_kernel_avx512,

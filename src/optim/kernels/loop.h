@@ -1,5 +1,5 @@
 /*
- * The update loop, which each kernel_*.c includes after it has defined:
+ * The update loop, for a kernel that has defined:
  *
  *   TARGET                             the attribute that enables its instructions
  *   floats, halves                     a vector of float32, and one of as many 16-bit values
@@ -58,6 +58,15 @@ TARGET static inline void store_as(void *array, size_t index, floats x, ferry_fl
     }
     const halves h = narrow(x, type);
     memcpy((char *)array + 2 * index, &h, sizeof h);
+}
+
+TARGET static size_t cast(const ferry_kernel_casting *shared, size_t first)
+{
+    const ferry_kernel_casting c = *shared;
+    size_t i = first;
+    for (; c.count - i >= LANES; i += LANES)
+        store_as(c.to, i, load_as(c.from, i, c.from_type), c.to_type);
+    return i;
 }
 
 TARGET static size_t update(const ferry_kernel_run *shared, size_t first)

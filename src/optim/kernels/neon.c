@@ -6,6 +6,8 @@
 #define TARGET
 typedef float32x4_t floats;
 typedef uint16x4_t halves;
+typedef uint8x8_t bytes;
+typedef uint32_t words __attribute__((vector_size(16)));
 
 static inline floats root(floats x)
 {
@@ -47,12 +49,28 @@ static inline halves to_float16(floats x)
     return vreinterpret_u16_f16(vcvt_f16_f32(x));
 }
 
-#include "optim/kernels/loop.h"
+static inline words from_bytes(bytes b)
+{
+    return (words)vmovl_u16(vget_low_u16(vmovl_u8(b)));
+}
+
+static inline halves low_halves(words w)
+{
+    return vmovn_u32((uint32x4_t)w);
+}
+
+static inline bytes low_bytes(words w)
+{
+    const halves h = low_halves(w);
+    return vmovn_u16(vcombine_u16(h, h));
+}
+
+#include "optim/kernels/codecs.h"
 
 static bool runs_here(void)
 {
     return true;
 }
 
-const ferry_kernel ferry_kernel_neon = {"neon", runs_here, update};
+const ferry_kernel ferry_kernel_neon = {"neon", runs_here, update, cast, codecs};
 #endif

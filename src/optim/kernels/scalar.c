@@ -6,6 +6,8 @@
 #define TARGET
 typedef float floats;
 typedef uint16_t halves;
+typedef uint8_t bytes;
+typedef uint32_t words __attribute__((vector_size(4)));
 
 static inline floats root(floats x)
 {
@@ -27,11 +29,26 @@ static inline floats choose_if_equal(floats a, floats b, floats yes, floats no)
 #define from_float16 ferry_from_float16
 #define to_float16 ferry_to_float16
 
-#include "optim/kernels/loop.h"
+static inline words from_bytes(bytes b)
+{
+    return (words){b};
+}
+
+static inline halves low_halves(words w)
+{
+    return w[0];
+}
+
+static inline bytes low_bytes(words w)
+{
+    return w[0];
+}
+
+#include "optim/kernels/codecs.h"
 
 static bool runs_here(void)
 {
     return true;
 }
 
-const ferry_kernel ferry_kernel_scalar = {"scalar", runs_here, update};
+const ferry_kernel ferry_kernel_scalar = {"scalar", runs_here, update, cast, codecs};

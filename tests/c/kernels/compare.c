@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "optim/encoding.h"
 #include "optim/kernels/dispatch.h"
 
 /* Room for every 16-bit pattern, and a tail that is not a whole vector. */
@@ -135,6 +136,81 @@ static bool agrees_on(const ferry_kernel *kernel, ferry_adamw_update update, fil
     return true;
 }
 
+/* Whole blocks, more than a tile, and a tail that is not a whole vector. */
+enum { ENCODED = 11 * FERRY_BLOCK_ELEMENTS + 13, PADDED = 12 * FERRY_BLOCK_ELEMENTS };
+
+typedef struct encoded_state {
+    float stored[FERRY_ADAMW_PARTS][PADDED], decoded[FERRY_ADAMW_PARTS][ENCODED];
+    uint32_t values[ENCODED];
+} encoded_state;
+
+/* Encode the arrays that fill() made, take some steps, and decode. */
+static void run_encoded(const ferry_kernel *kernel, const ferry_encoding *encoding,
+                        ferry_adamw_update update, encoded_state *state)
+{
+    memset(state, 0, sizeof *state);
+    memcpy(state->values, expected.words[VALUES], sizeof state->values);
+    ferry_encoded_run run = {.encoding = encoding,
+                             .plain = {.count = ENCODED,
+                                       .values = state->values,
+                                       .gradient = expected.words[GRADIENT],
+                                       .value_type = update.value_type,
+                                       .gradient_type = update.gradient_type}};
+    ferry_encoded_range ranges[FERRY_ADAMW_PARTS];
+    for (int part = 0; part < FERRY_ADAMW_PARTS; part++) {
+        memcpy(state->decoded[part], expected.words[part], sizeof state->decoded[part]);
+        ranges[part] =
+            (ferry_encoded_range){encoding->formats[part], state->stored[part], 3, ENCODED - 3,
+                                  state->decoded[part],    update.value_type};
+        ferry_encoded_copy(kernel, &ranges[part], true);
+        if (part != FERRY_ADAMW_MASTER_WEIGHT || update.value_type != FERRY_FLOAT32)
+            run.stored[part] = state->stored[part];
+    }
+    for (run.step = update.step = 1; run.step < 4; run.step = ++update.step) {
+        run.plain.coefficients = ferry_coefficients_of(&update);
+        ferry_encoded_update(kernel, &run);
+    }
+    ferry_kernel_cast(kernel, &(ferry_kernel_casting){
+                                  (char *)state->values + 3 * ferry_float_size(update.value_type),
+                                  state->decoded[FERRY_ADAMW_MASTER_WEIGHT], update.value_type,
+                                  FERRY_FLOAT32, ENCODED - 3});
+    for (int part = 0; part < FERRY_ADAMW_PARTS; part++)
+        ferry_encoded_copy(kernel, &ranges[part], false);
+}
+
+static bool are_equal(const void *left, const void *right, ferry_float_type type)
+{
+    for (size_t i = 0; i < ENCODED; i++) {
+        const size_t size = ferry_float_size(type);
+        uint32_t a = 0, b = 0;
+        memcpy(&a, (const char *)left + i * size, size);
+        memcpy(&b, (const char *)right + i * size, size);
+        if (get_item(&a, 0, type) != get_item(&b, 0, type))
+            return false;
+    }
+    return true;
+}
+
+/* On the arrays as agrees_on() has left them. */
+static bool agrees_encoded(const ferry_kernel *kernel, const ferry_adamw_update *update)
+{
+    static const char *const names[] = {"float32 with remainders", "bfloat16", "int8"};
+    static encoded_state want, got;
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        run_encoded(&ferry_kernel_scalar, ferry_encoding_named(names[i]), *update, &want);
+        run_encoded(kernel, ferry_encoding_named(names[i]), *update, &got);
+        bool is_same = are_equal(want.values, got.values, update->value_type);
+        for (int part = 0; part < FERRY_ADAMW_PARTS; part++)
+            is_same &= are_equal(want.decoded[part], got.decoded[part], FERRY_FLOAT32);
+        if (!is_same) {
+            printf("%s: state in %s differs (types %d, %d; flags %u)\n", kernel->name, names[i],
+                   update->value_type, update->gradient_type, update->flags);
+            return false;
+        }
+    }
+    return true;
+}
+
 static bool agrees(const ferry_kernel *kernel)
 {
     ferry_adamw_update update = {.learning_rate = 0.01,
@@ -148,7 +224,7 @@ static bool agrees(const ferry_kernel *kernel)
         update.gradient_type = variant / 3 % 3;
         update.flags = variant / 9 ? FERRY_ADAMW_AMSGRAD | FERRY_ADAMW_MAXIMIZE : 0;
         for (filling how = 0; how < FILLINGS; how++)
-            if (!agrees_on(kernel, update, how))
+            if (!agrees_on(kernel, update, how) || !agrees_encoded(kernel, &update))
                 return false;
     }
     printf("%s: the same as scalar\n", kernel->name);

@@ -19,7 +19,18 @@ from ..._disk.sharding import is_sharded, local_shard, shard_for
 from ..._disk.store import DEFAULT_MEMORY_LIMIT, Swap
 from ..._disk.tensor import DiskTensor, check_readable, load
 from .._base import DiskOptimizer, Saved, check_unshared, storage_in
-from .pipeline import AMSGRAD, FORGET, MAXIMIZE, PARTS, Pipeline, Slot, Update, float_type, slot_of
+from .pipeline import (
+    AMSGRAD,
+    FORGET,
+    MAXIMIZE,
+    PARTS,
+    STATE_DTYPES,
+    Pipeline,
+    Slot,
+    Update,
+    float_type,
+    slot_of,
+)
 
 if TYPE_CHECKING:
     from ..._native import _Path
@@ -36,10 +47,11 @@ _NOT_IN_A_GRAPH = "a step that swaps can be neither capturable nor differentiabl
     lambda self: self._is_fused or any(p.dtype is torch.half for p in self._params())
 )
 class AdamW(DiskOptimizer, torch.optim.AdamW):
-    """torch.optim.AdamW, with its float32 state in `swap_dir`: one directory or several.
+    """torch.optim.AdamW, with its state in `swap_dir`: one directory or several.
 
     It uses at most `memory_limit` (bytes, or text such as "1G") whatever the model's size.
     bfloat16 and float16 parameters get float32 master weights, on disk too.
+    A `state_dtype` of "bfloat16" or "int8" makes the state a half or a quarter of the size.
     `foreach` changes nothing, and `fused` only who unscales the gradients under GradScaler.
     """
 
@@ -56,6 +68,7 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
         *,
         swap_dir: _Path | Iterable[_Path],
         memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
+        state_dtype: str | torch.dtype = "float32",
         maximize: bool = False,
         foreach: bool | None = None,
         capturable: bool = False,
@@ -65,12 +78,18 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
         if capturable or differentiable:
             raise ValueError(_NOT_IN_A_GRAPH)
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
-        self._open(swap_dir, memory_limit, bool(fused))
+        self._open(swap_dir, memory_limit, bool(fused), _name_of(state_dtype))
 
-    def _open(self, swap_dir: _Path | Iterable[_Path], limit: int | str, is_fused: bool) -> None:
+    def _open(
+        self,
+        swap_dir: _Path | Iterable[_Path],
+        limit: int | str,
+        is_fused: bool,
+        state_dtype: str = "float32",
+    ) -> None:
         self._is_fused = is_fused
         self._swap = Swap(swap_dir, limit)
-        self._pipeline = Pipeline(self._swap)
+        self._pipeline = Pipeline(self._swap, state_dtype)
         self._set_up(self._pipeline)
         self._reserve(self.param_groups)
         masters.optimizers.add(self)
@@ -78,7 +97,12 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
     def __getstate__(self) -> dict[str, Any]:
         with self._access.reading():
             self._integrity.check()
-        settings = self._swap.folders, self._swap.memory_limit, self._is_fused
+        settings = (
+            self._swap.folders,
+            self._swap.memory_limit,
+            self._is_fused,
+            self._pipeline.state_dtype,
+        )
         return super().__getstate__() | {_SETTINGS: settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -295,6 +319,13 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
         }
         for (param, key), tensor in self._pipeline.assign(sources).items():
             self.state[param][key] = tensor
+
+
+def _name_of(state_dtype: str | torch.dtype) -> str:
+    for name, dtype in STATE_DTYPES.items():
+        if state_dtype in (name, dtype):
+            return name
+    raise ValueError(f"state_dtype must be one of {list(STATE_DTYPES)}, not {state_dtype!r}")
 
 
 def _flags(group: dict[str, Any]) -> int:

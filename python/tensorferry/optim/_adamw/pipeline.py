@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 
 from ... import _native
+from ..._disk import masters
 from ..._disk.access import DEFERRING_SIGNALS
 from ..._disk.sharding import local_shard, sharded_like
 from ..._disk.storage import Backing, DiskStorage, Span
 from ..._disk.store import Swap
-from ..._disk.tensor import fill, take_over, view_of, wrap
+from ..._disk.tensor import DiskTensor, fill, take_over, view_of, wrap
 from ..._disk.view import View, move_to_scratch
 from ..._io.window import Window
 from ..._native import Guard
 from .._base import REMEDY, SUBJECT
-from .bounce import Bounce, is_plain
+from .bounce import Bounce, gather, is_plain
 
 if TYPE_CHECKING:
     from ..._native import _Range, _Settings, _Update
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 PARTS = {"exp_avg": 0, "exp_avg_sq": 1, "max_exp_avg_sq": 2, "master_weight": 3}
 FLOAT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 AMSGRAD, MAXIMIZE, FORGET = 1, 2, 4
+# By the name of its encoding in C.
+STATE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}
 
 
 @dataclass(eq=False)
@@ -39,8 +42,18 @@ class Slot:
 
     number: int
     elements: int
+    # Its latest owner, if its masters are kept as remainders: what the weights lack of them.
+    param: Tensor | None
     # The parts that may not be zeros, each with its storage unless no tensor has that any more.
     parts: dict[str, weakref.ref[DiskStorage]] = field(default_factory=dict)
+
+    def weights(self) -> Tensor | None:
+        """What its remainders belong to, unless that has been replaced by something else."""
+        if self.param is None:
+            return None
+        shard: Tensor = local_shard(self.param).detach()
+        fits = shard.numel() == self.elements and shard.dtype in FLOAT_TYPES and not shard.is_meta
+        return shard if fits else None
 
 
 class Update(NamedTuple):
@@ -78,8 +91,9 @@ def slot_of(key: str, tensor: Tensor) -> Slot | None:
 class Pipeline(Backing):
     """A storage's key is its slot, and the name of a part."""
 
-    def __init__(self, swap: Swap) -> None:
+    def __init__(self, swap: Swap, state_dtype: str) -> None:
         super().__init__(swap, SUBJECT, REMEDY)
+        self.state_dtype = state_dtype
         # The last quarter is for the bounce buffers, or for two batches.
         limit = min(swap.memory_limit, 1 << 62) // 4 * 3
         self._new_native = partial(_native.AdamW, swap.store, limit, torch.get_num_threads())
@@ -96,17 +110,29 @@ class Pipeline(Backing):
         for param, flags in wanted.items():
             elements = local_shard(param).numel()
             if param not in self.slots or self.slots[param].elements != elements:
-                kinds[float_type(param, "a parameter"), flags & AMSGRAD].append((param, elements))
+                kind = float_type(param, "a parameter"), flags & AMSGRAD, self._encoding_for(param)
+                kinds[kind].append((param, elements))
         for kind, members in kinds.items():
             first = self._native.add([elements for _, elements in members], *kind)
             for number, (param, elements) in enumerate(members, first):
-                self._all_slots.append(Slot(number, elements))
+                self._all_slots.append(
+                    Slot(number, elements, None if kind[2] == "float32" else param)
+                )
                 self.slots[param] = self._all_slots[-1]
+
+    def _encoding_for(self, param: Tensor) -> str:
+        """Weights on disk are written at every step, so their masters don't repeat their bits."""
+        is_on_disk = isinstance(local_shard(param), DiskTensor)
+        if self.state_dtype == "float32" and is_on_disk and param.dtype is torch.bfloat16:
+            return "float32 with remainders"
+        return self.state_dtype
 
     def hand_over(self, owners: Mapping[Slot, Tensor]) -> None:
         if any(self.slots.get(param) is not slot for slot, param in owners.items()):
             kept = {param: slot for param, slot in self.slots.items() if slot not in owners}
             self.slots = kept | {param: slot for slot, param in owners.items()}
+            for slot, param in owners.items():
+                slot.param = None if slot.param is None else param
 
     def keep_only(self, params: Iterable[Tensor]) -> bool:
         """Let go of all other parameters, and start afresh if most of the room is now unused.
@@ -193,6 +219,13 @@ class Pipeline(Backing):
 
     def read(self, spans: Sequence[Span], window: Window) -> None:
         """At once: the C side reads ahead by itself."""
+        for storage, offset, memory in spans:
+            slot, part = storage.key
+            if part == masters.KEY and slot.param is not None:
+                if (weights := slot.weights()) is None:
+                    memory.zero_()
+                else:
+                    gather(weights, offset // 4, memory.view(torch.float32))
         with Guard(DEFERRING_SIGNALS):  # A handler's save would need the pipeline too.
             self._native.read(_ranges(spans))
 
@@ -201,7 +234,9 @@ class Pipeline(Backing):
 
 
 def _ranges(spans: Sequence[Span]) -> list[_Range]:
-    return [
-        (storage.key[0].number, PARTS[storage.key[1]], offset // 4, memory)
-        for storage, offset, memory in spans
-    ]
+    ranges: list[_Range] = []
+    for storage, offset, memory in spans:
+        slot, part = storage.key
+        weight_type = 0 if slot.param is None else FLOAT_TYPES.get(slot.param.dtype, 0)
+        ranges.append((slot.number, PARTS[part], offset // 4, memory, weight_type))
+    return ranges

@@ -1,0 +1,267 @@
+/*
+ * Between floats and the formats. A kernel includes this once it has defined what loop.h
+ * needs, and:
+ *
+ *   words, bytes                     vectors of as many uint32_t, and of as many 8-bit values
+ *   from_bytes(b)                    without a sign
+ *   low_bytes(w), low_halves(w)      of words that fit
+ */
+#include "optim/kernels/loop.h"
+
+typedef int32_t integers __attribute__((vector_size(sizeof(words))));
+
+#define INLINE TARGET static inline __attribute__((always_inline))
+#define SIGN 0x80000000U
+#define INFINITE 0x7f800000U
+#define QUIET_NAN 0x7fc00000U
+/* The bits of a float32 that the 8-bit floats drop. */
+#define DROPPED 20
+
+INLINE words all(uint32_t x)
+{
+    return (words){0} + x;
+}
+
+INLINE words bits_of(floats x)
+{
+    words bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+INLINE floats from_bits(words bits)
+{
+    floats x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+/* Comparisons give masks, and take words as signed. */
+INLINE words is_less(words a, words b)
+{
+    return (words)((integers)a < (integers)b);
+}
+
+INLINE words is_equal(words a, uint32_t b)
+{
+    return (words)(a == all(b));
+}
+
+INLINE words choose(words mask, words yes, words no)
+{
+    return (mask & yes) | (~mask & no);
+}
+
+INLINE words at_least(words a, words b)
+{
+    return choose(is_less(a, b), b, a);
+}
+
+INLINE words at_most(words a, words b)
+{
+    return choose(is_less(a, b), a, b);
+}
+
+INLINE words shift_signed(words x, int count)
+{
+    return (words)((integers)x >> count);
+}
+
+INLINE words load_bytes(const void *array, size_t index)
+{
+    bytes b = {0};
+    memcpy(&b, (const char *)array + index, LANES);
+    return from_bytes(b);
+}
+
+INLINE void store_bytes(void *array, size_t index, words x)
+{
+    const bytes b = low_bytes(x);
+    memcpy((char *)array + index, &b, LANES);
+}
+
+INLINE void store_halves(void *array, size_t index, words x)
+{
+    const halves h = low_halves(x);
+    memcpy((char *)array + 2 * index, &h, sizeof h);
+}
+
+/* A fraction of a unit, out of 2^32, to add before rounding down. */
+INLINE words dither(const ferry_blocks *blocks, size_t index)
+{
+    static const uint32_t lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    if (!blocks->is_stochastic)
+        return all(1U << 31);
+    words x = bits_of(load(lanes, 0)) + (blocks->seed + (uint32_t)index);
+    x = (x ^ x >> 16) * 0x85ebca6bU;
+    x = (x ^ x >> 13) * 0xc2b2ae35U;
+    return x ^ x >> 16;
+}
+
+/* A magnitude without its low bits. What is finite stays so, and so does a NaN. */
+INLINE words shorten(words bits, words fraction, int dropped)
+{
+    const words magnitude = bits & ~SIGN;
+    const words rounded = at_most(magnitude + (fraction >> (32 - dropped)), all(INFINITE - 1));
+    const words special = choose(is_equal(magnitude, INFINITE), magnitude, all(QUIET_NAN));
+    return choose(is_less(magnitude, all(INFINITE)), rounded, special) >> dropped;
+}
+
+TARGET static void decode_bfloat16(const ferry_blocks *shared)
+{
+    const ferry_blocks b = *shared;
+    for (size_t i = 0; i < b.count; i += LANES)
+        store(b.floats, i, load_as(b.stored, i, FERRY_BFLOAT16));
+}
+
+TARGET static void encode_bfloat16(const ferry_blocks *shared)
+{
+    const ferry_blocks b = *shared;
+    for (size_t i = 0; i < b.count; i += LANES) {
+        const words bits = bits_of(load(b.floats, i));
+        store_halves(b.stored, i, (bits & SIGN) >> 16 | shorten(bits, dither(&b, i), 16));
+    }
+}
+
+/* `last` is the highest code, which is NaN. Infinity comes before it. */
+INLINE void decode_8(const ferry_blocks b, uint32_t last)
+{
+    const char *block = b.stored;
+    for (size_t first = 0; first < b.count; first += FERRY_BLOCK_ELEMENTS) {
+        uint16_t scale;
+        memcpy(&scale, block + FERRY_BLOCK_ELEMENTS, sizeof scale);
+        for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES) {
+            const words byte = load_bytes(block, i), code = byte & last;
+            words bits = ~is_equal(code, 0) & (code + scale) << DROPPED;
+            bits = choose(is_equal(code, last - 1), all(INFINITE), bits);
+            bits |= is_equal(code, last) & QUIET_NAN;
+            store(b.floats, first + i, from_bits(bits | (byte & ~last) << 24));
+        }
+        block += FERRY_BLOCK_ELEMENTS + sizeof scale;
+    }
+}
+
+INLINE void encode_8(const ferry_blocks b, uint32_t last, bool is_signed)
+{
+    char *block = b.stored;
+    for (size_t first = 0; first < b.count; first += FERRY_BLOCK_ELEMENTS) {
+        words levels[FERRY_BLOCK_ELEMENTS / LANES], tops = all(0);
+        for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES) {
+            const words bits = bits_of(load(b.floats, first + i));
+            const words level = levels[i / LANES] = shorten(bits, dither(&b, first + i), DROPPED);
+            tops = at_least(tops, level & is_less(level, all(INFINITE >> DROPPED)));
+        }
+        uint32_t top = last - 2;
+        for (size_t lane = 0; lane < LANES; lane++)
+            top = tops[lane] > top ? tops[lane] : top;
+        const uint16_t scale = top - (last - 2);
+
+        for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES) {
+            const words level = levels[i / LANES];
+            words code = at_least(level - scale, is_signed ? all(0) : ~is_equal(level, 0) & 1);
+            code = choose(is_equal(level, INFINITE >> DROPPED), all(last - 1), code);
+            code = choose(is_equal(level, QUIET_NAN >> DROPPED), all(last), code);
+            if (is_signed)
+                code |= (bits_of(load(b.floats, first + i)) & SIGN) >> 24;
+            store_bytes(block, i, code);
+        }
+        memcpy(block + FERRY_BLOCK_ELEMENTS, &scale, sizeof scale);
+        block += FERRY_BLOCK_ELEMENTS + sizeof scale;
+    }
+}
+
+TARGET static void decode_signed_8(const ferry_blocks *blocks)
+{
+    decode_8(*blocks, INT8_MAX);
+}
+
+TARGET static void encode_signed_8(const ferry_blocks *blocks)
+{
+    encode_8(*blocks, INT8_MAX, true);
+}
+
+TARGET static void decode_unsigned_8(const ferry_blocks *blocks)
+{
+    decode_8(*blocks, UINT8_MAX);
+}
+
+TARGET static void encode_unsigned_8(const ferry_blocks *blocks)
+{
+    encode_8(*blocks, UINT8_MAX, false);
+}
+
+INLINE floats weight_of(floats master, ferry_float_type type)
+{
+    return type == FERRY_FLOAT32 ? master : widen(narrow(master, type), type);
+}
+
+/* The weight may have been changed. Then the remainder counts only if it rounds away again. */
+INLINE void add_remainder(const ferry_blocks *b, size_t index, words remainder)
+{
+    const floats weight = load(b->floats, index);
+    const floats master = from_bits(bits_of(weight) + remainder);
+    store(b->floats, index,
+          choose_if_equal(weight_of(master, b->weight_type), weight, master, weight));
+}
+
+INLINE words remainder_of(floats master, ferry_float_type type)
+{
+    const words is_finite = is_less(bits_of(master) & ~SIGN, all(INFINITE));
+    return is_finite & (bits_of(master) - bits_of(weight_of(master, type)));
+}
+
+TARGET static void decode_remainder_16(const ferry_blocks *shared)
+{
+    const ferry_blocks b = *shared;
+    for (size_t i = 0; i < b.count; i += LANES)
+        add_remainder(&b, i, shift_signed(bits_of(load_as(b.stored, i, FERRY_BFLOAT16)), 16));
+}
+
+TARGET static void encode_remainder_16(const ferry_blocks *shared)
+{
+    const ferry_blocks b = *shared;
+    for (size_t i = 0; i < b.count; i += LANES) {
+        const words remainder = remainder_of(load(b.floats, i), b.weight_type);
+        store_halves(b.stored, i,
+                     at_most(at_least(remainder, all(INT16_MIN)), all(INT16_MAX)) & UINT16_MAX);
+    }
+}
+
+TARGET static void decode_remainder_8(const ferry_blocks *shared)
+{
+    const ferry_blocks b = *shared;
+    for (size_t i = 0; i < b.count; i += LANES)
+        add_remainder(&b, i, shift_signed(load_bytes(b.stored, i) << 24, 16));
+}
+
+/* Drop 8 bits. A tie can't be stored, and always moving it back would hold small updates there. */
+INLINE floats round_master(floats master, words fraction)
+{
+    const words bits = bits_of(master);
+    words rounded = (bits + (fraction >> 24)) & ~0xffU;
+    rounded += is_equal(rounded & 0xffff, 0x8000) & ((fraction & 0x200) - 0x100);
+    return from_bits(choose(is_less(bits & ~SIGN, all(INFINITE)), rounded, bits));
+}
+
+TARGET static void encode_remainder_8(const ferry_blocks *shared)
+{
+    const ferry_blocks b = *shared;
+    for (size_t i = 0; i < b.count; i += LANES) {
+        floats master = load(b.floats, i);
+        if (b.is_stochastic) {
+            master = round_master(master, dither(&b, i));
+            store(b.floats, i, master);
+        }
+        const words units = shift_signed(remainder_of(master, b.weight_type) + 0x80, 8);
+        store_bytes(b.stored, i,
+                    at_most(at_least(units, all(-INT8_MAX)), all(INT8_MAX)) & UINT8_MAX);
+    }
+}
+
+static const ferry_codec codecs[FERRY_FORMATS] = {
+    [FERRY_FORMAT_BFLOAT16] = {decode_bfloat16, encode_bfloat16},
+    [FERRY_FORMAT_SIGNED_8] = {decode_signed_8, encode_signed_8},
+    [FERRY_FORMAT_UNSIGNED_8] = {decode_unsigned_8, encode_unsigned_8},
+    [FERRY_FORMAT_REMAINDER_16] = {decode_remainder_16, encode_remainder_16},
+    [FERRY_FORMAT_REMAINDER_8] = {decode_remainder_8, encode_remainder_8},
+};
