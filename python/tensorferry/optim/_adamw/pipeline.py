@@ -142,6 +142,9 @@ class Pipeline(Backing):
         wanted = set(map(id, params))
         if not wanted.issuperset(map(id, self.slots)):
             self.slots = {param: slot for param, slot in self.slots.items() if id(param) in wanted}
+            for slot in self._all_slots:
+                if slot.param is not None and id(slot.param) not in wanted:
+                    slot.param = torch.empty(0, device="cpu")
         if len(self.slots) == len(self._all_slots):
             return False
         used = sum(slot.elements for slot in self.slots.values())
