@@ -55,6 +55,10 @@ class Backing(ABC):
     def write(self, spans: Sequence[Span]) -> None:
         """Returns, or raises, with no transfer left running. The spans don't overlap."""
 
+    def start_writing(self, spans: Sequence[Span], window: Window) -> None:
+        """As write(), but the spans' memory may be in use until the window is drained."""
+        self.write(spans)
+
     def release(self, key: Any, nbytes: int) -> None:  # noqa: B027
         """Told of a storage that has gone. It may be called at any moment, on any thread."""
 
@@ -96,9 +100,10 @@ def read_spans(spans: Iterable[Span], window: Window | None = None) -> None:
         own.drain()
 
 
-def write_spans(spans: Iterable[Span]) -> None:
+def write_spans(spans: Iterable[Span], window: Window | None = None) -> None:
+    """With a window, they are written only once that is drained."""
     for backing, group in _by_backing(spans).items():
-        backing.write(group)
+        backing.write(group) if window is None else backing.start_writing(group, window)
 
 
 def locked(read: Iterable[DiskStorage], changed: Iterable[DiskStorage] = ()) -> Guard:

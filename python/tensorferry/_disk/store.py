@@ -165,14 +165,17 @@ class StoreBacking(Backing):
 
     def write(self, spans: Sequence[Span]) -> None:
         with Window(counted=False) as window:
-            for key, part, chunk, skip, is_all in _by_chunk(spans, window):
-                if not is_all:
-                    window.add(self._get(key, chunk))
-                    window.drain()
-                if chunk is not part:
-                    chunk[skip : skip + len(part)] = part
-                window.add(map(self._store.put, [key], [chunk]))
+            self.start_writing(spans, window)
             window.drain()
+
+    def start_writing(self, spans: Sequence[Span], window: Window) -> None:
+        for key, part, chunk, skip, is_all in _by_chunk(spans, window):
+            if not is_all:
+                window.add(self._get(key, chunk))
+                window.drain()
+            if chunk is not part:
+                chunk[skip : skip + len(part)] = part
+            window.add(map(self._store.put, [key], [chunk]))
 
     def _get(self, key: tuple[int, int], chunk: Tensor) -> Iterator[Request]:
         if key in self._store:

@@ -123,8 +123,8 @@ def read(pairs: Iterable[tuple[View, Tensor]], window: Window | None = None) -> 
     read_spans(_spans(pairs, writing=False), window)
 
 
-def write(pairs: Iterable[tuple[View, Tensor]]) -> None:
-    write_spans(_spans(pairs, writing=True))
+def write(pairs: Iterable[tuple[View, Tensor]], window: Window | None = None) -> None:
+    write_spans(_spans(pairs, writing=True), window)
 
 
 def _spans(pairs: Iterable[tuple[View, Tensor]], *, writing: bool) -> list[Span]:

@@ -5,6 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..._disk.tensor import DiskTensor, view_of
+from ..._disk.view import View, read, write
+from ..._io.window import Window
+
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values are one run of host memory."""
@@ -16,15 +20,28 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def gather(tensor: Tensor, first: int, flat: Tensor) -> None:
-    """Fill `flat` with the tensor's elements from `first` on, in row-major order."""
-    for block, window in _pair_up(tensor, first, flat):
-        window.copy_(block)
+def gather(tensor: Tensor, first: int, flat: Tensor, window: Window | None = None) -> None:
+    """Fill `flat` with the tensor's elements from `first` on, in row-major order.
+
+    A DiskTensor must be locked. With a window, its elements come once that is drained.
+    """
+    if isinstance(tensor, DiskTensor):
+        read(_pair_up_views(view_of(tensor), first, flat), window)
+        return
+    for block, part in _pair_up(tensor, first, flat):
+        part.copy_(block)
 
 
-def scatter(tensor: Tensor, first: int, flat: Tensor) -> None:
-    for block, window in _pair_up(tensor, first, flat):
-        block.copy_(window)
+def scatter(tensor: Tensor, first: int, flat: Tensor, window: Window | None = None) -> None:
+    if isinstance(tensor, DiskTensor):
+        write(_pair_up_views(view_of(tensor), first, flat), window)
+        return
+    for block, part in _pair_up(tensor, first, flat):
+        block.copy_(part)
+
+
+def _pair_up_views(view: View, first: int, flat: Tensor) -> list[tuple[View, Tensor]]:
+    return [(view.with_meta(block), part) for block, part in _pair_up(view.meta, first, flat)]
 
 
 def _pair_up(tensor: Tensor, first: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -19,6 +19,7 @@ from ..._disk.sharding import is_sharded, local_shard, shard_for
 from ..._disk.store import DEFAULT_MEMORY_LIMIT, Swap
 from ..._disk.tensor import DiskTensor, check_readable, load
 from .._base import DiskOptimizer, Saved, check_unshared, storage_in
+from .._on_disk import OnDisk
 from .pipeline import (
     AMSGRAD,
     FORGET,
@@ -262,16 +263,12 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
 
     def _apply(self, updates: list[Update]) -> None:
         for update in updates:
-            if is_sharded(update.param):  # which counts its versions apart from its shard's
+            # No loan of their memory counts a version for these.
+            if is_sharded(update.param) or isinstance(update.values, DiskTensor):
                 torch.autograd.graph.increment_version(update.param)
-        with self._integrity.changing("a step"):
-            try:
-                self._pipeline.step(updates)
-            except (TypeError, ValueError) as error:
-                if not self._pipeline.is_sound():
-                    raise
-                refusal = error  # before it began, so the state stays usable
-            else:
+        on_disk = OnDisk((each.values for each in updates), (each.gradient for each in updates))
+        with on_disk.locked(), on_disk.editing(), self._integrity.changing("a step"):
+            if (refusal := self._pipeline.step(updates)) is None:
                 for update in updates:
                     state = self.state[update.param]
                     state["step"] = _step_count(update.step)
@@ -283,6 +280,7 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
 
     def _pack(self) -> StateDict:
         self._assigned()
+        check_readable(self._params())  # Masters may be read from them.
         return super()._pack()
 
     def _accept(self, packed: StateDict, params: dict[Any, Tensor]) -> StateDict:

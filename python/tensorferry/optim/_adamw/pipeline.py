@@ -16,14 +16,16 @@ from ... import _native
 from ..._disk import masters
 from ..._disk.access import DEFERRING_SIGNALS
 from ..._disk.sharding import local_shard, sharded_like
-from ..._disk.storage import Backing, DiskStorage, Span
+from ..._disk.storage import Backing, DiskStorage, Span, locked
 from ..._disk.store import Swap
 from ..._disk.tensor import DiskTensor, fill, take_over, view_of, wrap
 from ..._disk.view import View, move_to_scratch
 from ..._io.window import Window
 from ..._native import Guard
 from .._base import REMEDY, SUBJECT
+from .._on_disk import storages_of
 from .bounce import Bounce, gather, is_plain
+from .prefetch import Buffers, Prefetch
 
 if TYPE_CHECKING:
     from ..._native import _Range, _Settings, _Update
@@ -94,10 +96,11 @@ class Pipeline(Backing):
     def __init__(self, swap: Swap, state_dtype: str) -> None:
         super().__init__(swap, SUBJECT, REMEDY)
         self.state_dtype = state_dtype
-        # The last quarter is for the bounce buffers, or for two batches.
+        # The last quarter is for weights and gradients on their way, or for two batches.
         limit = min(swap.memory_limit, 1 << 62) // 4 * 3
         self._new_native = partial(_native.AdamW, swap.store, limit, torch.get_num_threads())
         self._native = self._new_native()
+        self._buffers = Buffers(limit // 3)
         self.slots: dict[Tensor, Slot] = {}
         self._all_slots: list[Slot] = []
 
@@ -196,12 +199,16 @@ class Pipeline(Backing):
         for slot in self._all_slots:
             slot.parts.clear()
 
-    def step(self, updates: Sequence[Update]) -> None:
+    def step(self, updates: Sequence[Update]) -> Exception | None:
+        """Gives the error instead of raising it, if it refused before anything had changed."""
+        updates = sorted(updates, key=lambda update: self.slots[update.param].number)
         items: list[_Update] = []
-        bounced = {}
+        bounced, on_disk = {}, {}
         for index, (param, values, gradient, step, flags, settings) in enumerate(updates):
             direct = is_plain(values) and is_plain(gradient)
-            if not direct:
+            if isinstance(values, DiskTensor) or isinstance(gradient, DiskTensor):
+                on_disk[index] = values, gradient
+            elif not direct:
                 bounced[index] = values, gradient
             items.append(
                 (
@@ -215,10 +222,18 @@ class Pipeline(Backing):
                     settings,
                 )
             )
-        self._native.step(items, Bounce(self._native.chunk_elements(), bounced))
-
-    def is_sound(self) -> bool:
-        return self._native.is_sound()
+        bounce = Bounce(self._native.chunk_elements(), bounced)
+        with Window(counted=False) as writes, Window(counted=False) as reads:
+            hooks = Prefetch(on_disk, bounce, self._buffers, reads, writes) if on_disk else bounce
+            try:
+                self._native.step(items, hooks)
+            except (TypeError, ValueError) as error:
+                if not self._native.is_sound():
+                    raise
+                return error
+            writes.drain()
+            reads.drain()
+        return None
 
     def read(self, spans: Sequence[Span], window: Window) -> None:
         """At once: the C side reads ahead by itself."""
@@ -228,7 +243,8 @@ class Pipeline(Backing):
                 if (weights := slot.weights()) is None:
                     memory.zero_()
                 else:
-                    gather(weights, offset // 4, memory.view(torch.float32))
+                    with locked(storages_of([weights])):
+                        gather(weights, offset // 4, memory.view(torch.float32))
         with Guard(DEFERRING_SIGNALS):  # A handler's save would need the pipeline too.
             self._native.read(_ranges(spans))
 

@@ -21,9 +21,10 @@ from ..._compat.optim import hand_over_hooks, is_asked_to_keep_dtypes, keeping_d
 from ..._disk.nested import Route, leaves, mapped
 from ..._disk.sharding import is_sharded, local_shard
 from ..._disk.store import DEFAULT_MEMORY_LIMIT, StoreBacking, Swap, stored_size
-from ..._disk.tensor import check_readable, take_over
+from ..._disk.tensor import DiskTensor, check_readable, take_over
 from ..._native import Engine
 from .._base import REMEDY, SUBJECT, DiskOptimizer, Saved, check_unshared, storage_in
+from .._on_disk import OnDisk, read_copies, write_back
 from .checks import Group, check_group, check_per_parameter, probe_state
 from .in_memory import warn_if_kept, warn_of_state_elsewhere
 from .partial_step import Step, Wrapped
@@ -205,11 +206,12 @@ class Offloaded(DiskOptimizer, Optimizer):
                     size = sizes[param] if self.state.get(param) else None
                     items.setdefault(param, _item(param, at, size)).places.append(place)
         step = Step(self._wrapped, self.param_groups, method)
-        with self._integrity.changing(action):
+        on_disk = OnDisk(items, (param.grad for param in items))
+        with on_disk.locked(), on_disk.editing(), self._integrity.changing(action):
             work = functools.partial(self._update, step)
             run_in_batches(items.values(), self.state, self._backing, work)
             if not items:
-                step.take({}, {})
+                step.take({}, {}, {})
             step.finish()
         if items and not self._has_stepped:
             self._has_stepped = True
@@ -220,9 +222,10 @@ class Offloaded(DiskOptimizer, Optimizer):
         for item in batch.items:
             places[item.group] += item.places
         params = [item.param for item in batch.items]
-        updated = step.take(
-            places, {p: batch.lend(self.state[p]) for p in params if p in self.state}
-        )
+        copies = read_copies(params)
+        state = {p: batch.lend(self.state[p]) for p in params if p in self.state}
+        updated = step.take(places, state, copies)
+        write_back(copies)
         for param in params:
             if param in updated:
                 for route, leaf in leaves(updated[param]):
@@ -278,6 +281,8 @@ def _bytes_to_update(param: Tensor) -> int:
 def _item(param: Any, group: int, size: int | None) -> Item:
     if size is None:
         size = local_shard(param).numel() * _GUESSED_BYTES_PER_ELEMENT
+    if isinstance(param, DiskTensor):
+        size += 2 * param.nbytes  # For its copy, and its gradient's.
     if not is_sharded(param):
         return Item(param, group, [], size, size)
     mesh_sizes = zip(param.device_mesh.shape, param.placements, strict=True)

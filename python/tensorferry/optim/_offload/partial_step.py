@@ -85,12 +85,22 @@ class Step:
                 value.copy_(self._counters[name])
 
     def take(
-        self, members: Mapping[int, Sequence[int]], state: dict[Tensor, Any]
+        self,
+        members: Mapping[int, Sequence[int]],
+        state: dict[Tensor, Any],
+        copies: Mapping[Tensor, Tensor],
     ) -> dict[Tensor, Any]:
-        """Step the parameters at these places in these groups, and give their new state."""
+        """Step the parameters at these places in these groups, and give their new state.
+
+        The optimizer is shown a parameter's copy in its place, if it has one.
+        """
         # torch's own never look from one group to another, so they are spared the empty ones.
         shown = members if is_torchs_own(self._wrapped.optimizer) else range(len(self._groups))
         subgroups = {at: _subgroup(self._groups[at], members.get(at, ())) for at in shown}
+        for subgroup in subgroups.values():
+            subgroup["params"] = [copies.get(param, param) for param in subgroup["params"]]
+        state = {copies.get(param, param): each for param, each in state.items()}
+        originals = {copy: param for param, copy in copies.items()}
         optimizer = self._wrapped.optimizer
         with self._wrapped.lent(list(subgroups.values()), state):
             self._rewind()
@@ -103,7 +113,7 @@ class Step:
                     self._compare(at, options)
                 else:
                     self._idle_outcomes[at] = options
-            return optimizer.state
+            return {originals.get(param, param): each for param, each in optimizer.state.items()}
 
     def _compare(self, at: int | None, values: Group) -> None:
         first = self._outcomes.setdefault(at, values)

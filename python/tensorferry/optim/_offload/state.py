@@ -37,6 +37,8 @@ def belongs_on_disk(value: object, param: Tensor) -> bool:
     """A view of the parameter takes no memory, and has to go on being one."""
     if not can_swap(value):
         return False
+    if isinstance(local_shard(param), DiskTensor):
+        return True
     shard, address = local_shard(value), local_shard(param).data_ptr()
     return isinstance(shard, DiskTensor) or not address or shard.data_ptr() != address
 

@@ -1,0 +1,55 @@
+"""Stepping parameters that are on disk themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from .._disk.storage import DiskStorage, check_sound, editing, locked
+from .._disk.tensor import DiskTensor, view_of
+from .._disk.view import load, write
+from .._native import Guard
+
+
+def storages_of(tensors: Iterable[Tensor | None]) -> list[DiskStorage]:
+    return [view_of(each).storage for each in tensors if isinstance(each, DiskTensor)]
+
+
+class OnDisk:
+    """Those of a step's weights and gradients that are."""
+
+    def __init__(self, weights: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
+        self._changed, self._read = storages_of(weights), storages_of(gradients)
+
+    def locked(self) -> Guard:
+        return locked(self._read, self._changed)
+
+    def editing(self) -> ExitStack:
+        """Unless the block runs to its end, the weights are spoiled."""
+        check_sound([*self._read, *self._changed])
+        return editing(self._changed)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return load([view_of(tensor)])[0] if isinstance(tensor, DiskTensor) else tensor
+
+
+def read_copies(params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """Of those that are on disk, with their gradients. All of a step then costs them one pass."""
+    copies: dict[Tensor, Tensor] = {}
+    for param in params:
+        if isinstance(param, DiskTensor):
+            copy = copies[param] = torch.nn.Parameter(_plain(param), param.requires_grad)
+            vars(copy).update((k, v) for k, v in vars(param).items() if not k.startswith("_"))
+            copy.grad = None if param.grad is None else _plain(param.grad)
+    return copies
+
+
+def write_back(copies: Mapping[Tensor, Tensor]) -> None:
+    for param, copy in copies.items():
+        assert isinstance(param, DiskTensor)
+        torch.autograd.graph.increment_version(param)
+        write([(view_of(param), copy)])
