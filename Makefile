@@ -22,7 +22,7 @@ QUICK_TESTS := cli/test_{flags,settings,verify}.py \
 	faults/test_{bad_input,power_cuts}.py \
 	formats/test_{progress,safetensors,safetensors_{damage,models,slices},stored_files,zip_damage}.py \
 	frameworks/test_lightning.py \
-	optim/test_{adamw,adamw_state,disk_saves,disk_tensor,offload,state_file}.py \
+	optim/test_{adamw,adamw_encodings,adamw_state,disk_saves,disk_tensor,offload,state_file}.py \
 	project/test_{package,promises}.py
 
 SHELL := bash

@@ -22,6 +22,9 @@ BENCHMARKS = {
     "loads": "-m benchmarks.suites.loads --dir",
     "streaming": "-m benchmarks.suites.streaming --dir",
     "optimizer": "-m benchmarks.suites.optimizer --rounds 3 --dir",
+    "encodings": "-m benchmarks.suites.optimizer.encodings --dir",
+    "convergence": "-m benchmarks.suites.optimizer.convergence "
+    "--chart {build}/../docs/state_dtypes.svg --dir",
     "store": "-m benchmarks.suites.swap store --dir",
     "offload": "-m benchmarks.suites.swap speed --dir",
     "deepspeed-ops": "-m benchmarks.suites.deepspeed_ops --dir",

@@ -67,6 +67,16 @@ TARGET static inline bytes low_bytes(words w)
     return _mm_packus_epi16(h, h);
 }
 
+TARGET static inline words at_least(words a, words b)
+{
+    return (words)_mm256_max_epi32((__m256i)a, (__m256i)b);
+}
+
+TARGET static inline words at_most(words a, words b)
+{
+    return (words)_mm256_min_epi32((__m256i)a, (__m256i)b);
+}
+
 #include "optim/kernels/codecs.h"
 
 static bool runs_here(void)

@@ -66,6 +66,16 @@ TARGET static inline bytes low_bytes(words w)
     return _mm512_cvtepi32_epi8((__m512i)w);
 }
 
+TARGET static inline words at_least(words a, words b)
+{
+    return (words)_mm512_max_epi32((__m512i)a, (__m512i)b);
+}
+
+TARGET static inline words at_most(words a, words b)
+{
+    return (words)_mm512_min_epi32((__m512i)a, (__m512i)b);
+}
+
 #include "optim/kernels/codecs.h"
 
 static bool runs_here(void)

@@ -5,6 +5,7 @@
  *   words, bytes                     vectors of as many uint32_t, and of as many 8-bit values
  *   from_bytes(b)                    without a sign
  *   low_bytes(w), low_halves(w)      of words that fit
+ *   at_least(a, b), at_most(a, b)    of words, taken as signed
  */
 #include "optim/kernels/loop.h"
 
@@ -52,16 +53,6 @@ INLINE words choose(words mask, words yes, words no)
     return (mask & yes) | (~mask & no);
 }
 
-INLINE words at_least(words a, words b)
-{
-    return choose(is_less(a, b), b, a);
-}
-
-INLINE words at_most(words a, words b)
-{
-    return choose(is_less(a, b), a, b);
-}
-
 INLINE words shift_signed(words x, int count)
 {
     return (words)((integers)x >> count);
@@ -86,7 +77,7 @@ INLINE void store_halves(void *array, size_t index, words x)
     memcpy((char *)array + 2 * index, &h, sizeof h);
 }
 
-/* A fraction of a unit, out of 2^32, to add before rounding down. */
+/* A fraction of a unit, out of 2^32, to add before rounding down. Use only its high half. */
 INLINE words dither(const ferry_blocks *blocks, size_t index)
 {
     static const uint32_t lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -94,8 +85,7 @@ INLINE words dither(const ferry_blocks *blocks, size_t index)
         return all(1U << 31);
     words x = bits_of(load(lanes, 0)) + (blocks->seed + (uint32_t)index);
     x = (x ^ x >> 16) * 0x85ebca6bU;
-    x = (x ^ x >> 13) * 0xc2b2ae35U;
-    return x ^ x >> 16;
+    return (x ^ x >> 13) * 0xc2b2ae35U;
 }
 
 /* A magnitude without its low bits. What is finite stays so, and so does a NaN. */
@@ -103,8 +93,9 @@ INLINE words shorten(words bits, words fraction, int dropped)
 {
     const words magnitude = bits & ~SIGN;
     const words rounded = at_most(magnitude + (fraction >> (32 - dropped)), all(INFINITE - 1));
-    const words special = choose(is_equal(magnitude, INFINITE), magnitude, all(QUIET_NAN));
-    return choose(is_less(magnitude, all(INFINITE)), rounded, special) >> dropped;
+    const words is_nan = is_less(all(INFINITE), magnitude);
+    const words special = (is_equal(magnitude, INFINITE) & INFINITE) | (is_nan & QUIET_NAN);
+    return at_least(rounded, special) >> dropped;
 }
 
 TARGET static void decode_bfloat16(const ferry_blocks *shared)
@@ -159,8 +150,8 @@ INLINE void encode_8(const ferry_blocks b, uint32_t last, bool is_signed)
         for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES) {
             const words level = levels[i / LANES];
             words code = at_least(level - scale, is_signed ? all(0) : ~is_equal(level, 0) & 1);
-            code = choose(is_equal(level, INFINITE >> DROPPED), all(last - 1), code);
-            code = choose(is_equal(level, QUIET_NAN >> DROPPED), all(last), code);
+            /* A level that is not finite is above the top, by one at least. A mask is -1. */
+            code = at_most(code, all(last - 1)) - is_equal(level, QUIET_NAN >> DROPPED);
             if (is_signed)
                 code |= (bits_of(load(b.floats, first + i)) & SIGN) >> 24;
             store_bytes(block, i, code);
@@ -206,8 +197,10 @@ INLINE void add_remainder(const ferry_blocks *b, size_t index, words remainder)
 
 INLINE words remainder_of(floats master, ferry_float_type type)
 {
-    const words is_finite = is_less(bits_of(master) & ~SIGN, all(INFINITE));
-    return is_finite & (bits_of(master) - bits_of(weight_of(master, type)));
+    const words bits = bits_of(master), is_finite = is_less(bits & ~SIGN, all(INFINITE));
+    if (type == FERRY_BFLOAT16) /* As below, without the work for NaNs. */
+        return is_finite & (bits - ((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000U));
+    return is_finite & (bits - bits_of(weight_of(master, type)));
 }
 
 TARGET static void decode_remainder_16(const ferry_blocks *shared)
@@ -239,20 +232,18 @@ INLINE floats round_master(floats master, words fraction)
 {
     const words bits = bits_of(master);
     words rounded = (bits + (fraction >> 24)) & ~0xffU;
-    rounded += is_equal(rounded & 0xffff, 0x8000) & ((fraction & 0x200) - 0x100);
+    rounded += is_equal(rounded & 0xffff, 0x8000) & ((fraction >> 14 & 0x200) - 0x100);
     return from_bits(choose(is_less(bits & ~SIGN, all(INFINITE)), rounded, bits));
 }
 
 TARGET static void encode_remainder_8(const ferry_blocks *shared)
 {
     const ferry_blocks b = *shared;
+    /* Two short loops are faster than one long one. */
+    for (size_t i = 0; b.is_stochastic && i < b.count; i += LANES)
+        store(b.floats, i, round_master(load(b.floats, i), dither(&b, i)));
     for (size_t i = 0; i < b.count; i += LANES) {
-        floats master = load(b.floats, i);
-        if (b.is_stochastic) {
-            master = round_master(master, dither(&b, i));
-            store(b.floats, i, master);
-        }
-        const words units = shift_signed(remainder_of(master, b.weight_type) + 0x80, 8);
+        const words units = shift_signed(remainder_of(load(b.floats, i), b.weight_type) + 0x80, 8);
         store_bytes(b.stored, i,
                     at_most(at_least(units, all(-INT8_MAX)), all(INT8_MAX)) & UINT8_MAX);
     }

@@ -65,6 +65,16 @@ static inline bytes low_bytes(words w)
     return vmovn_u16(vcombine_u16(h, h));
 }
 
+static inline words at_least(words a, words b)
+{
+    return (words)vmaxq_s32((int32x4_t)a, (int32x4_t)b);
+}
+
+static inline words at_most(words a, words b)
+{
+    return (words)vminq_s32((int32x4_t)a, (int32x4_t)b);
+}
+
 #include "optim/kernels/codecs.h"
 
 static bool runs_here(void)

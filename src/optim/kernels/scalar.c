@@ -44,6 +44,16 @@ static inline bytes low_bytes(words w)
     return w[0];
 }
 
+static inline words at_least(words a, words b)
+{
+    return (int32_t)a[0] < (int32_t)b[0] ? b : a;
+}
+
+static inline words at_most(words a, words b)
+{
+    return (int32_t)a[0] < (int32_t)b[0] ? a : b;
+}
+
 #include "optim/kernels/codecs.h"
 
 static bool runs_here(void)

@@ -140,6 +140,7 @@ def test_a_failed_step_leaves_weights_that_nothing_can_read(tmp_path, device):
     def interrupt():
         device.wait_until_busy()
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        device.stalled = False  # The step ends only once nothing touches its buffers.
 
     def with_ctrl_c(step):
         with device.stall(), pytest.raises(KeyboardInterrupt):
