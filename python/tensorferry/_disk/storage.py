@@ -59,6 +59,14 @@ class Backing(ABC):
         """As write(), but the spans' memory may be in use until the window is drained."""
         self.write(spans)
 
+    def compute(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator on one of its DiskTensors in a way of its own, or give NotImplemented."""
+        return NotImplemented
+
+    def share(self, storage: DiskStorage) -> DiskStorage | None:
+        """A copy for which no bytes move until one of the two changes, if it can make one."""
+        return None
+
     def release(self, key: Any, nbytes: int) -> None:  # noqa: B027
         """Told of a storage that has gone. It may be called at any moment, on any thread."""
 
