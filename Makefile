@@ -23,7 +23,7 @@ QUICK_TESTS := cli/test_{flags,settings,verify}.py \
 	formats/test_{progress,safetensors,safetensors_{damage,models,slices},stored_files,zip_damage}.py \
 	frameworks/test_lightning.py \
 	models/test_stream_modules.py \
-	optim/test_{adamw,adamw_state,disk_saves,disk_tensor,offload,state_file}.py \
+	optim/test_{adamw,adamw_encodings,adamw_state,disk_saves,disk_tensor,offload,state_file}.py \
 	project/test_{package,promises}.py
 
 SHELL := bash

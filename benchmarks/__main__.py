@@ -24,6 +24,9 @@ BENCHMARKS = {
     "models": "-m benchmarks.suites.models --dir",
     "large-model": "-m benchmarks.suites.models --rows footprint --size 30000000000 --dir",
     "optimizer": "-m benchmarks.suites.optimizer --rounds 3 --dir",
+    "encodings": "-m benchmarks.suites.optimizer.encodings --dir",
+    "convergence": "-m benchmarks.suites.optimizer.convergence "
+    "--chart {build}/../docs/state_dtypes.svg --dir",
     "store": "-m benchmarks.suites.swap store --dir",
     "offload": "-m benchmarks.suites.swap speed --dir",
     "activations": "-m benchmarks.suites.activations --dir",
