@@ -24,8 +24,12 @@ BENCHMARKS = {
     "models": "-m benchmarks.suites.models --dir",
     "large-model": "-m benchmarks.suites.models --rows footprint --size 30000000000 --dir",
     "optimizer": "-m benchmarks.suites.optimizer --rounds 3 --dir",
+    "encodings": "-m benchmarks.suites.optimizer.encodings --dir",
+    "convergence": "-m benchmarks.suites.optimizer.convergence "
+    "--chart {build}/../docs/state_dtypes.svg --dir",
     "store": "-m benchmarks.suites.swap store --dir",
     "offload": "-m benchmarks.suites.swap speed --dir",
+    "activations": "-m benchmarks.suites.activations --dir",
     "deepspeed-ops": "-m benchmarks.suites.deepspeed_ops --dir",
     "deepspeed-step": "-m benchmarks.suites.deepspeed_step --dir",
     "gpu-overlap": "-m tests.gpu.overlap",
