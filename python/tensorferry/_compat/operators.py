@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -72,6 +73,11 @@ def decompose(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """From a hook. backward() raises what the action does."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
 def split_foreach(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -18,6 +18,7 @@ _set_grad_enabled = find("torch._C", "_set_grad_enabled") or torch.set_grad_enab
 _refuse_address = find("torch._C", "_set_storage_data_ptr_access_error_msg")
 _refuse_address_to_write = find("torch._C", "_set_throw_on_mutable_data_ptr")
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
 
 
 def without_grad() -> _Step:

@@ -49,7 +49,7 @@ class DiskTensor(Tensor):
         cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if any(kind is not DiskTensor and _dispatches(kind) for kind in types):
+        if any(not issubclass(kind, DiskTensor) and _dispatches(kind) for kind in types):
             return NotImplemented  # Such as DTensor, which comes back with its shards.
         for split in (decompose, split_foreach):
             if (result := split(func, args, kwargs)) is not NotImplemented:

@@ -4,6 +4,7 @@ From the bottom up: `blocks` reads and checks bytes, `sources` says how a tensor
 `lazy` records that from torch's operators, and `transfer` carries it out. `supply` has the parts
 of `weights` in memory in time, with `order`, `buffers` and `resident`, within `limits`. `backing`
 and `operators` put that behind DiskTensors, which `model` puts in a module's `slots`.
+For `training`, changed weights have `places`, and `gradients` are written as they are made.
 """
 
 from .lazy import defer, evaluate, open_checkpoint, read

@@ -21,11 +21,19 @@ from ..._native import File, crc32_combine
 _LONGEST_REQUEST = 16 << 20
 
 
-class CheckpointFile:
+class OpenFile:
+    def __init__(self, file: File) -> None:
+        self.file = file
+
+    def refuse_if_changed(self) -> None:
+        """Nobody else can reach a file that has no name."""
+
+
+class CheckpointFile(OpenFile):
     """It stays open, so it outlasts a new file under its name."""
 
     def __init__(self, file: File) -> None:
-        self.file = file
+        super().__init__(file)
         self._stamp = self._current_stamp()
 
     def _current_stamp(self) -> tuple[int, int]:
@@ -41,7 +49,7 @@ class CheckpointFile:
 class CheckedBlock:
     """A range of a file, and how much of its checksum has been seen."""
 
-    def __init__(self, block: Block, file: CheckpointFile) -> None:
+    def __init__(self, block: Block, file: OpenFile) -> None:
         self.file, self.offset, self._block = file, block.offset, block
         self.is_unchecked = block.crc is not None
         self._is_damaged = False

@@ -23,6 +23,7 @@ from ..._native import File
 from ..._types import AnyPath
 from .._safetensors.dtypes import DTYPES
 from .blocks import CheckedBlock, CheckpointFile
+from .reader import on_disk
 from .sources import Computed, Held, Joined, Source, Stored
 from .transfer import CPU, pieces_of, read_bytes, read_tensors, values_in
 
@@ -46,6 +47,8 @@ class LazyTensor(Tensor):
         signature = signature_of(func)
         if signature.name == "equal":
             return _are_equal(*(defer(each).source for each in args))
+        if signature.name == "copy_" and not isinstance(args[0], LazyTensor):
+            return args[0].copy_(on_disk(args[1].source))
         if signature.changed or signature.name in ("local_scalar_dense", "as_strided"):
             raise NotImplementedError(f"{signature.name}() needs a tensor that has been read")
         arguments = dict(zip(signature.positional, args, strict=False)) | kwargs

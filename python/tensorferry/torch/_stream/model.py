@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +13,16 @@ from ..._disk.view import View, is_dense, memory_order
 from ..._io.memory import PAGE
 from ..._io.strides import dense_strides
 from ..._types import AnyPath
+from .gradients import GradientSwap
 from .lazy import LazyTensor, open_checkpoint
 from .limits import resolve_limit
 from .memory import MemoryScratch
 from .operators import StreamedBacking
+from .ranks import watch_for_wrappers
 from .slots import Group, MismatchError, groups_in, listed, match, refuse_wrong_shape
 from .sources import Source
 from .supply import Supply
+from .training import reserve, watch_gradient
 from .transfer import read_tensors
 from .weights import Use, Weight
 
@@ -40,7 +42,8 @@ def stream(
     """Run a module from its checkpoint, with at most `memory_limit` of its weights in memory.
 
     Build the module on the meta device. It is changed in place, and returned. The checkpoint is a
-    safetensors file, a torch zip, a shard index, or a folder that holds one of them.
+    safetensors file, a torch zip, a shard index, or a folder that holds one of them. To train its
+    weights give `swap_dir`, where their changes and gradients go. The checkpoint is never written.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
@@ -61,8 +64,6 @@ def attach(
 
     A slot that is not named keeps what it holds, which may be such a tensor too.
     """
-    if swap_dir is not None:
-        raise NotImplementedError("a streamed model's own weights can't be trained yet")
     target = _resolve_device(device)
     limit = resolve_limit(memory_limit, target)
     groups = groups_in(module)
@@ -72,7 +73,8 @@ def attach(
             f"the checkpoint lacks {listed(lacking)}, which the model has on the meta device; "
             "a buffer that is not saved must be made on a real device"
         )
-    fits = sum(each.nbytes for each in given) <= limit
+    swap = None if swap_dir is None else GradientSwap(swap_dir, limit)
+    fits = not swap and sum(each.nbytes for each in given) <= limit
     streamed: list[tuple[Group, Source]] = []
     loaded: list[tuple[Group, Source]] = []
     made: list[tuple[Group, Tensor]] = []
@@ -90,11 +92,14 @@ def attach(
             for (group, _), each in zip(loaded, values, strict=True)
         ]
         if streamed:
-            made += _on_disk(streamed, limit, sum(each.nbytes for _, each in made), target)
+            made += _on_disk(streamed, limit, sum(each.nbytes for _, each in made), target, swap)
+            watch_for_wrappers()
             _keep_layers_apart(module, limit)
         for group, tensor in made:
-            if tensor is not group.tensor:
-                group.replace(_like(group, tensor))
+            new = tensor if tensor is group.tensor else _like(group, tensor)
+            if isinstance(new, nn.Parameter):
+                watch_gradient(new, group.name, swap)
+            group.replace(new)
     return module
 
 
@@ -134,10 +139,17 @@ def _strides_of(tensor: Tensor) -> Sequence[int]:
 
 
 def _on_disk(
-    streamed: Sequence[tuple[Group, Source]], limit: int, taken: int, device: torch.device
+    streamed: Sequence[tuple[Group, Source]],
+    limit: int,
+    taken: int,
+    device: torch.device,
+    swap: GradientSwap | None,
 ) -> list[tuple[Group, Tensor]]:
     weights = [Weight(group.name, source, device, _use_of(group)) for group, source in streamed]
-    backing = StreamedBacking(Supply(weights, limit, taken, device), MemoryScratch(limit))
+    trained = [source.nbytes for group, source in streamed if group.tensor.requires_grad]
+    places = reserve(swap, trained) if swap else None
+    supply = Supply(weights, limit, taken + (swap.most_behind if swap else 0), device)
+    backing = StreamedBacking(supply, swap or MemoryScratch(limit), places)
     made: list[tuple[Group, Tensor]] = []
     for (group, source), weight in zip(streamed, weights, strict=True):
         storage, like = backing.storage_for(weight), group.tensor
@@ -173,17 +185,7 @@ def _like(group: Group, tensor: Tensor) -> Tensor:
     if not isinstance(old, nn.Parameter):
         return tensor
     can_learn = tensor.is_floating_point() or tensor.is_complex()
-    parameter = nn.Parameter(tensor, can_learn)
-    if isinstance(parameter, DiskTensor) and can_learn:
-        parameter.register_hook(partial(_refuse_gradient, group.name))  # type: ignore[no-untyped-call]
-    parameter.requires_grad_(can_learn and old.requires_grad)
+    parameter = nn.Parameter(tensor, can_learn and old.requires_grad)
     own = vars(nn.Parameter(old.detach(), False))  # What its class puts there.
     vars(parameter).update({name: each for name, each in vars(old).items() if name not in own})
     return parameter
-
-
-def _refuse_gradient(name: str, gradient: Tensor) -> NoReturn:
-    raise RuntimeError(
-        f"{name!r} is streamed, and has nowhere to keep a gradient; "
-        "freeze the streamed weights with requires_grad_(False)"
-    )

@@ -46,6 +46,8 @@ class StreamedBacking(WeightBacking):
         if needs_no_values(signature):
             return NotImplemented
         arguments = dict(zip(signature.positional, args, strict=False)) | kwargs
+        if signature.name == "copy_" and _own_view(self, args[0]):
+            return _load(self, *args[:2])
         if leaves_of_kind([arguments.get(name) for name in signature.changed], DiskTensor):
             return NotImplemented
         special = None if signature.changed else _SPECIAL.get(signature.name)
@@ -62,6 +64,19 @@ def _own_view(backing: WeightBacking, value: object) -> View | None:
     return view if view.storage.backing is backing and is_usual else None
 
 
+def _load(backing: WeightBacking, target: DiskTensor, values: object) -> Any:
+    """As load_state_dict does it, which is also the way out of a failed change."""
+    view = view_of(target)
+    if not (isinstance(values, Tensor) and values.shape == target.shape and view.is_whole()):
+        return NotImplemented
+    if values.is_meta or values.layout is not torch.strided or values.is_quantized:
+        return NotImplemented  # For torch to refuse, before anything has changed.
+    if isinstance(values, DiskTensor) and view_of(values).storage is view.storage:
+        return NotImplemented
+    backing.overwrite(view, values)
+    return target
+
+
 def _rows_of(view: View) -> tuple[Weight, int, int]:
     weight: Weight = view.storage.key
     start, end = view.byte_range()
@@ -69,7 +84,7 @@ def _rows_of(view: View) -> tuple[Weight, int, int]:
 
 
 def _in_part(view: View, part: Part, memory: Tensor) -> Tensor:
-    return tensor_in(memory[view.byte_range()[0] - part.start * part.weight.row_bytes :], view.meta)
+    return tensor_in(memory[view.byte_range()[0] - part.offset :], view.meta)
 
 
 def _on_whole(backing: WeightBacking, signature: Signature, arguments: Arguments) -> Any:
@@ -114,23 +129,23 @@ def _cast(backing: WeightBacking, signature: Signature, arguments: Arguments) ->
     if view is None or arguments.get("pin_memory") or not is_dense(view.meta):
         return NotImplemented
     weight: Weight = view.storage.key
-    meta, source = view.meta, weight.source
+    meta = view.meta
     device = torch.empty(0, device=arguments.get("device") or view.device).device
     is_strided = arguments.get("layout") in (None, torch.strided)
-    if device != view.device or meta.dtype != source.dtype or not is_strided:
+    if device != view.device or meta.dtype != weight.source.dtype or not is_strided:
         return NotImplemented
     dtype = arguments.get("dtype") or meta.dtype
     layout = arguments.get("memory_format") or torch.preserve_format
     like = torch.empty_like(meta, memory_format=layout)
     if like.stride() == meta.stride():
-        storage = backing.derive(weight, dtype, lambda: source.cast(dtype))
+        storage = backing.derive(weight, dtype, lambda source: source.cast(dtype))
     elif view.is_whole():
         before, after = memory_order(meta), memory_order(like)
         stored, order = [meta.shape[dim] for dim in before], [before.index(dim) for dim in after]
         storage = backing.derive(
             weight,
             (dtype, *stored, *order),
-            lambda: source.reshape(stored).permute(order).cast(dtype),
+            lambda source: source.reshape(stored).permute(order).cast(dtype),
         )
     else:
         return NotImplemented

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -45,7 +44,6 @@ class Supply:
         self._wasted_bytes = self.other_bytes_read = 0
         self._pieces: dict[Weight, list[Part]] = {}
         self._is_tidy = True
-        self.gone: deque[Weight] = deque()  # Any thread may add to it, at any moment.
 
         small = self._small_weights()
         dense = [each for each in weights if each.use is Use.WHOLE and each not in small]
@@ -144,8 +142,6 @@ class Supply:
             self._tidy()
         self._is_tidy = False
         try:
-            while self.gone:
-                self.forget(self.gone.pop())
             result = action()
         except ChecksumError:
             for tier in self._tiers:
@@ -162,6 +158,41 @@ class Supply:
 
     def forget(self, weight: Weight) -> None:
         """Let go of all its bytes."""
+        self._tidily(partial(self._forget, weight))
+
+    def copy_if_resident(self, weight: Weight, offset: int, target: Tensor) -> bool:
+        """Its bytes from `offset` on."""
+        found = list(_overlaps(weight, offset, len(target), self._resident.values))
+        if weight.whole in self._resident.values:
+            found = [each for each in found if each[0] is weight.whole]
+        found.sort(key=lambda each: each[2].start)
+        edges = [
+            0,
+            *(at for _, _, theirs in found for at in (theirs.start, theirs.stop)),
+            len(target),
+        ]
+        if edges[::2] != edges[1::2]:
+            return False
+        for part, own, theirs in found:
+            target[theirs].copy_(self._resident.values[part][own])
+        return True
+
+    def update(self, weight: Weight, offset: int, values: Tensor) -> None:
+        """Change its bytes wherever they are in memory, so that they need not be read again."""
+        self._tidily(partial(self._update, weight, offset, values))
+
+    def _update(self, weight: Weight, offset: int, values: Tensor) -> None:
+        if self._gpu:
+            self._gpu.finish()
+        for buffers in (self._ahead, self._routed):
+            for part, own, theirs in _overlaps(weight, offset, len(values), buffers.leases):
+                buffers.leases[part].window.drain()
+                buffers.leases[part].values[own].copy_(values[theirs])
+        for tier in self._tiers:
+            for part, own, theirs in _overlaps(weight, offset, len(values), tier.values):
+                tier.values[part][own].copy_(values[theirs])
+
+    def _forget(self, weight: Weight) -> None:
         for part in weight.parts.values():
             for tier in self._tiers:
                 tier.drop(part)
@@ -255,6 +286,20 @@ class Supply:
         self._order.doubt(part)
         self._wasted_bytes += part.nbytes
         self._order.may_guess = self._wasted_bytes <= self._usual_size
+
+
+def _overlaps(
+    weight: Weight, offset: int, size: int, held: Container[Part]
+) -> Iterator[tuple[Part, slice, slice]]:
+    """Each part that is held and meets a range of bytes, and where in the part and the range."""
+    for part in weight.parts.values():
+        first, last = max(offset, part.offset), min(offset + size, part.offset + part.nbytes)
+        if first < last and part in held:
+            yield (
+                part,
+                slice(first - part.offset, last - part.offset),
+                slice(first - offset, last - offset),
+            )
 
 
 class LimitError(MemoryError, ValueError, RuntimeError):

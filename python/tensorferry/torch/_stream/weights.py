@@ -5,9 +5,11 @@ from __future__ import annotations
 import enum
 from collections.abc import Hashable
 from functools import cached_property
+from weakref import WeakSet
 
 import torch
 
+from ..._disk.storage import DiskStorage
 from .sources import Source
 from .transfer import Transfer
 
@@ -35,6 +37,18 @@ class Weight:
         # Its casts are weights too, and the same ones each time, so that their order is learnt.
         self.derived: dict[Hashable, Weight] = {}
         self.parent: Weight | None = None
+        self.is_stale = False  # Its parent has changed.
+        self.storages: WeakSet[DiskStorage] = WeakSet()
+
+    def storages_now(self) -> list[DiskStorage]:
+        return [storage for storage in self.storages if storage.key is self]
+
+    def set_source(self, source: Source) -> None:
+        """To one of the same shape and dtype."""
+        self.source = source.reshape(self.source.shape)
+        for part in self.parts.values():
+            vars(part).pop("transfer", None)
+        self.is_stale = False
 
     def part(self, start: int, stop: int) -> Part:
         part = self.parts.get((start, stop))
@@ -52,7 +66,7 @@ class Part:
 
     def __init__(self, weight: Weight, start: int, stop: int) -> None:
         self.weight, self.start, self.stop = weight, start, stop
-        self.nbytes = (stop - start) * weight.row_bytes
+        self.offset, self.nbytes = start * weight.row_bytes, (stop - start) * weight.row_bytes
         self.is_routed = weight.use is Use.ROUTED and stop - start < weight.rows
         self.is_tracked = True
 

@@ -1,0 +1,119 @@
+"""Gradients of large matrices, made a piece at a time.
+
+torch makes a gradient whole, with an operator in which the weight has no part. So for these the
+layer's function is replaced, above autograd.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from ..._compat.tensors import without_torch_function
+from ..._disk.tensor import DiskTensor, view_of
+from .gradients import GradientSwap
+
+LARGEST_WHOLE = 32 << 20
+_CHUNKS_IN_PRODUCT = 4
+
+
+class LargeParameter(DiskTensor):
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with without_torch_function():
+            own = _FUNCTIONS.get(func) if torch.is_grad_enabled() else None
+            result = own(*args, **(kwargs or {})) if own else None
+            return func(*args, **(kwargs or {})) if result is None else result
+
+
+def _swap_for(weight: Tensor) -> GradientSwap | None:
+    if not (isinstance(weight, LargeParameter) and weight.requires_grad and weight.is_contiguous()):
+        return None
+    swap = view_of(weight).storage.backing.scratch
+    return swap if isinstance(swap, GradientSwap) else None
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    swap = _swap_for(weight)
+    if swap is None or input.is_nested or not input.dim() or (bias is not None and bias.dim() != 1):
+        return None
+    rows = input.reshape(-1, input.shape[-1])
+    result: Tensor = _Linear.apply(rows, weight, bias, swap)
+    return result.view(*input.shape[:-1], len(weight))
+
+
+class _Linear(torch.autograd.Function):
+    """Under autocast the output's dtype is the one to multiply in."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, swap: Any) -> Tensor:
+        result = functional.linear(rows, weight, bias)
+        ctx.save_for_backward(rows.to(result.dtype), weight)
+        ctx.swap = swap
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        rows, weight = ctx.saved_tensors
+        for_rows, for_weight, for_bias, _ = ctx.needs_input_grad
+
+        def piece(first: int, end: int) -> Any:
+            return (gradient[:, first:end].T @ rows).to(weight.dtype)
+
+        return (
+            gradient @ weight.to(gradient.dtype) if for_rows else None,
+            ctx.swap.build(weight, piece, _CHUNKS_IN_PRODUCT) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+            None,
+        )
+
+
+def _embedding(
+    input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
+) -> Any:
+    swap = _swap_for(weight)
+    if swap is None or any(
+        options.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse")
+    ):
+        return None
+    padding = -1 if padding_idx is None else range(len(weight))[padding_idx]
+    rows = _Embedding.apply(input.reshape(-1), weight, padding, swap)
+    return rows.view(*input.shape, weight.shape[1])
+
+
+class _Embedding(torch.autograd.Function):
+    """Pieces in which no row was used are not written."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int, swap: Any) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.weight, ctx.padding, ctx.swap = weight, padding, swap
+        return functional.embedding(ids, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (ids,) = ctx.saved_tensors
+
+        def piece(first: int, end: int) -> Any:
+            used = (ids >= first) & (ids < end) & (ids != ctx.padding)
+            if not used.any():
+                return None
+            backward = torch.ops.aten.embedding_dense_backward
+            return backward(gradient[used], ids[used] - first, end - first, -1, False)
+
+        return None, ctx.swap.build(ctx.weight, piece, 1), None, None
+
+
+_FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
+    functional.linear: _linear,
+    functional.embedding: _embedding,
+}
