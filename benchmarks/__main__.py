@@ -20,6 +20,7 @@ BENCHMARKS = {
     "small-checkpoints": "-m benchmarks.suites.checkpoints --rows small-* --rounds 2 --dir",
     "checkpoint-memory": "-m benchmarks.suites.checkpoints --rows memory* --dir",
     "loads": "-m benchmarks.suites.loads --dir",
+    "switch": "-m benchmarks.suites.switch --dir",
     "streaming": "-m benchmarks.suites.streaming --dir",
     "models": "-m benchmarks.suites.models --dir",
     "large-model": "-m benchmarks.suites.models --rows footprint --size 30000000000 --dir",

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import disk
+from benchmarks.harness import disk, timing
 from benchmarks.harness.buffers import MIB, Bytes
 from benchmarks.harness.tasks import PIECE, Run, Task, Work, Workspace
+from benchmarks.harness.timing import Contender
 
 LIBRARY = disk.BUILD_DIRECTORY / "extras/benchmarks/libbare_uring.so"
 
@@ -68,6 +69,19 @@ class Limit:
         return workspace.calibrate(
             task, candidates, lambda each, part: self.plan(each, memory, part)
         )
+
+    def contender(self, work: Work, directory: Path, memory: Bytes) -> Contender:
+        """On a file of its own, with the settings that are fastest on the first part of it."""
+        path = directory / "limit"
+        if work is Work.READ:
+            disk.write_direct(path, memory)
+        finish = path.unlink if work.writes else timing.nothing
+        trial = Task(work, path, min(memory.size, 128 * MIB))
+        candidates = {
+            each: Contender(self.plan(each, memory, trial), finish=finish) for each in SEQUENTIAL
+        }
+        best = timing.fastest(candidates, before_each=lambda: disk.settle(directory))
+        return Contender(self.plan(best, memory, Task(work, path, memory.size)), finish=finish)
 
     def plan(self, settings: Settings, memory: Bytes, task: Task) -> Run:
         """Work out the blocks now, and return the part to be timed."""

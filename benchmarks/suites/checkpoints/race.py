@@ -13,11 +13,11 @@ import torch
 import tensorferry.torch
 from benchmarks.contenders import checkpoints as libraries
 from benchmarks.contenders.checkpoints import OURS, STOCK, Load, Save
-from benchmarks.contenders.limit import SEQUENTIAL, Limit
+from benchmarks.contenders.limit import Limit
 from benchmarks.harness import buffers, disk, memory, state_dicts, timing
 from benchmarks.harness.buffers import MIB
 from benchmarks.harness.state_dicts import State
-from benchmarks.harness.tasks import Task, Work, WrongBytesError
+from benchmarks.harness.tasks import Work, WrongBytesError
 from benchmarks.harness.timing import Contender, Sample
 
 # Keyed by format and library. The limit has no format.
@@ -155,16 +155,4 @@ class Races:
         )
 
     def _limit_contender(self, work: Work) -> Contender:
-        """The bare loop, with the settings that are fastest on the first part of the task."""
-        path = self._directory / "limit"
-        if work is Work.READ:
-            disk.write_direct(path, self._bare)
-        finish = path.unlink if work.writes else timing.nothing
-        trial = Task(work, path, min(self._bare.size, 128 * MIB))
-        candidates = {
-            each: Contender(self._limit.plan(each, self._bare, trial), finish=finish)
-            for each in SEQUENTIAL
-        }
-        best = timing.fastest(candidates, before_each=lambda: disk.settle(self._directory))
-        task = Task(work, path, self._bare.size)
-        return Contender(self._limit.plan(best, self._bare, task), finish=finish)
+        return self._limit.contender(work, self._directory, self._bare)

@@ -1,0 +1,1 @@
+"""What the switch does for unchanged frameworks."""

@@ -1,0 +1,164 @@
+"""transformers' own calls, done in turns with the switch on and off, and checked."""
+
+import contextlib
+import functools
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+
+import tensorferry
+from benchmarks.contenders.limit import Limit
+from benchmarks.harness import buffers, disk, memory, state_dicts, timing
+from benchmarks.harness.buffers import MIB
+from benchmarks.harness.state_dicts import State
+from benchmarks.harness.tasks import Work, WrongBytesError
+from benchmarks.harness.timing import Contender, Sample
+from benchmarks.suites.switch import models
+from tensorferry.optim import AdamW
+
+_WEIGHTS = "model.safetensors"
+_FILES = {"a published file": False, "our checksums": True}  # Whether the switch saved it.
+
+
+class Line(NamedTuple):
+    work: str
+    ours: list[Sample]
+    stock: list[Sample]
+    limit: list[Sample]
+
+
+@contextlib.contextmanager
+def switched(is_on: bool) -> Iterator[None]:
+    if is_on:
+        tensorferry.install()
+    try:
+        yield
+    finally:
+        tensorferry.uninstall()
+
+
+def _timed(is_on: bool, work: Callable[[], object]) -> Sample:
+    with switched(is_on):
+        return timing.timed(work)
+
+
+def _check(found: State, expected: State) -> None:
+    if not state_dicts.same(found, expected):
+        raise WrongBytesError("what was loaded and what was saved differ")
+
+
+class Races:
+    def __init__(self, directory: Path, size: int, rounds: int) -> None:
+        self._directory, self._size, self._rounds = directory, size, rounds
+        self.limit = Limit()
+        self._lead_in = disk.LeadIn(directory, max(MIB, size // 8 // MIB * MIB))
+
+    def cold_loads(self) -> Iterator[Line]:
+        return self._loads("cold", disk.drop_cache, self._lead_in.for_reads)
+
+    def warm_loads(self) -> Iterator[Line]:
+        return self._loads("warm", disk.read_through_cache, timing.nothing)
+
+    def _loads(
+        self, label: str, ready: Callable[[Path], None], before_each: Callable[[], None]
+    ) -> Iterator[Line]:
+        model, folder = models.llama(self._size, torch.bfloat16), self._directory / "model"
+        loaded: list[Any] = []
+
+        def prepare() -> None:
+            disk.drop_cache(folder / _WEIGHTS)  # So that nobody inherits another's large pages.
+            memory.forget_freed()
+            buffers.warm_free_memory(2 * self._size)
+            ready(folder / _WEIGHTS)
+
+        def load() -> None:
+            loaded.append(type(model).from_pretrained(folder))
+            state_dicts.touch(loaded[0].state_dict())
+
+        def check() -> None:
+            _check(loaded.pop().state_dict(), model.state_dict())
+
+        contenders = {
+            is_on: Contender(functools.partial(_timed, is_on, load), prepare, check)
+            for is_on in (True, False)
+        }
+        for kind, is_ours in _FILES.items():
+            with switched(is_ours):
+                model.save_pretrained(folder)
+            samples = timing.interleave(contenders, rounds=self._rounds, before_each=before_each)
+            shutil.rmtree(folder)
+            yield Line(f"`from_pretrained`, {label}, {kind}", samples[True], samples[False], [])
+
+    def save_pretrained(self) -> Iterator[Line]:
+        model, folder = models.llama(self._size, torch.bfloat16), self._directory / "model"
+
+        def check() -> None:
+            _check(safetensors.torch.load_file(folder / _WEIGHTS), model.state_dict())
+
+        save = functools.partial(model.save_pretrained, folder)
+        size = state_dicts.nbytes(model.state_dict())
+        yield from self._saves({"`save_pretrained`": save}, save, check, folder, size)
+
+    def trainer_checkpoints(self) -> Iterator[Line]:
+        """A third of the size is weights. Stock is torch's AdamW with the switch off."""
+        model, folder = models.llama(self._size // 3, torch.float32), self._directory / "run"
+        plain = torch.optim.AdamW(model.parameters())
+        on_disk = AdamW(model.parameters(), swap_dir=self._directory)
+        saves = {
+            f"`Trainer` checkpoint, {name} AdamW": functools.partial(
+                models.trainer(model, optimizer, folder)._save_checkpoint, model, None
+            )
+            for name, optimizer in (("torch's", plain), ("our", on_disk))
+        }
+        on_disk.load_state_dict(plain.state_dict())
+        expected = models.moments(plain.state_dict()["state"].values())
+
+        def check() -> None:
+            saved = folder / "checkpoint-1"
+            _check(safetensors.torch.load_file(saved / _WEIGHTS), model.state_dict())
+            states = torch.load(saved / "optimizer.pt", mmap=True)["state"]
+            _check(models.moments(states.values()), expected)
+
+        size = 3 * state_dicts.nbytes(model.state_dict())
+        yield from self._saves(saves, next(iter(saves.values())), check, folder, size)
+
+    def _saves(
+        self,
+        saves: dict[str, Callable[[], object]],
+        stock: Callable[[], object],
+        check: Callable[[], None],
+        folder: Path,
+        size: int,
+    ) -> Iterator[Line]:
+        """Whoever saves, every file and folder is then synced. Each one's first save is checked."""
+
+        def contender(save: Callable[[], object], is_on: bool) -> Contender:
+            checks = [check]
+
+            def run() -> None:
+                save()
+                for path in (*folder.rglob("*"), folder, folder.parent):
+                    disk.fsync(path)
+
+            def finish() -> None:
+                if checks:
+                    checks.pop()()
+                shutil.rmtree(folder)
+
+            warm = functools.partial(buffers.warm_free_memory, size)  # For the page cache.
+            return Contender(functools.partial(_timed, is_on, run), warm, finish)
+
+        bare = buffers.huge_buffer(-(-size // MIB) * MIB)
+        buffers.fill(bare)
+        contenders = {work: contender(save, True) for work, save in saves.items()}
+        contenders["stock"] = contender(stock, False)
+        contenders["limit"] = self.limit.contender(Work.NEW_FILE, self._directory, bare)
+        samples = timing.interleave(
+            contenders, rounds=self._rounds, before_each=self._lead_in.for_writes
+        )
+        for work in saves:
+            yield Line(work, samples[work], samples["stock"], samples["limit"])
