@@ -15,6 +15,6 @@ install(TARGETS _native LIBRARY DESTINATION tensorferry)
 if(FERRY_NOTICES)
   install(DIRECTORY ${FERRY_NOTICES}/ DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
 endif()
-# Lines that Python runs at start-up.
-file(GLOB start_up_files CONFIGURE_DEPENDS *.pth)
+# What Python runs at start-up.
+file(GLOB start_up_files CONFIGURE_DEPENDS *.pth *.py)
 install(FILES ${start_up_files} DESTINATION .)

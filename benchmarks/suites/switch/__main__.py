@@ -51,7 +51,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name in dict.fromkeys(name for names in arguments.rows for name in names):
             print(f"measuring: {name}", file=sys.stderr)
             if name in RACES:
-                lines += map(cells, RACES[name](races))
+                for line in RACES[name](races):
+                    lines.append(cells(line))
+                    print(*lines[-1], sep=" | ", file=sys.stderr)
             elif name == "start-up":
                 start_ups.append(processes.start_up(arguments.rounds))
             else:

@@ -1,4 +1,4 @@
-"""Imported at start-up, by tensorferry.pth, when the switch is set."""
+"""Imported at start-up, by _tensorferry_start_up, when the switch is set."""
 
 import os
 
