@@ -149,8 +149,7 @@ class Races:
                     checks.pop()()
                 shutil.rmtree(folder)
 
-            warm = functools.partial(buffers.warm_free_memory, size)  # For the page cache.
-            return Contender(functools.partial(_timed, is_on, run), warm, finish)
+            return Contender(functools.partial(_timed, is_on, run), finish=finish)
 
         bare = buffers.huge_buffer(-(-size // MIB) * MIB)
         buffers.fill(bare)

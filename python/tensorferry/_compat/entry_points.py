@@ -36,6 +36,12 @@ ENTRY_POINTS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
         "save_file": ("safetensors_saves.save_arrays", ("tensor_dict", "filename", "metadata")),
         "load": ("safetensors_bytes.load", ("data",)),
     },
+    "transformers.trainer": {
+        "Trainer._save_optimizer_and_scheduler": (
+            "trainer_calls.save_optimizer",
+            ("self", "output_dir"),
+        ),
+    },
     "lightning.fabric.utilities.cloud_io": _LIGHTNING,
     "lightning_fabric.utilities.cloud_io": _LIGHTNING,
 }

@@ -16,6 +16,7 @@ from .._compat.operators import decompose, split_foreach
 from .._compat.tensors import NO_TORCH_FUNCTION, make_wrapper, refuse_address
 from . import operations
 from . import view as views
+from .loans import borrow
 from .mapped import LARGEST_IN_MEMORY, MappedCopy, ReadOnlyBacking, view_in_file
 from .nested import leaves_of_kind, replaced
 from .storage import Scratch, check_sound, locked
@@ -201,7 +202,10 @@ def load(tensors: Sequence[DiskTensor], device: torch.device | None = None) -> l
 def snapshot(
     tensors: Sequence[DiskTensor], scratch: Scratch, device: torch.device | None
 ) -> list[Tensor]:
-    """Plain copies. If they are large together, they are on the CPU and backed by a file."""
+    """Plain copies. If they are large together, they are on the CPU and backed by a file.
+
+    Large ones that are lent stay DiskTensors.
+    """
     filled = [each._disk_view for each in tensors if each.numel()]
     size = sum(view.meta.nbytes for view in filled)
     if size <= max(LARGEST_IN_MEMORY, scratch.memory_limit // 4):
@@ -210,7 +214,8 @@ def snapshot(
     try:
         with locked(storages):
             check_sound(storages)
-            copies = iter(MappedCopy(filled, scratch.folders).fill())
+            lent = borrow(filled)
+            copies = map(wrap, lent) if lent else iter(MappedCopy(filled, scratch.folders).fill())
     except OSError as error:  # If it is the tensors' own, the load meets it again.
         message = f"{size:,} bytes are copied into memory, because swap_dir can't take a copy"
         warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=2)

@@ -16,7 +16,7 @@ from .._errors import ChecksumError, readvised
 from .._imports import rebind
 from .routes import Declined, Handle, log
 
-_PATH_PARAMETERS = ("f", "filename", "filepath", "path_or_url", "checkpoint_id")
+_PATH_PARAMETERS = ("f", "filename", "filepath", "path_or_url", "checkpoint_id", "output_dir")
 _signature = functools.cache(inspect.signature)
 _patches: dict[str, _Patch] = {}
 _warned: set[str] = set()
@@ -25,11 +25,19 @@ _warned: set[str] = set()
 class _Patch:
     """It outlives `uninstall`, as the stand-in may, in places that we can't reach."""
 
-    def __init__(self, label: str, original: Any, route: str) -> None:
+    def __init__(self, label: str, original: Any, route: str, owner: type | None) -> None:
+        """`owner` is its class, if it is a method."""
         self.label, self.original, self._route = label, original, route
-        self.is_on = False
+        self._owner, self.is_on = owner, False
         make = _class_like if isinstance(original, type) else _function_like
         self.stand_in = make(original, self._call)
+
+    def replace(self, old: Any, new: Any) -> None:
+        name = self.label.rpartition(".")[2]
+        if self._owner is None:
+            rebind(old, new)
+        elif getattr(self._owner, name, None) is old:
+            setattr(self._owner, name, new)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if COMPILER not in sys.modules:
@@ -112,7 +120,9 @@ def take_over(module: str) -> None:
         return
     for name, (route, parameters) in ENTRY_POINTS[module].items():
         label = f"{module.removesuffix('.serialization')}.{name}"
-        found = getattr(sys.modules[module], name, None)
+        *classes, name = name.split(".")
+        owner = getattr(sys.modules[module], classes[0], None) if classes else None
+        found = getattr(owner if classes else sys.modules[module], name, None)
         patch = _patches.get(label)
         if patch is None or found not in (patch.original, patch.stand_in):
             if not _starts_with(found, parameters):
@@ -120,16 +130,20 @@ def take_over(module: str) -> None:
                 continue
             if patch:
                 patch.is_on = False
-            patch = _patches[label] = _Patch(label, found, route)
+            patch = _patches[label] = _Patch(label, found, route, owner)
         patch.is_on = True
         ORIGINALS.setdefault(label, patch.original)
-        rebind(patch.original, patch.stand_in)
+        patch.replace(patch.original, patch.stand_in)
 
 
 def restore() -> None:
     for patch in _patches.values():
         patch.is_on = False
-        rebind(patch.stand_in, patch.original)
+        patch.replace(patch.stand_in, patch.original)
+
+
+def is_stand_in(function: object) -> bool:
+    return any(patch.stand_in is function for patch in _patches.values())
 
 
 def _starts_with(function: Any, parameters: tuple[str, ...]) -> bool:

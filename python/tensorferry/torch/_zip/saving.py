@@ -15,15 +15,17 @@ from torch.storage import TypedStorage
 
 from ..._compat.serialization import rebuild_tensor, storage_identity, unwrap_storage
 from ..._disk.mapped import is_mapped
-from ..._disk.tensor import DiskTensor, load, to_stream, view_of
-from ..._disk.view import memory_order, strides_like
+from ..._disk.tensor import DiskTensor, load, to_stream, view_of, wrap
+from ..._disk.view import PIECE_BYTES, memory_order, strides_like
 from ..._formats.zip.writer import LARGE, Content, ZipWriter
+from ..._io.batch import in_groups
 from ..._io.progress import expect
 from ..._native import File
 from ..._torch_memory import engine_reaches, locate
 
 _BYTE_ORDER = Content.of_bytes(sys.byteorder.encode())
 _VERSION = Content.of_bytes(b"3\n")
+_MOST_AT_ONCE = 512
 
 # What a record holds: a storage's bytes, or the values of a tensor on disk in row-major order.
 Source = UntypedStorage | DiskTensor
@@ -74,12 +76,12 @@ class _StorageTable:
 
 def _reduce_on_disk(tensor: DiskTensor) -> Any:
     """Pickle it as a plain tensor with a storage of its own, without reading it."""
-    values: Any = tensor.detach()
-    strides = tuple(strides_like(values))
-    order = memory_order(torch.empty_strided(values.shape, strides, device="meta"))
-    storage = _ValuesOf(values.permute(order))
-    layout = 0, tuple(values.shape), strides
-    return rebuild_tensor, (storage, *layout, tensor.requires_grad, OrderedDict(), values.dtype)
+    view = view_of(tensor)
+    strides = tuple(strides_like(view.meta))
+    order = memory_order(torch.empty_strided(tensor.shape, strides, device="meta"))
+    storage = _ValuesOf(wrap(view.with_meta(view.meta.permute(order))))
+    layout = 0, tuple(tensor.shape), strides
+    return rebuild_tensor, (storage, *layout, tensor.requires_grad, OrderedDict(), tensor.dtype)
 
 
 def pickle_apart(obj: object, module: Any, protocol: int) -> tuple[bytes, list[Source]]:
@@ -128,6 +130,18 @@ def content_of(source: UntypedStorage | Tensor) -> Content:
     return Content.of_bytes(ctypes.string_at(tensor.data_ptr(), size) if size else b"")
 
 
+def _contents(sources: Iterable[UntypedStorage | Tensor]) -> Iterator[Content]:
+    """Small tensors on disk are read in groups."""
+    for group in in_groups(map(_streamed, sources), _size_if_small, PIECE_BYTES, _MOST_AT_ONCE):
+        small: list[Any] = list(filter(_size_if_small, group))
+        loaded = iter(load(small, torch.device("cpu")) if small else ())
+        yield from (content_of(next(loaded) if _size_if_small(each) else each) for each in group)
+
+
+def _size_if_small(source: UntypedStorage | Tensor) -> int:
+    return source.nbytes if isinstance(source, DiskTensor) and source.nbytes < LARGE else 0
+
+
 def _streamed(source: UntypedStorage | Tensor) -> UntypedStorage | Tensor:
     if isinstance(source, UntypedStorage) and is_mapped(source):
         return to_stream(tensor_of(source))
@@ -156,6 +170,5 @@ def write_checkpoint(
 ) -> None:
     expect(lambda: sum(tensor_of(source).nbytes for source in sources))
     writer = ZipWriter(file)
-    contents = (content_of(_streamed(source)) for source in sources)
-    writer.add_archive(records(pickled, contents, byte_order))
+    writer.add_archive(records(pickled, _contents(sources), byte_order))
     writer.finish()
