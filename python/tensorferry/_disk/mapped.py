@@ -20,7 +20,6 @@ from torch import Tensor, UntypedStorage
 
 from .._io.batch import Batcher, Checksum
 from .._io.memory import PAGE
-from .._io.progress import reporting
 from .._native import SMALLEST_ZERO_COPY, File
 from .file import FileBacking
 from .storage import DiskStorage
@@ -98,14 +97,16 @@ class MappedCopy:
 
     def _write(self, sources: Sequence[View]) -> None:
         ends, limit = self._offsets.copy(), sources[0].storage.backing.scratch.memory_limit
-        with closing(batches(sources, limit)) as remaining:
+        with (
+            closing(batches(sources, limit, behind=1)) as remaining,
+            Batcher(self._file, 1, writes=True, counted=False) as writes,
+        ):
             for batch in remaining:
-                with reporting(None), Batcher(self._file, 1, writes=True) as writes:
-                    for at, _, values in batch:
-                        writes.append(values, ends[at], values.nbytes, self.checksums[at])
-                        ends[at] += values.nbytes
-                    writes.submit()
-                    writes.drain()
+                for at, _, values in batch:
+                    writes.append(values, ends[at], values.nbytes, self.checksums[at])
+                    ends[at] += values.nbytes
+                writes.submit()
+            writes.drain()
         self._file.sync()  # Without direct I/O, this is where a failed write shows.
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy as copying
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import Any, NoReturn
 
@@ -270,15 +270,20 @@ def take_over(assigned: Tensor, copy: Tensor) -> Tensor:
     return assigned
 
 
-def batches(tensors: Sequence[DiskTensor]) -> Iterator[list[tuple[int, Tensor]]]:
-    """Their values in row-major order, as (which tensor, host memory that the next batch uses)."""
+def batches(
+    tensors: Sequence[DiskTensor], *, behind: int = 0
+) -> Generator[list[tuple[int, Tensor]], None, None]:
+    """Their values in row-major order, as (which tensor, host memory that a later batch uses).
+
+    Finish with all but the last `behind` batches before taking the next.
+    """
     if not tensors:
         return  # With no buffer made: torch aborts on a new view late in the interpreter's exit.
     sources = [views.aligned([each._disk_view], range(each.dim()))[0] for each in tensors]
     storages = [source.storage for source in sources]
     limit = min(each.backing.scratch.memory_limit for each in storages)
     storages = list({each.backing: each for each in storages}.values())
-    with closing(views.batches(sources, limit)) as remaining:
+    with closing(views.batches(sources, limit, behind=behind)) as remaining:
         while True:
             with locked(storages):
                 check_sound(storages)

@@ -203,16 +203,21 @@ Block = tuple[int, Index, Tensor]  # Which source, which part of it, and host me
 
 
 def batches(
-    sources: Sequence[Operand], memory_limit: int, dtypes: Sequence[torch.dtype] | None = None
+    sources: Sequence[Operand],
+    memory_limit: int,
+    dtypes: Sequence[torch.dtype] | None = None,
+    *,
+    behind: int = 0,
 ) -> Generator[list[Block], None, None]:
     """Each source's values in row-major order. While one batch is in use, the next is read.
 
-    Finish with a batch before taking the next, and close the result if it may be left unfinished.
+    Finish with all but the last `behind` batches before taking the next, and close the result if
+    it may be left unfinished.
     """
     dtypes = dtypes or [meta_of(source).dtype for source in sources]
     arrived: list[Block] = []
     with Window(counted=False) as window:
-        for batch in _empty_batches([*map(meta_of, sources)], dtypes, memory_limit):
+        for batch in _empty_batches([*map(meta_of, sources)], dtypes, memory_limit, 2 + behind):
             window.drain()
             pairs: list[tuple[Any, Tensor]] = [(sources[at][part], to) for at, part, to in batch]
             read((pair for pair in pairs if isinstance(pair[0], View)), window)
@@ -228,12 +233,12 @@ def batches(
 
 
 def _empty_batches(
-    likes: Sequence[Tensor], dtypes: Sequence[torch.dtype], memory_limit: int
+    likes: Sequence[Tensor], dtypes: Sequence[torch.dtype], memory_limit: int, count: int
 ) -> Iterator[list[Block]]:
-    """They take turns in two buffers, which are a small share of the limit."""
+    """They take turns in `count` buffers, each a small share of the limit."""
     most = max(min(memory_limit // 12, _LARGEST_BATCH) // PIECE_BYTES, 1) * PIECE_BYTES
     total = sum(t.numel() * d.itemsize + _WIDEST_ITEM for t, d in zip(likes, dtypes, strict=True))
-    buffers = cycle(host_bytes(min(most, total)) for _ in range(2))
+    buffers = cycle(host_bytes(min(most, total)) for _ in range(count))
     batch: list[Block] = []
     free = next(buffers)
     for at, (like, dtype) in enumerate(zip(likes, dtypes, strict=True)):

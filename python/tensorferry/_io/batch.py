@@ -29,8 +29,10 @@ class Checksum:
 class Batcher(Window):
     """A window over one file, whose next batch is gathered a range at a time."""
 
-    def __init__(self, file: File, depth: int, *, writes: bool = False) -> None:
-        super().__init__(depth)
+    def __init__(
+        self, file: File, depth: int, *, writes: bool = False, counted: bool = True
+    ) -> None:
+        super().__init__(depth, counted=counted)
         self._plain = file.write_many if writes else file.read_many
         self._checksummed = file._write_checksummed if writes else file._read_checksummed
         self._begin()

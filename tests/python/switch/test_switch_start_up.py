@@ -17,7 +17,18 @@ def test_start_up_imports_nothing_heavy_and_nothing_at_all_when_off(value):
     added = set(succeeds(code, TENSORFERRY=value).stdout.split()) - before
     assert "tensorferry" not in before
     assert ("tensorferry" in added) == (value in ("1", "True"))
+    succeeds("import sys; assert 'tensorferry._native' not in sys.modules", TENSORFERRY=value)
     assert not added & {"torch", "numpy", "safetensors", "typing", "logging", "inspect"}
+
+
+def test_the_package_is_whole_and_can_undo_the_start_up():
+    code = """
+        import safetensors, tensorferry
+        ours = [safetensors.safe_open]
+        tensorferry.uninstall()
+        assert safetensors.safe_open not in ours and tensorferry.__version__
+        """
+    succeeds(code, TENSORFERRY="1")
 
 
 def test_a_misspelt_switch_is_an_error():

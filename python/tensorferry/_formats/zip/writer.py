@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._io.batch import Batcher, Checksum, checksums_ahead
 from ..._io.memory import PAGE
@@ -26,10 +26,16 @@ _DATE = (1 << 5) | 1  # 1980-01-01, the first that there is, so that equal saves
 _CRC = struct.Struct("<I")
 
 
+class Pieces(NamedTuple):
+    """Bytes that can be taken once, for a writer that `can_patch`. They are borrowed."""
+
+    pieces: Iterable[Any]
+
+
 class Content(NamedTuple):
     """A record's bytes. With no `crc`, the writer works it out."""
 
-    source: Memory
+    source: Memory | Pieces
     size: int
     crc: int | None
 
@@ -43,7 +49,7 @@ class ZipWriter:
 
     def __init__(self, file: File) -> None:
         self._file = file
-        self._can_patch = not file._in_order
+        self.can_patch = not file._in_order
         self._position = 0
         self._writes = Batcher(file, _BATCHES_IN_FLIGHT, writes=True)
         self._borrows = False
@@ -63,7 +69,7 @@ class ZipWriter:
         patches_in_directory = []
         count = 0
         for text, (source, size, crc) in records:
-            if crc is None and not self._can_patch:
+            if crc is None and not self.can_patch:
                 crc = self._checksum_ahead(source, size)
             name, header_at = text.encode(), self._position
             header = _local_header(name, size, crc or 0, header_at)
@@ -75,7 +81,10 @@ class ZipWriter:
             if checksum:
                 self._patches.append((checksum, header_at + layout.LOCAL_CRC_AT))
                 patches_in_directory.append((checksum, len(directory) + layout.CENTRAL_CRC_AT))
-            if is_on_disk(source):
+            if isinstance(source, Pieces):
+                for piece in source.pieces:
+                    self._append(piece, piece.nbytes, checksum)
+            elif is_on_disk(source):
                 for piece in pieces_of(source):
                     self._append(piece, piece.nbytes, checksum)
                     self.release_sources()
@@ -95,12 +104,18 @@ class ZipWriter:
             self._writes.drain()
             self._borrows = False
 
+    def release_earlier_sources(self) -> None:
+        """Return once the sources from before the last call of this are free to change."""
+        self._writes.submit()
+        while len(self._writes) > 1:
+            self._writes.retire()
+
     def finish(self) -> None:
         """Return once every byte has been written."""
         self._writes.drain()
         self._file.write_many([(_CRC.pack(each.value), at) for each, at in self._patches]).wait()
 
-    def _checksum_ahead(self, source: Memory, size: int) -> int:
+    def _checksum_ahead(self, source: Any, size: int) -> int:
         checksum = Checksum()
         for piece in pieces_of(source):
             length = size if piece is source else piece.nbytes

@@ -6,7 +6,8 @@ import ctypes
 import io
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import torch
@@ -15,17 +16,15 @@ from torch.storage import TypedStorage
 
 from ..._compat.serialization import rebuild_tensor, storage_identity, unwrap_storage
 from ..._disk.mapped import is_mapped
-from ..._disk.tensor import DiskTensor, load, to_stream, view_of, wrap
-from ..._disk.view import PIECE_BYTES, memory_order, strides_like
-from ..._formats.zip.writer import LARGE, Content, ZipWriter
-from ..._io.batch import in_groups
+from ..._disk.tensor import DiskTensor, batches, load, to_stream, view_of, wrap
+from ..._disk.view import memory_order, strides_like
+from ..._formats.zip.writer import LARGE, Content, Pieces, ZipWriter
 from ..._io.progress import expect
 from ..._native import File
 from ..._torch_memory import engine_reaches, locate
 
 _BYTE_ORDER = Content.of_bytes(sys.byteorder.encode())
 _VERSION = Content.of_bytes(b"3\n")
-_MOST_AT_ONCE = 512
 
 # What a record holds: a storage's bytes, or the values of a tensor on disk in row-major order.
 Source = UntypedStorage | DiskTensor
@@ -130,16 +129,36 @@ def content_of(source: UntypedStorage | Tensor) -> Content:
     return Content.of_bytes(ctypes.string_at(tensor.data_ptr(), size) if size else b"")
 
 
-def _contents(sources: Iterable[UntypedStorage | Tensor]) -> Iterator[Content]:
-    """Small tensors on disk are read in groups."""
-    for group in in_groups(map(_streamed, sources), _size_if_small, PIECE_BYTES, _MOST_AT_ONCE):
-        small: list[Any] = list(filter(_size_if_small, group))
-        loaded = iter(load(small, torch.device("cpu")) if small else ())
-        yield from (content_of(next(loaded) if _size_if_small(each) else each) for each in group)
+def _contents(
+    sources: Sequence[UntypedStorage | Tensor], writer: ZipWriter
+) -> Generator[Content, None, None]:
+    """The tensors on disk are read as one stream, which runs ahead of the writes."""
+    on_disk = {
+        at: each
+        for at, each in enumerate(sources)
+        if isinstance(each, DiskTensor) and each.nbytes and writer.can_patch
+    }
+
+    def stream() -> Generator[Tensor, None, None]:
+        with closing(batches(list(on_disk.values()), behind=1)) as remaining:
+            for batch in remaining:
+                yield from (piece for _, piece in batch)
+                writer.release_earlier_sources()
+
+    with closing(stream()) as pieces:
+        for at, source in enumerate(sources):
+            if at not in on_disk:
+                yield content_of(source)
+            elif (size := on_disk[at].nbytes) < LARGE:
+                yield content_of(next(pieces))
+            else:
+                yield Content(Pieces(_first_bytes(pieces, size)), size, None)
 
 
-def _size_if_small(source: UntypedStorage | Tensor) -> int:
-    return source.nbytes if isinstance(source, DiskTensor) and source.nbytes < LARGE else 0
+def _first_bytes(pieces: Iterator[Tensor], size: int) -> Iterator[Tensor]:
+    while size:
+        yield (piece := next(pieces))
+        size -= piece.nbytes
 
 
 def _streamed(source: UntypedStorage | Tensor) -> UntypedStorage | Tensor:
@@ -170,5 +189,6 @@ def write_checkpoint(
 ) -> None:
     expect(lambda: sum(tensor_of(source).nbytes for source in sources))
     writer = ZipWriter(file)
-    writer.add_archive(records(pickled, _contents(sources), byte_order))
+    with closing(_contents(list(map(_streamed, sources)), writer)) as contents:
+        writer.add_archive(records(pickled, contents, byte_order))
     writer.finish()
