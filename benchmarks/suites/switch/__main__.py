@@ -16,15 +16,12 @@ RACES = {
     "save-pretrained": Races.save_pretrained,
     "save-trainer": Races.trainer_checkpoints,
 }
-RACE_HEADER = ["Work", "ms", "x stock", "Of the limit"]
+RACE_HEADER = ["Work", "Ours, ms", "Beside", "Its ms", "Speed, as a multiple"]
 
 
 def cells(line: Line) -> list[str]:
-    ratios = [
-        f"{speed_ratio(line.ours, other):.2f}" if other else report.ABSENT
-        for other in (line.stock, line.limit)
-    ]
-    return [line.work, f"{seconds(line.ours, 1e3).median:,.0f}", *ratios]
+    ours, other = (f"{seconds(each, 1e3).median:,.0f}" for each in (line.ours, line.others))
+    return [line.work, ours, line.other, other, f"{speed_ratio(line.ours, line.others):.2f}"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

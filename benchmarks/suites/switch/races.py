@@ -1,4 +1,4 @@
-"""transformers' own calls, done in turns with the switch on and off, and checked."""
+"""transformers' own calls, done in turns with the stock library or the limit, and checked."""
 
 import contextlib
 import functools
@@ -27,8 +27,8 @@ _FILES = {"a published file": False, "our checksums": True}  # Whether the switc
 class Line(NamedTuple):
     work: str
     ours: list[Sample]
-    stock: list[Sample]
-    limit: list[Sample]
+    other: str
+    others: list[Sample]
 
 
 @contextlib.contextmanager
@@ -91,7 +91,7 @@ class Races:
                 model.save_pretrained(folder)
             samples = timing.interleave(contenders, rounds=self._rounds, before_each=before_each)
             shutil.rmtree(folder)
-            yield Line(f"`from_pretrained`, {label}, {kind}", samples[True], samples[False], [])
+            yield Line(f"`from_pretrained`, {label}, {kind}", samples[True], "stock", samples[False])
 
     def save_pretrained(self) -> Iterator[Line]:
         model, folder = models.llama(self._size, torch.bfloat16), self._directory / "model"
@@ -99,21 +99,18 @@ class Races:
         def check() -> None:
             _check(safetensors.torch.load_file(folder / _WEIGHTS), model.state_dict())
 
-        save = functools.partial(model.save_pretrained, folder)
-        size = state_dicts.nbytes(model.state_dict())
-        yield from self._saves({"`save_pretrained`": save}, save, check, folder, size)
+        ours, limit = self._race_saves(
+            _saver(functools.partial(model.save_pretrained, folder), check, folder),
+            self._limit(Work.NEW_FILE, state_dicts.nbytes(model.state_dict())),
+        )
+        yield Line("`save_pretrained`", ours, "the limit", limit)
 
     def trainer_checkpoints(self) -> Iterator[Line]:
-        """A third of the size is weights. Stock is torch's AdamW with the switch off."""
+        """A third of the size is weights."""
         model, folder = models.llama(self._size // 3, torch.float32), self._directory / "run"
         plain = torch.optim.AdamW(model.parameters())
         on_disk = AdamW(model.parameters(), swap_dir=self._directory)
-        saves = {
-            f"`Trainer` checkpoint, {name} AdamW": functools.partial(
-                models.trainer(model, optimizer, folder)._save_checkpoint, model, None
-            )
-            for name, optimizer in (("torch's", plain), ("our", on_disk))
-        }
+        trainers = [models.trainer(model, optimizer, folder) for optimizer in (plain, on_disk)]
         on_disk.load_state_dict(plain.state_dict())
         expected = models.moments(plain.state_dict()["state"].values())
 
@@ -123,41 +120,43 @@ class Races:
             states = torch.load(saved / "optimizer.pt", mmap=True)["state"]
             _check(models.moments(states.values()), expected)
 
-        size = 3 * state_dicts.nbytes(model.state_dict())
-        yield from self._saves(saves, next(iter(saves.values())), check, folder, size)
+        saves = [functools.partial(each._save_checkpoint, model, None) for each in trainers]
+        weights = state_dicts.nbytes(model.state_dict())
+        torchs, ours, write, read = self._race_saves(
+            *(_saver(save, check, folder) for save in saves),
+            self._limit(Work.NEW_FILE, 3 * weights),
+            self._limit(Work.READ, 2 * weights),
+        )
+        both = [Sample(a.seconds + b.seconds, 0) for a, b in zip(write, read, strict=True)]
+        yield Line("`Trainer` checkpoint, torch's AdamW", torchs, "the limit", write)
+        yield Line("`Trainer` checkpoint, our AdamW", ours, "the limit", write)
+        yield Line("`Trainer` checkpoint, our AdamW", ours, "the limit, with the read", both)
 
-    def _saves(
-        self,
-        saves: dict[str, Callable[[], object]],
-        stock: Callable[[], object],
-        check: Callable[[], None],
-        folder: Path,
-        size: int,
-    ) -> Iterator[Line]:
-        """Whoever saves, every file and folder is then synced. Each one's first save is checked."""
-
-        def contender(save: Callable[[], object], is_on: bool) -> Contender:
-            checks = [check]
-
-            def run() -> None:
-                save()
-                for path in (*folder.rglob("*"), folder, folder.parent):
-                    disk.fsync(path)
-
-            def finish() -> None:
-                if checks:
-                    checks.pop()()
-                shutil.rmtree(folder)
-
-            return Contender(functools.partial(_timed, is_on, run), finish=finish)
-
+    def _limit(self, work: Work, size: int) -> Contender:
         bare = buffers.huge_buffer(-(-size // MIB) * MIB)
         buffers.fill(bare)
-        contenders = {work: contender(save, True) for work, save in saves.items()}
-        contenders["stock"] = contender(stock, False)
-        contenders["limit"] = self.limit.contender(Work.NEW_FILE, self._directory, bare)
+        (folder := self._directory / work.name).mkdir(exist_ok=True)
+        return self.limit.contender(work, folder, bare)
+
+    def _race_saves(self, *contenders: Contender) -> list[list[Sample]]:
         samples = timing.interleave(
-            contenders, rounds=self._rounds, before_each=self._lead_in.for_writes
+            dict(enumerate(contenders)), rounds=self._rounds, before_each=self._lead_in.for_writes
         )
-        for work in saves:
-            yield Line(work, samples[work], samples["stock"], samples["limit"])
+        return list(samples.values())
+
+
+def _saver(save: Callable[[], object], check: Callable[[], None], folder: Path) -> Contender:
+    """Every file and folder is then synced, the framework's own too. The first save is checked."""
+    checks = [check]
+
+    def run() -> None:
+        save()
+        for path in (*folder.rglob("*"), folder, folder.parent):
+            disk.fsync(path)
+
+    def finish() -> None:
+        if checks:
+            checks.pop()()
+        shutil.rmtree(folder)
+
+    return Contender(functools.partial(_timed, True, run), finish=finish)

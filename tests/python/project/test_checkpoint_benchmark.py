@@ -6,12 +6,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import require
 
 from benchmarks.contenders import checkpoints as checkpoints_libraries
 from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.suites import streaming
 from benchmarks.suites.checkpoints import __main__ as checkpoints
 from benchmarks.suites.loads import __main__ as loads
+from benchmarks.suites.switch import __main__ as switch
+from tensorferry.torch import save_file
 
 
 def run(tmp_path, *rows):
@@ -66,6 +69,23 @@ def test_a_wrong_load_stops_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr("tensorferry.torch.load_file", lambda path, **options: {})
     with pytest.raises(WrongBytesError):
         loads.main(["--dir", str(tmp_path), "--size", "2M", "--rows", "mmap"])
+
+
+@pytest.mark.slow
+def test_each_kind_of_row_under_the_switch_is_printed(tmp_path, capsys, monkeypatch):
+    require("transformers")
+    monkeypatch.setenv("TENSORFERRY_DEEPSPEED", "0")  # That could not be undone.
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    options = ["--dir", str(tmp_path), "--size", "2M", "--states", "8M", "--rounds", "1", "--rows"]
+    switch.main([*options, "load-*", "save-*", "start-up", "memory-trainer-adamw"])
+    printed = capsys.readouterr().out
+    for work in ("cold, our", "warm, a", "save_pre", "our AdamW", "Start-up", "Trainer, AdamW"):
+        assert work in printed
+    assert not list(tmp_path.iterdir())
+
+    monkeypatch.setattr("tensorferry.torch.save_file", lambda _, *rest: save_file({}, *rest))
+    with pytest.raises(WrongBytesError):
+        switch.main([*options, "save-pretrained"])
 
 
 def test_the_memory_of_writing_and_converting_is_printed(tmp_path, capsys):
