@@ -91,7 +91,9 @@ class Races:
                 model.save_pretrained(folder)
             samples = timing.interleave(contenders, rounds=self._rounds, before_each=before_each)
             shutil.rmtree(folder)
-            yield Line(f"`from_pretrained`, {label}, {kind}", samples[True], "stock", samples[False])
+            yield Line(
+                f"`from_pretrained`, {label}, {kind}", samples[True], "stock", samples[False]
+            )
 
     def save_pretrained(self) -> Iterator[Line]:
         model, folder = models.llama(self._size, torch.bfloat16), self._directory / "model"
