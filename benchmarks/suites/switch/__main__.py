@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+import tensorferry
 from benchmarks.harness import options, report
 from benchmarks.harness.timing import seconds, speed_ratio
 from benchmarks.suites.switch import processes
@@ -39,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not arguments.size:
         parser.error("--size must be at least 1")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    tensorferry.uninstall()  # In case TENSORFERRY is set.
     lines: list[list[str]] = []
     start_ups, rises = [], []
     with options.direct_scratch(arguments.dir) as directory:

@@ -1,6 +1,5 @@
 """transformers' own calls, done in turns with the stock library or the limit, and checked."""
 
-import contextlib
 import functools
 import shutil
 from collections.abc import Callable, Iterator
@@ -31,19 +30,18 @@ class Line(NamedTuple):
     others: list[Sample]
 
 
-@contextlib.contextmanager
-def switched(is_on: bool) -> Iterator[None]:
-    if is_on:
+def _under_switch(contender: Contender) -> Contender:
+    """Switching takes long enough for the drive to rest, so it comes before the lead-in."""
+
+    def prepare() -> None:
         tensorferry.install()
-    try:
-        yield
-    finally:
+        contender.prepare()
+
+    def finish() -> None:
         tensorferry.uninstall()
+        contender.finish()
 
-
-def _timed(is_on: bool, work: Callable[[], object]) -> Sample:
-    with switched(is_on):
-        return timing.timed(work)
+    return Contender(contender.run, prepare, finish)
 
 
 def _check(found: State, expected: State) -> None:
@@ -82,13 +80,13 @@ class Races:
         def check() -> None:
             _check(loaded.pop().state_dict(), model.state_dict())
 
-        contenders = {
-            is_on: Contender(functools.partial(_timed, is_on, load), prepare, check)
-            for is_on in (True, False)
-        }
+        stock = Contender(load, prepare, check)
+        contenders = {True: _under_switch(stock), False: stock}
         for kind, is_ours in _FILES.items():
-            with switched(is_ours):
-                model.save_pretrained(folder)
+            if is_ours:
+                tensorferry.install()
+            model.save_pretrained(folder)
+            tensorferry.uninstall()
             samples = timing.interleave(contenders, rounds=self._rounds, before_each=before_each)
             shutil.rmtree(folder)
             yield Line(
@@ -161,4 +159,4 @@ def _saver(save: Callable[[], object], check: Callable[[], None], folder: Path) 
             checks.pop()()
         shutil.rmtree(folder)
 
-    return Contender(functools.partial(_timed, True, run), finish=finish)
+    return _under_switch(Contender(run, finish=finish))
