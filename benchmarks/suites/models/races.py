@@ -2,9 +2,9 @@
 
 import math
 import operator
-import statistics
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +14,7 @@ from benchmarks.contenders.models import Passes
 from benchmarks.harness import generated_models, report, timing
 from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.harness.timing import Spread
+from tensorferry.torch._stream import statistics
 from tensorferry.transformers import from_pretrained
 
 HEADER = ["Work", "Streamed", "Beside", "Its figure", "Ratio"]
@@ -21,7 +22,7 @@ Lines = list[list[str]]
 
 
 def _line(work: str, ours: list[float], other: str, others: list[float]) -> list[str]:
-    figures = [f"{statistics.median(each):.3g}" for each in (ours, others)]
+    figures = [f"{Spread.of(each).median:.3g}" for each in (ours, others)]
     ratio = f"{Spread.of(map(operator.truediv, ours, others)):.2f}" if all(others) else None
     return [work, figures[0], other, figures[1], ratio or report.ABSENT]
 
@@ -104,27 +105,29 @@ class Races:
         """A mixture of half the size: with next to nothing resident, and in a quarter of it."""
         folder, config = self.folder / "mixture", generated_models.qwen3_moe(self.size // 2)
         size = generated_models.write(config, folder)
-        dense = routed = 0.0
-        for name, shape in generated_models.shapes(config):
-            gigabytes = math.prod(shape) * generated_models.DTYPE.itemsize / 1e9
-            if ".experts." in name:
-                routed += gigabytes * config.num_experts_per_tok / config.num_experts
-            elif "embed_tokens" not in name:
-                dense += gigabytes
-
-        lines = []
         reference = Passes(models.resident(folder), folder)
-        ours = {
-            share: Passes(from_pretrained(folder, memory_limit=size // share), folder, count=8)
-            for share in (64, 4)
-        }
+        streamed = {share: from_pretrained(folder, memory_limit=size // share) for share in (64, 4)}
+        ours = {share: Passes(model, folder, count=8) for share, model in streamed.items()}
         contenders = {share: passes.contender() for share, passes in ours.items()}
         timing.interleave(contenders | {1: reference.contender()}, rounds=self.rounds)
-        for share, other, needed in [
-            (64, "dense and routed", dense + routed),
-            (4, "routed", routed),
-        ]:
-            _check(ours[share], reference)
+        lines = []
+        for share, passes in ours.items():
+            _check(passes, reference)
+            needed = _not_resident(config, statistics(streamed[share])["resident_bytes"]) / 1e9
             work = f"Experts in 1/{share} of their size, GB read a token"
-            lines.append(_line(work, _gigabytes(ours[share]), other, [needed] * self.rounds))
+            lines.append(_line(work, _gigabytes(passes), "needed", [needed] * self.rounds))
         return lines
+
+
+def _not_resident(config: Any, resident_bytes: int) -> float:
+    """Of a token's weights, if the dense ones are kept first and every expert is as likely."""
+    dense = experts = 0
+    for name, shape in generated_models.shapes(config):
+        size = math.prod(shape) * generated_models.DTYPE.itemsize
+        if ".experts." in name:
+            experts += size
+        elif "embed_tokens" not in name:
+            dense += size
+    kept = min(dense, resident_bytes)
+    routed_share: float = config.num_experts_per_tok / config.num_experts
+    return dense - kept + (experts - (resident_bytes - kept)) * routed_share

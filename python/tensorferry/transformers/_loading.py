@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from .._compat import transformers as compat
+from .._disk.store import parse_memory_limit
 from .._types import AnyPath
 from ..torch._stream import attach, open_checkpoint
 from ..torch._stream.lazy import LazyTensor
@@ -30,6 +31,8 @@ def from_pretrained(
     arguments are transformers' own, apart from those that place or quantize weights.
     """
     _checks.check_options(kwargs)
+    if memory_limit != "auto":
+        parse_memory_limit(memory_limit)  # A slip in it shows before a long download.
     if compat.GROUPED_PRODUCT_NEEDS_MEMORY:
         kwargs.setdefault("experts_implementation", "eager")
     with compat.replacing(

@@ -201,6 +201,11 @@ def test_options_that_place_or_quantize_weights_are_refused(option):
         from_pretrained("not looked for", memory_limit=LIMIT, **option)
 
 
+def test_a_bad_limit_is_refused_before_any_download():
+    with pytest.raises(ValueError, match="eight"):
+        from_pretrained("not looked for", memory_limit="eight")
+
+
 def test_another_thread_keeps_transformers_own_steps(llama):
     loaded = []
     thread = threading.Thread(

@@ -21,7 +21,7 @@ def test_a_generated_llama_has_about_the_size_asked_for(size):
 def test_every_race_runs_and_cleans_up(tmp_path, capsys):
     benchmark.main([f"--dir={tmp_path}", *TINY, "--rows", *benchmark.RACES])
     output = capsys.readouterr().out
-    for words in ("the limit", "accelerate", "64 tokens", "that fits", "dense and routed"):
+    for words in ("the limit", "accelerate", "64 tokens", "that fits", "Experts in 1/4"):
         assert words in output
     assert list(tmp_path.iterdir()) == []
 
