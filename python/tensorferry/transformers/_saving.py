@@ -10,9 +10,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from .._compat import transformers as compat
+from .._disk.nested import leaves_of_kind
 from .._disk.tensor import DiskTensor
-from ..torch import TensorWriter
+from ..torch import TensorWriter, save_file
 from ..torch._stream import defer, evaluate
+from ..torch._stream.lazy import LazyTensor
+from ..torch._stream.sources import Held
 
 Tensors = dict[str, Tensor]
 
@@ -51,6 +54,10 @@ def _split(split: Any, tensors: Tensors, *args: Any, **kwargs: Any) -> Any:
 
 
 def _write(_: Any, tensors: Tensors, filename: str, metadata: dict[str, str]) -> None:
+    """As one stream, unless some must be put together in memory, which happens one at a time."""
+    if all(isinstance(each.source, Held) for each in leaves_of_kind(tensors, LazyTensor)):
+        save_file({name: evaluate(each) for name, each in tensors.items()}, filename, metadata)
+        return
     with TensorWriter(filename, metadata) as out:
         for name, tensor in tensors.items():
             out.add(name, evaluate(tensor))
