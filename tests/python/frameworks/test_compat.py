@@ -62,7 +62,7 @@ def test_no_private_name_of_torchs_is_used_elsewhere():
     trees = {path: ast.parse(path.read_text()) for path in paths if path.parent.name != "_compat"}
     assert len(trees) > 50
     ours = {name for tree in trees.values() for name in names_defined(tree)}
-    ours |= NOT_TORCHS | {path.stem for path in paths}
+    ours |= NOT_TORCHS | {name for path in paths for name in (path.stem, path.parent.name)}
     # A name that is also torch's passes only as an attribute of self.
     ours -= private_names_of(torch.Tensor, torch.nn.Module(), torch.optim.AdamW([torch.ones(1)]))
     found = {(p.name, name) for p, t in trees.items() for name in foreign_private_names(t, ours)}
