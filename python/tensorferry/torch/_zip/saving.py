@@ -6,7 +6,8 @@ import ctypes
 import io
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,9 @@ from torch.storage import TypedStorage
 
 from ..._compat.serialization import rebuild_tensor, storage_identity, unwrap_storage
 from ..._disk.mapped import is_mapped
-from ..._disk.tensor import DiskTensor, load, to_stream, view_of
+from ..._disk.tensor import DiskTensor, batches, load, to_stream, view_of, wrap
 from ..._disk.view import memory_order, strides_like
-from ..._formats.zip.writer import LARGE, Content, ZipWriter
+from ..._formats.zip.writer import LARGE, Content, Pieces, ZipWriter
 from ..._io.progress import expect
 from ..._native import File
 from ..._torch_memory import engine_reaches, locate
@@ -74,12 +75,12 @@ class _StorageTable:
 
 def _reduce_on_disk(tensor: DiskTensor) -> Any:
     """Pickle it as a plain tensor with a storage of its own, without reading it."""
-    values: Any = tensor.detach()
-    strides = tuple(strides_like(values))
-    order = memory_order(torch.empty_strided(values.shape, strides, device="meta"))
-    storage = _ValuesOf(values.permute(order))
-    layout = 0, tuple(values.shape), strides
-    return rebuild_tensor, (storage, *layout, tensor.requires_grad, OrderedDict(), values.dtype)
+    view = view_of(tensor)
+    strides = tuple(strides_like(view.meta))
+    order = memory_order(torch.empty_strided(tensor.shape, strides, device="meta"))
+    storage = _ValuesOf(wrap(view.with_meta(view.meta.permute(order))))
+    layout = 0, tuple(tensor.shape), strides
+    return rebuild_tensor, (storage, *layout, tensor.requires_grad, OrderedDict(), tensor.dtype)
 
 
 def pickle_apart(obj: object, module: Any, protocol: int) -> tuple[bytes, list[Source]]:
@@ -128,6 +129,38 @@ def content_of(source: UntypedStorage | Tensor) -> Content:
     return Content.of_bytes(ctypes.string_at(tensor.data_ptr(), size) if size else b"")
 
 
+def _contents(
+    sources: Sequence[UntypedStorage | Tensor], writer: ZipWriter
+) -> Generator[Content, None, None]:
+    """The tensors on disk are read as one stream, which runs ahead of the writes."""
+    on_disk = {
+        at: each
+        for at, each in enumerate(sources)
+        if isinstance(each, DiskTensor) and each.nbytes and writer.can_patch
+    }
+
+    def stream() -> Generator[Tensor, None, None]:
+        with closing(batches(list(on_disk.values()), behind=1)) as remaining:
+            for batch in remaining:
+                yield from (piece for _, piece in batch)
+                writer.release_earlier_sources()
+
+    with closing(stream()) as pieces:
+        for at, source in enumerate(sources):
+            if at not in on_disk:
+                yield content_of(source)
+            elif (size := on_disk[at].nbytes) < LARGE:
+                yield content_of(next(pieces))
+            else:
+                yield Content(Pieces(_first_bytes(pieces, size)), size, None)
+
+
+def _first_bytes(pieces: Iterator[Tensor], size: int) -> Iterator[Tensor]:
+    while size:
+        yield (piece := next(pieces))
+        size -= piece.nbytes
+
+
 def _streamed(source: UntypedStorage | Tensor) -> UntypedStorage | Tensor:
     if isinstance(source, UntypedStorage) and is_mapped(source):
         return to_stream(tensor_of(source))
@@ -156,6 +189,6 @@ def write_checkpoint(
 ) -> None:
     expect(lambda: sum(tensor_of(source).nbytes for source in sources))
     writer = ZipWriter(file)
-    contents = (content_of(_streamed(source)) for source in sources)
-    writer.add_archive(records(pickled, contents, byte_order))
+    with closing(_contents(list(map(_streamed, sources)), writer)) as contents:
+        writer.add_archive(records(pickled, contents, byte_order))
     writer.finish()
