@@ -31,7 +31,7 @@ _NO_MEMORY = (
 
 
 class DiskTensor(Tensor):
-    """A tensor whose bytes are on disk. The optimizers make them, for their state.
+    """A tensor whose bytes are on disk. The optimizers and stream() make them.
 
     Any operation works: it is read, computed on and, if changed, written back, through views too.
     Elementwise operations, casts, whole-tensor reductions and saving go a piece at a time.

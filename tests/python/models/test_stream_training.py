@@ -242,8 +242,8 @@ def test_after_a_failed_write_only_loading_resumes(tmp_path, device):
     with pytest.raises(OSError):
         loss.backward()
     device.errno = 0
-    with pytest.raises((OSError, RuntimeError)):
-        model[-1][0].weight.grad.sum()
+    with pytest.raises(RuntimeError, match="gradient is half updated"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
 
 
 def test_ctrl_c_at_any_line_of_backward_leaves_training_usable(tmp_path):

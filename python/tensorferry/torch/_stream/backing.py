@@ -14,7 +14,16 @@ from weakref import WeakSet
 
 from torch import Tensor
 
-from ..._disk.storage import Backing, DiskStorage, Scratch, Span, check_sound, host_bytes, locked, write_spans
+from ..._disk.storage import (
+    Backing,
+    DiskStorage,
+    Scratch,
+    Span,
+    check_sound,
+    host_bytes,
+    locked,
+    write_spans,
+)
 from ..._disk.tensor import DiskTensor, fill, view_of
 from ..._disk.view import PIECE_BYTES, View, move_to_scratch
 from ..._io.window import Window
