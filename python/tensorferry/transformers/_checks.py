@@ -11,6 +11,8 @@ from torch import Tensor
 from .._compat import transformers as compat
 
 _MOST_NAMED = 10
+# Published checkpoints go without these: batch norm's count, and the mask of wav2vec2 and its kin.
+_ONLY_FOR_TRAINING = {"num_batches_tracked", "masked_spec_embed"}
 _REFUSED_OPTIONS = {
     "memory_limit and device say where the weights go": (
         *("device_map", "max_memory", "offload_folder", "offload_buffers"),
@@ -66,7 +68,7 @@ def check_report(model: Any, report: Any) -> None:
         "Missing": [
             name
             for name in compat.missing_weights(model, report) - report.conversion_errors.keys()
-            if not name.endswith(".num_batches_tracked")  # Older checkpoints have none.
+            if name.rpartition(".")[2] not in _ONLY_FOR_TRAINING
         ],
         "Of the wrong shape": [
             f"{name} is {tuple(found)}, not {tuple(wanted)}"

@@ -150,6 +150,18 @@ def test_saving_over_its_own_checkpoint(tmp_path):
     assert_same_weights(class_of("qwen3_moe").from_pretrained(tmp_path), original)
 
 
+def test_a_speech_model_loads_without_the_mask_that_only_training_uses(tmp_path):
+    sizes = {"hidden_size": 96, "intermediate_size": 96, "num_hidden_layers": 4}
+    convolutions = {"conv_dim": [8], "conv_stride": [5], "conv_kernel": [10]}
+    config = transformers.Wav2Vec2Config(**sizes, **convolutions, num_conv_pos_embeddings=4)
+    resident, sound = transformers.Wav2Vec2ForCTC(config).eval(), torch.randn(1, 100)
+    resident.save_pretrained(tmp_path)
+    edit(tmp_path, without("wav2vec2.masked_spec_embed"))
+    model = from_pretrained(tmp_path, memory_limit=quarter_of(resident), model_class=type(resident))
+    assert is_streamed(model)
+    assert torch.equal(model(sound).logits, resident(sound).logits)
+
+
 def test_a_dropped_model_goes_at_once(llama):
     model = from_pretrained(llama, memory_limit=LIMIT)
     model.generate(TOKENS, max_new_tokens=2)

@@ -3,7 +3,8 @@
 From the bottom up: `blocks` reads and checks bytes, `sources` says how a tensor is made of them,
 `lazy` records that from torch's operators, and `transfer` carries it out. `supply` has the parts
 of `weights` in memory in time, with `order`, `buffers` and `resident`, within `limits`. `backing`
-and `operators` put that behind DiskTensors, which `model` puts in a module's `slots`.
+and `operators` put that behind DiskTensors, which `model` puts in a module's `slots`, and in
+the `attributes` that repeat them.
 """
 
 from .lazy import defer, evaluate, open_checkpoint, read

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import attrgetter
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch import Tensor
 from ..._errors import ChecksumError
 from ..._formats.contents import Block
 from ..._io.batch import in_groups, new_checksums
+from ..._io.scan import checksum_ranges
 from ..._io.window import Window
 from ..._native import File, crc32_combine
 
@@ -38,6 +41,21 @@ class CheckpointFile:
             raise OSError(errno.ESTALE, problem, self.file._name)
 
 
+class _Seen(NamedTuple):
+    start: int
+    end: int
+    crc: int | None  # Unknown if it came in pieces that overlap. The block is then read again.
+
+
+def _join(first: _Seen, second: _Seen) -> _Seen:
+    if second.end <= first.end:
+        return first
+    if first.end != second.start or first.crc is None or second.crc is None:
+        return _Seen(first.start, second.end, None)
+    crc = crc32_combine(first.crc, second.crc, second.end - second.start)
+    return _Seen(first.start, second.end, crc)
+
+
 class CheckedBlock:
     """A range of a file, and how much of its checksum has been seen."""
 
@@ -45,27 +63,26 @@ class CheckedBlock:
         self.file, self.offset, self._block = file, block.offset, block
         self.is_unchecked = block.crc is not None
         self._is_damaged = False
-        self._prefix = 0, 0  # Its length and its CRC.
-        self._pieces: dict[int, tuple[int, int]] = {}  # The same, by where they start.
+        self._seen: list[_Seen] = []  # In order, with gaps between them.
 
     def refuse_if_damaged(self) -> None:
         if self._is_damaged:
             raise ChecksumError(f"{self._block.label} is damaged: it does not match its checksum")
 
     def note(self, start: int, size: int, crc: int) -> None:
-        """Pieces may come in any order."""
-        if start:
-            self._pieces[start] = size, crc
-        elif size > self._prefix[0]:
-            self._prefix = size, crc
-        length, joined = self._prefix
-        while piece := self._pieces.get(length):
-            length, joined = length + piece[0], crc32_combine(joined, piece[1], piece[0])
-        self._prefix = length, joined
-        if length == self._block.size:
-            self._is_damaged = joined != self._block.crc
+        """Pieces may come in any order, more than once, and overlap."""
+        piece = _Seen(start, start + size, crc)
+        first = bisect_left(self._seen, piece.start, key=attrgetter("end"))
+        last = bisect_right(self._seen, piece.end, key=attrgetter("start"))
+        touching = sorted([piece, *self._seen[first:last]], key=lambda at: (at.start, -at.end))
+        joined = reduce(_join, touching)
+        self._seen[first:last] = [joined]
+        if joined.end - joined.start == self._block.size:
+            found = joined.crc
+            if found is None:
+                [found] = checksum_ranges(self.file.file, [(self.offset, self._block.size)])
+            self._is_damaged = found != self._block.crc
             self.is_unchecked = False
-            self._pieces.clear()
 
 
 class Run(NamedTuple):

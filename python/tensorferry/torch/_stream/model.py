@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NoReturn, TypeVar
@@ -14,6 +15,7 @@ from ..._disk.view import View, is_dense, memory_order
 from ..._io.memory import PAGE
 from ..._io.strides import dense_strides
 from ..._types import AnyPath
+from .attributes import Aliases
 from .lazy import LazyTensor, open_checkpoint
 from .limits import resolve_limit
 from .memory import MemoryScratch
@@ -44,9 +46,14 @@ def stream(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+    if not isinstance(checkpoint, str | bytes | os.PathLike):
+        raise TypeError(f"checkpoint must be a path, not {type(checkpoint).__name__}")
+    aliases = Aliases(module)
     with torch.inference_mode(False):
         tensors = match(module, open_checkpoint(checkpoint))
-    return attach(module, tensors, memory_limit=memory_limit, device=device, swap_dir=swap_dir)
+    attach(module, tensors, memory_limit=memory_limit, device=device, swap_dir=swap_dir)
+    aliases.follow()
+    return module
 
 
 def attach(

@@ -95,8 +95,9 @@ def _on_whole(backing: WeightBacking, signature: Signature, arguments: Arguments
 
         def own(tensor: Tensor) -> Tensor:
             """A few operators hand back an argument, and their schemas don't say so."""
-            is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
-            storage = tensor.untyped_storage() if is_plain else None
+            if tensor.layout is not torch.strided:  # A sparse tensor holds on to its values.
+                return tensor if signature.changed else tensor.clone()
+            storage = tensor.untyped_storage() if type(tensor) is Tensor else None
             return (
                 tensor.clone() if any(storage is m.untyped_storage() for m in memories) else tensor
             )

@@ -113,7 +113,3 @@ class Resident:
         for part in sorted(self.values, key=self._price):
             if self.nbytes > self.budget:
                 self.drop(part)
-
-    def clear(self) -> None:
-        for part in list(self.values):
-            self.drop(part)

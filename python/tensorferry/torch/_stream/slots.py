@@ -91,7 +91,9 @@ def match(module: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
             group.replace(group.tensor)
     missing = [g.name for g in groups if all(slot.name in absent for slot in g.slots)]
     if missing:
-        raise MismatchError(f"the checkpoint lacks {listed(missing)}")
+        spare = [name for name in state if name not in slots]
+        instead = f"; it has {listed(spare)}, which the model lacks" if spare else ""
+        raise MismatchError(f"the checkpoint lacks {listed(missing)}{instead}")
     return matched
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..._compat.operators import is_in_backward
 from ..._disk.view import bytes_of
-from ..._errors import ChecksumError
 from .buffers import Buffers
 from .gpu import Gpu
 from .limits import as_limit, buffer_sizes
@@ -143,14 +142,9 @@ class Supply:
         if not self._is_tidy:
             self._tidy()
         self._is_tidy = False
-        try:
-            while self.gone:
-                self.forget(self.gone.pop())
-            result = action()
-        except ChecksumError:
-            for tier in self._tiers:
-                tier.clear()  # Pieces of that tensor may have been kept.
-            raise
+        while self.gone:
+            self.forget(self.gone.pop())
+        result = action()
         self._is_tidy = True
         return result
 
@@ -171,6 +165,8 @@ class Supply:
                 self._expect_nothing()
 
     def _use(self, parts: Sequence[Part], function: Callable[[list[Tensor]], _Result]) -> _Result:
+        for part in parts:
+            part.transfer.refuse_if_damaged()
         resident, is_backward = self._resident, is_in_backward()
         counted = [part for part in parts if part.is_tracked and part not in resident.pinned]
         for part in counted:

@@ -53,6 +53,12 @@ class Transfer:
             end += raw.nbytes
         self.size = end + -end % self.alignment
         self.bytes_to_read = sum(raw.nbytes for raw in self._raws)
+        self._blocks = {run.block for raw in self._raws for run in raw.runs or ()}
+
+    def refuse_if_damaged(self) -> None:
+        """Its bytes may have been kept from before the rest of their tensor was read."""
+        for block in self._blocks:
+            block.refuse_if_damaged()
 
     def start(self, memory: Tensor, window: Window, *, checked: bool = True) -> Tensor:
         """Gives the part of the memory that has the values, once the window is drained."""
