@@ -1,4 +1,7 @@
-"""Ways in which a streamed model could give wrong values and no error."""
+"""Ways in which a streamed model could give wrong values, or keep memory, with no error."""
+
+import gc
+import weakref
 
 import pytest
 from support import require
@@ -11,6 +14,8 @@ from torch.nn.utils import prune  # noqa: E402
 
 import tensorferry as ferry  # noqa: E402
 import tensorferry.torch as ft  # noqa: E402
+from tensorferry._disk.tensor import view_of  # noqa: E402
+from tensorferry.torch._stream import open_checkpoint, read  # noqa: E402
 
 X = torch.ones(2, 256)
 
@@ -130,3 +135,25 @@ def test_a_checkpoint_of_two_models_or_a_state_dict_is_explained(tmp_path):
         ft.stream(model, tmp_path / "both.pt", memory_limit="1M")
     with pytest.raises(TypeError, match="checkpoint must be a path, not OrderedDict"):
         ft.stream(model, state, memory_limit="1M")
+
+
+def test_the_memory_goes_with_the_model_and_needs_no_collection(tmp_path):
+    _, model = twins(layers, tmp_path)
+    gc.collect()
+    gc.disable()
+    try:
+        model(X)
+        supply = weakref.ref(view_of(model[0][0].weight).storage.backing.supply)
+        del model
+        assert supply() is None
+    finally:
+        gc.enable()
+
+
+def test_a_cast_skips_a_widening_before_it_and_keeps_a_rounding(tmp_path):
+    stored = {"half": torch.randn(999).bfloat16(), "full": torch.randn(999)}
+    ft.save_file(stored, tmp_path / "model.safetensors")
+    lazy = open_checkpoint(tmp_path)
+    assert lazy["half"].float().bfloat16().source is lazy["half"].source
+    assert torch.equal(read(lazy["half"].float().half()), stored["half"].float().half())
+    assert torch.equal(read(lazy["full"].half().float()), stored["full"].half().float())

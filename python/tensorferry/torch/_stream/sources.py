@@ -22,6 +22,7 @@ from .blocks import CheckedBlock, Run
 
 # Below this, it is quicker to read across the gaps and copy.
 _SHORTEST_RUN = 32 << 10
+_HALVES = torch.float16, torch.bfloat16
 
 Shape = tuple[int, ...]
 
@@ -243,6 +244,11 @@ class Cast(Source):
 
     def fill(self, read: Iterator[Tensor], target: Tensor) -> None:
         target.copy_(self._inner.evaluate(read))
+
+    def cast(self, dtype: torch.dtype) -> Source:
+        """A widening in between changes no value, and would need memory outside the buffers."""
+        is_exact = self._inner.dtype in _HALVES and self.dtype == torch.float32
+        return self._inner.cast(dtype) if is_exact else super().cast(dtype)
 
     def rows(self, ranges: Iterable[tuple[int, int]]) -> Source:
         return Cast(self._inner.rows(ranges), self.dtype)

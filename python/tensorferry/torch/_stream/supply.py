@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -39,7 +40,10 @@ class Supply:
         self._usual_size, routed_size = buffer_sizes(weights, limit)
         whole_bytes = sum(each.source.nbytes for each in weights if each.use is Use.WHOLE)
         self._gpu = Gpu(device, max(whole_bytes - limit // 2, 0)) if device.type == "cuda" else None
-        self._ahead = Buffers(self._usual_size, device, self._gpu, self._note_waste)
+        weak = weakref.proxy(self)  # A cycle would keep the memory after the model has gone.
+        self._ahead = Buffers(
+            self._usual_size, device, self._gpu, partial(Supply._note_waste, weak)
+        )
         self._routed = Buffers(routed_size, device, self._gpu, lambda part: None)
         self._wasted_bytes = self.other_bytes_read = 0
         self._pieces: dict[Weight, list[Part]] = {}
@@ -48,7 +52,7 @@ class Supply:
 
         small = self._small_weights()
         dense = [each for each in weights if each.use is Use.WHOLE and each not in small]
-        self._order = Order(dense, self.pieces_of)
+        self._order = Order(dense, partial(Supply.pieces_of, weak))
         self._resident = Resident(self._spare(), whole_bytes, partial(new_bytes, device=device))
         self._tiers = [self._resident, self._gpu.host] if self._gpu else [self._resident]
         values = read_tensors([each.source for each in small], device)
