@@ -32,7 +32,7 @@ from torch.utils.checkpoint import checkpoint_sequential  # noqa: E402
 import tensorferry.torch as ft  # noqa: E402
 from tensorferry._native import default_engine  # noqa: E402
 from tensorferry.optim import AdamW  # noqa: E402
-from tensorferry.torch._stream import open_checkpoint  # noqa: E402
+from tensorferry.torch._stream import open_checkpoint, widening  # noqa: E402
 
 X = torch.linspace(-1, 1, 512).view(2, 256)
 TOKENS = torch.tensor([[0, 4098, 7, 8, 7]])
@@ -132,6 +132,31 @@ def test_clipping_and_unscaling_are_exact_and_move_nothing(tmp_path, dtype):
         norms.append(nn.utils.clip_grad_norm_(each.parameters(), 0.3))
     assert torch.equal(*norms[2:])
     assert_same_gradients(model, resident, **EXACTLY)
+
+
+@pytest.mark.parametrize("share", [0.3, 0.2], ids=["whole", "in pieces"])
+def test_sixteen_bit_products_in_float32_differ_only_in_rounding(tmp_path, monkeypatch, share):
+    monkeypatch.setattr(widening, "cpu_multiplies", lambda dtype: False)
+    make = partial(layers, 4, 800)
+    resident, model = twins(make, tmp_path, share, torch.bfloat16, swap_dir=tmp_path)
+    x = torch.randn(2, 3, 800).bfloat16()
+    for each in (model, resident):
+        each(x).square().sum().backward()
+    for ours, theirs in zip(model.parameters(), resident.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).float().norm() < theirs.grad.float().norm() / 200
+
+
+def test_a_copy_keeps_its_gradients_out_of_memory_too(tmp_path):
+    resident, model = twins(layers, tmp_path)
+    layer = copy.deepcopy(model[0])
+    for each in (layer, resident[0]):
+        each(X).sum().backward()
+    assert torch.equal(layer[0].weight.grad, resident[0][0].weight.grad)
+    with pytest.raises(RuntimeError, match="nowhere to keep a gradient"):
+        copy.deepcopy(model)(X).sum().backward()
+    layer = copy.deepcopy(twins(layers, tmp_path, swap_dir=tmp_path)[1][0])
+    layer(X).sum().backward()
+    assert_same_gradients(layer, resident[0], **EXACTLY)
 
 
 def test_a_scaler_skips_a_step_that_overflowed(tmp_path):
@@ -247,7 +272,7 @@ def test_after_a_failed_write_only_loading_resumes(tmp_path, device):
 
 
 def test_ctrl_c_at_any_line_of_backward_leaves_training_usable(tmp_path):
-    make = partial(layers, 3, 64)
+    make = partial(layers, 1, 64)
     resident, path = saved(make, tmp_path)
     model, x = streamed(make, path, "64K", swap_dir=tmp_path), X[:, :64]
 

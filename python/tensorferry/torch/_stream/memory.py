@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -18,6 +19,7 @@ class MemoryScratch:
         self.memory_limit = memory_limit
         self.folders: list[str] = []
         self.held: dict[int, int] = {}
+        self.gradient_sizes: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # By hook.
         self._has_warned = False
 
     def allocate(self, nbytes: int) -> DiskStorage:

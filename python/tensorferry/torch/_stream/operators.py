@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat.operators import Signature, signature_of
+from ..._compat.operators import Signature, is_in_backward, signature_of
 from ..._compat.tensors import in_grad_mode
 from ..._disk.nested import leaves_of_kind, replaced
 from ..._disk.operations import can_go_in_pieces, needs_no_values
@@ -23,6 +23,8 @@ from ..._disk.view import View, is_dense, memory_order, tensor_in
 from ..._native import Guard
 from .backing import WeightBacking
 from .sources import Source
+from .training import watch_copy
+from .widening import is_worth_widening, times_weight
 from .transfer import read_bytes
 from .weights import Part, Use, Weight
 
@@ -41,6 +43,10 @@ _BAG_MAXIMUM = 2
 
 
 class StreamedBacking(WeightBacking):
+    def note_copy(self, copy: Tensor) -> None:
+        assert isinstance(copy, DiskTensor)
+        watch_copy(copy, view_of(copy).storage.key.name, self.scratch)
+
     def compute(self, operator: Any, args: Any, kwargs: Arguments) -> Any:
         signature = signature_of(operator)
         if needs_no_values(signature):
@@ -110,8 +116,9 @@ def _on_whole(backing: WeightBacking, signature: Signature, arguments: Arguments
 
         def own(tensor: Tensor) -> Tensor:
             """A few operators hand back an argument, and their schemas don't say so."""
-            is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
-            storage = tensor.untyped_storage() if is_plain else None
+            if tensor.layout is not torch.strided:  # A sparse tensor holds on to its values.
+                return tensor if signature.changed else tensor.clone()
+            storage = tensor.untyped_storage() if type(tensor) is Tensor else None
             return (
                 tensor.clone() if any(storage is m.untyped_storage() for m in memories) else tensor
             )
@@ -169,7 +176,17 @@ def _product(backing: WeightBacking, signature: Signature, arguments: Arguments)
                 if dim == (-2, -1)[side]:
                     return _joined_product(signature, arguments, name, dim, step)
                 return _summed_product(signature, arguments, side, step)
+    if signature.name == "mm" and _is_slow_in_backward(*arguments.values()):
+        return _on_whole(backing, signature._replace(operator=times_weight), arguments)
     return NotImplemented
+
+
+def _is_slow_in_backward(gradient: Tensor, weight: Tensor, *others: object) -> bool:
+    """Not in a forward pass that checkpointing repeats, which must give the same bits again."""
+    if not is_in_backward() or torch.is_grad_enabled() or others or type(gradient) is not Tensor:
+        return False
+    is_usual = gradient.layout is torch.strided and gradient.dtype == weight.dtype
+    return is_usual and weight.stride(1) == 1 and is_worth_widening(weight)
 
 
 def _joined_product(

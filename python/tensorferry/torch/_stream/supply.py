@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from ..._compat.operators import is_in_backward
 from ..._disk.view import bytes_of
-from ..._errors import ChecksumError
 from .buffers import Buffers
 from .gpu import Gpu
 from .limits import as_limit, buffer_sizes
@@ -39,7 +39,10 @@ class Supply:
         self._usual_size, routed_size = buffer_sizes(weights, limit)
         whole_bytes = sum(each.source.nbytes for each in weights if each.use is Use.WHOLE)
         self._gpu = Gpu(device, max(whole_bytes - limit // 2, 0)) if device.type == "cuda" else None
-        self._ahead = Buffers(self._usual_size, device, self._gpu, self._note_waste)
+        weak = weakref.proxy(self)  # A cycle would keep the memory after the model has gone.
+        self._ahead = Buffers(
+            self._usual_size, device, self._gpu, partial(Supply._note_waste, weak)
+        )
         self._routed = Buffers(routed_size, device, self._gpu, lambda part: None)
         self._wasted_bytes = self.other_bytes_read = 0
         self._pieces: dict[Weight, list[Part]] = {}
@@ -47,7 +50,7 @@ class Supply:
 
         small = self._small_weights()
         dense = [each for each in weights if each.use is Use.WHOLE and each not in small]
-        self._order = Order(dense, self.pieces_of)
+        self._order = Order(dense, partial(Supply.pieces_of, weak))
         self._resident = Resident(self._spare(), whole_bytes, partial(new_bytes, device=device))
         self._tiers = [self._resident, self._gpu.host] if self._gpu else [self._resident]
         values = read_tensors([each.source for each in small], device)
@@ -141,12 +144,7 @@ class Supply:
         if not self._is_tidy:
             self._tidy()
         self._is_tidy = False
-        try:
-            result = action()
-        except ChecksumError:
-            for tier in self._tiers:
-                tier.clear()  # Pieces of that tensor may have been kept.
-            raise
+        result = action()
         self._is_tidy = True
         return result
 
@@ -202,6 +200,8 @@ class Supply:
                 self._expect_nothing()
 
     def _use(self, parts: Sequence[Part], function: Callable[[list[Tensor]], _Result]) -> _Result:
+        for part in parts:
+            part.transfer.refuse_if_damaged()
         resident, is_backward = self._resident, is_in_backward()
         counted = [part for part in parts if part.is_tracked and part not in resident.pinned]
         for part in counted:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn
 
@@ -14,6 +14,9 @@ from ..._disk.store import stored_size
 from ..._disk.tensor import DiskTensor
 from . import large
 from .gradients import GradientSwap
+from ..._disk.storage import Scratch
+from .memory import MemoryScratch
+from .widening import is_worth_widening
 from .places import Places
 from .ranks import averaged
 
@@ -32,20 +35,39 @@ def reserve(swap: GradientSwap, sizes: Sequence[int]) -> Places:
 
 
 def watch_gradient(parameter: Tensor, name: str, swap: GradientSwap | None) -> None:
-    """The hooks are there for a frozen one too, which may be thawed."""
-    if not (parameter.is_floating_point() or parameter.is_complex()):
-        return
-    is_on_disk, was_trained = isinstance(parameter, DiskTensor), parameter.requires_grad
-    hooks = parameter.requires_grad_()
+    is_on_disk = isinstance(parameter, DiskTensor)
     if swap:
-        hooks.register_hook(partial(averaged, swap, name))  # type: ignore[no-untyped-call]
+        _add_hook(parameter, Tensor.register_hook, partial(averaged, swap, name))
     if swap and is_on_disk:
-        hooks.register_post_accumulate_grad_hook(partial(_spill, swap))  # type: ignore[no-untyped-call]
-        if parameter.dim() == 2 and parameter.nbytes > min(large.LARGEST_WHOLE, swap.memory_limit):
+        _add_hook(parameter, Tensor.register_post_accumulate_grad_hook, partial(_spill, swap))
+        if large.is_large(parameter, swap) or is_worth_widening(parameter):
             parameter.__class__ = large.LargeParameter
     elif is_on_disk:
-        hooks.register_hook(partial(_refuse, name))  # type: ignore[no-untyped-call]
-    parameter.requires_grad_(was_trained)
+        _add_hook(parameter, Tensor.register_hook, partial(_refuse, name))
+
+
+def watch_copy(parameter: Tensor, name: str, scratch: Scratch) -> None:
+    """PEFT trains copies of a few layers, so with no swap_dir theirs may fill the limit again."""
+    if isinstance(scratch, GradientSwap):
+        watch_gradient(parameter, name, scratch)
+    elif isinstance(scratch, MemoryScratch):
+        sizes = scratch.gradient_sizes
+
+        def count(gradient: Tensor) -> None:
+            sizes[count] = gradient.nbytes
+            if sum(sizes.values()) > scratch.memory_limit:
+                del sizes[count]
+                _refuse(name, gradient)
+
+        _add_hook(parameter, Tensor.register_hook, count)
+
+
+def _add_hook(parameter: Tensor, register: Callable[..., object], hook: object) -> None:
+    """To a frozen one too, which may be thawed."""
+    if parameter.is_floating_point() or parameter.is_complex():
+        was_trained = parameter.requires_grad
+        register(parameter.requires_grad_(), hook)
+        parameter.requires_grad_(was_trained)
 
 
 def _spill(swap: GradientSwap, parameter: Tensor) -> None:
