@@ -24,9 +24,9 @@ from ..._native import Guard
 from .backing import WeightBacking
 from .sources import Source
 from .training import watch_copy
-from .widening import is_worth_widening, times_weight
 from .transfer import read_bytes
 from .weights import Part, Use, Weight
+from .widening import is_worth_widening, times_weight
 
 Arguments = dict[str, Any]
 

@@ -10,15 +10,15 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from ..._disk.storage import Scratch
 from ..._disk.store import stored_size
 from ..._disk.tensor import DiskTensor
 from . import large
 from .gradients import GradientSwap
-from ..._disk.storage import Scratch
 from .memory import MemoryScratch
-from .widening import is_worth_widening
 from .places import Places
 from .ranks import averaged
+from .widening import is_worth_widening
 
 
 def reserve(swap: GradientSwap, sizes: Sequence[int]) -> Places:
