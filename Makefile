@@ -33,7 +33,7 @@ SHELL := bash
 	lint lint-c lint-python format bench clean toolchain package extras
 
 help:
-	echo "make demo     swap GPT-2's tensors to disk and back, and run a model in a quarter of its size"
+	echo "make demo     swap GPT-2's tensors to disk and back, and run it in a quarter of its size"
 	echo "make check    the linters and the quick tests, for before a commit"
 	echo "make test     test-c, test-fuzz, test-kernels, test-example and test-python"
 	echo "  test-c        the C suite: $(C_TESTS)"

@@ -1,4 +1,4 @@
-"""Generate text with a published model in a quarter of its size, beside the drive's limit."""
+"""Generate text with GPT-2 in a quarter of its size, beside the drive's limit."""
 
 import shutil
 import sys
@@ -13,13 +13,12 @@ from benchmarks.contenders import models
 from benchmarks.contenders.limit import Limit
 from benchmarks.harness import disk, generated_models, memory, options, report, timing
 from examples import hub
+from examples.gpt2 import MODEL, WEIGHTS
 from tensorferry.transformers import from_pretrained
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
-WEIGHTS = "model.safetensors"
-SIZE = 269_000_000
-QUESTION = "Why is the sky blue?"
+SIZE = 548_000_000
+PROMPT = "The best way to learn a language is"
 TOKENS = 24
 
 
@@ -37,24 +36,17 @@ def fetch(folder: Path) -> Any:
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def prompt_for(tokenizer: Any) -> torch.Tensor:
-    if tokenizer is None:
-        return torch.arange(3, 11)[None]
-    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": QUESTION}]
-    encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
-    return torch.tensor([encoded["input_ids"]])
-
-
 def answer(model: Any, prompt: torch.Tensor, count: int) -> list[int]:
-    lengths = {"min_new_tokens": count, "max_new_tokens": count}
-    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), **lengths)
+    settings = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
+    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
     return list(output[0, -count:].tolist())
 
 
 def run(folder: Path, rounds: int) -> bool:
     """Return whether the tokens are those of the model in memory."""
     tokenizer, weights = fetch(folder), folder / WEIGHTS
-    prompt, size = prompt_for(tokenizer), weights.stat().st_size
+    prompt = torch.tensor([tokenizer.encode(PROMPT) if tokenizer else [3, 4, 5]])
+    size = weights.stat().st_size
     expected = answer(models.resident(folder), prompt, TOKENS)
     disk.drop_cache(weights)
     memory.forget_freed()
@@ -68,7 +60,7 @@ def run(folder: Path, rounds: int) -> bool:
     if tokens != expected:
         return False
     if tokenizer:
-        print(f"\n> {QUESTION}\n{tokenizer.decode(tokens, skip_special_tokens=True)} ...")
+        print(f"\n{PROMPT}{tokenizer.decode(tokens, skip_special_tokens=True)} ...")
     print(f"\nAll {TOKENS} tokens are those of the model in memory.\n")
     lines = [["Peak memory", f"{growth / 1e6:.0f} MB, with a limit of {size // 4 / 1e6:.0f} MB"]]
     lines += speed(model, folder, rounds)
