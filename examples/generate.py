@@ -37,8 +37,10 @@ def fetch(folder: Path) -> Any:
 
 
 def answer(model: Any, prompt: torch.Tensor, count: int) -> list[int]:
-    settings = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
-    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
+    settings = {"min_new_tokens": count, "max_new_tokens": count, "no_repeat_ngram_size": 2}
+    output = model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, **settings
+    )
     return list(output[0, -count:].tolist())
 
 
