@@ -25,3 +25,8 @@ def may_customize_loading(module: Module) -> bool:
 def is_extra_state(name: str) -> bool:
     """Whether this key of a state dict goes to set_extra_state()."""
     return name.endswith("_extra_state")
+
+
+def is_computed_by_hook(module: Module, attribute: str) -> bool:
+    """Whether weight_norm, spectral_norm or prune makes it from a parameter before each call."""
+    return any(attribute + suffix in module._parameters for suffix in ("_v", "_orig"))

@@ -22,7 +22,7 @@ def save_optimizer(original: Any, /, self: Any, output_dir: Any) -> None:
     optimizer: Any = next((each for each in candidates if isinstance(each, kind)), None)
     if optimizer is None:
         raise Declined("the optimizer's state is not on disk")
-    if any(getattr(self, f"is_{name}_enabled", True) for name in ("deepspeed", "fsdp")):
+    if any(getattr(self, name, True) for name in ("is_deepspeed_enabled", "is_fsdp_enabled")):
         raise Declined("DeepSpeed or FSDP saves the optimizer")
     if not (is_stand_in(torch.save) and has_usual_alignment()):
         raise Declined("torch's own save would read all the state into memory")

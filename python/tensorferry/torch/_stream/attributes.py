@@ -11,12 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._compat.modules import tables_of
+from ..._compat.modules import is_computed_by_hook, tables_of
 from ..._disk.nested import leaves, mapped
 from .slots import MismatchError, Slot, groups_in, listed
-
-# Hooks compute a weight from these before each call: weight_norm's, spectral_norm's and prune's.
-_ORIGINALS = ("_v", "_orig")
 
 
 class _Attribute(NamedTuple):
@@ -72,8 +69,7 @@ def _attributes_in(module: nn.Module) -> Iterator[_Attribute]:
             continue
         tables = tables_of(owner)
         for key, value in vars(owner).items():
-            is_computed = any(key + suffix in tables[0] for suffix in _ORIGINALS)
-            if is_computed or any(value is table for table in tables):
+            if is_computed_by_hook(owner, key) or any(value is table for table in tables):
                 continue
             found = (leaf for _, leaf in leaves(value, whole=True) if isinstance(leaf, Tensor))
             if tensors := [each for each in found if each.numel()]:
