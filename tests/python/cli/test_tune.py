@@ -86,7 +86,8 @@ def test_a_gain_that_does_not_win_is_explained(tmp_path):
 
 def test_settings_that_cannot_start_are_not_called_absent(path):
     path.write_text('{"threads": [64]}')
-    report = tune(path.parent, *QUICK, "--staging-bytes=16K", "--sweep-config", path)
+    flags = "--time=3", "--size=256K", "--staging-bytes=16K"  # A stall must not use up the time.
+    report = tune(path.parent, *flags, "--sweep-config", path)
     assert "no engine starts" in report["verdict"]
 
 
