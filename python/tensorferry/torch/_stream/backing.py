@@ -71,9 +71,8 @@ class WeightBacking(Backing):
             child = weight.derived.get(key)
             if child is None:
                 child = Weight(weight.name, make(weight.source), weight.device, weight.use)
-                child.parent, weight.derived[key] = weight, child
-            elif child.is_stale:
-                child.set_source(make(weight.source))
+                child.parent, child.make, weight.derived[key] = weight, make, child
+            child.refresh()
             return self.storage_for(child)
 
         return self.supplying(derived)

@@ -276,6 +276,7 @@ class Supply:
         lease = self._ahead.leases.get(part)
         if (lease and lease.is_wanted) or self._order.is_doubtful(part):
             return False
+        part.weight.refresh()
         return self._ahead.want(part)
 
     def _expect_nothing(self) -> None:

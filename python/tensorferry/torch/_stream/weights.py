@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from weakref import WeakSet
 
@@ -37,6 +37,7 @@ class Weight:
         # Its casts are weights too, and the same ones each time, so that their order is learnt.
         self.derived: dict[Hashable, Weight] = {}
         self.parent: Weight | None = None
+        self.make: Callable[[Source], Source] | None = None  # Its source, from its parent's.
         self.is_stale = False  # Its parent has changed.
         self.storages: WeakSet[DiskStorage] = WeakSet()
 
@@ -49,6 +50,12 @@ class Weight:
         for part in self.parts.values():
             vars(part).pop("transfer", None)
         self.is_stale = False
+
+    def refresh(self) -> None:
+        """Before any of it is read, even ahead: its parent may have moved."""
+        if self.is_stale and self.parent and self.make:
+            self.parent.refresh()
+            self.set_source(self.make(self.parent.source))
 
     def part(self, start: int, stop: int) -> Part:
         part = self.parts.get((start, stop))
