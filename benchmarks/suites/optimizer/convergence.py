@@ -52,7 +52,7 @@ def train(
     """Each step's loss, and the loss at the end on passages that were held out."""
     torch.manual_seed(0)
     model, rows = Model().to(dtype), passages()
-    held_out, batches = rows[:512], rows[512:].split(BATCH)
+    held_out, batches = rows[:512], torch.split(rows[512:], BATCH)
     optimizer = AdamW(model.parameters(), lr=2e-3, swap_dir=directory, state_dtype=state_dtype)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / steps)
