@@ -27,6 +27,8 @@ BENCHMARKS = {
     "encodings": "-m benchmarks.suites.optimizer.encodings --dir",
     "convergence": "-m benchmarks.suites.optimizer.convergence "
     "--chart {build}/../docs/state_dtypes.svg --dir",
+    "training": "-m benchmarks.suites.models.training --dir",
+    "training-memory": "-m benchmarks.suites.models.training --memory --dir",
     "store": "-m benchmarks.suites.swap store --dir",
     "offload": "-m benchmarks.suites.swap speed --dir",
     "activations": "-m benchmarks.suites.activations --dir",

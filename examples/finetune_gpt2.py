@@ -1,4 +1,4 @@
-"""Fine-tune GPT-2 in a plain PyTorch loop, with AdamW's state on disk."""
+"""Fine-tune GPT-2 in a plain PyTorch loop, with AdamW's state on disk, or the weights too."""
 
 import argparse
 import sys
@@ -11,19 +11,31 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tensorferry.optim import AdamW
+from tensorferry.transformers import from_pretrained
 
 ROOT = Path(__file__).resolve().parents[1]
+
+
+def make_model(arguments: argparse.Namespace) -> Any:
+    if arguments.in_memory or not arguments.model_memory_limit:
+        return AutoModelForCausalLM.from_pretrained(arguments.model).to(arguments.device)
+    return from_pretrained(
+        arguments.model,
+        memory_limit=arguments.model_memory_limit,
+        device=arguments.device,
+        swap_dir=arguments.swap_dir,
+    )
 
 
 def make_optimizer(model: Any, arguments: argparse.Namespace) -> torch.optim.Optimizer:
     if arguments.in_memory:
         return torch.optim.AdamW(model.parameters(), lr=arguments.lr)
-    # The one line that differs.
     return AdamW(
         model.parameters(),
         lr=arguments.lr,
         swap_dir=arguments.swap_dir,
         memory_limit=arguments.memory_limit,
+        state_dtype=arguments.state_dtype,
     )
 
 
@@ -37,7 +49,7 @@ def train(arguments: argparse.Namespace) -> Iterator[float]:
         raise ValueError(f"{arguments.text} has {len(tokens)} tokens, fewer than --length")
     passages = tokens.unfold(0, arguments.length, 1)
 
-    model = AutoModelForCausalLM.from_pretrained(arguments.model).to(arguments.device).train()
+    model = make_model(arguments).train()
     if arguments.length > (most := model.config.max_position_embeddings):
         raise ValueError(f"--length can be at most {most} for {arguments.model}")
     optimizer = make_optimizer(model, arguments)
@@ -59,6 +71,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--swap-dir", nargs="+", default=["."], help="a directory on each drive (default: here)")
     add("--memory-limit", default="256M", help="memory for the optimizer (default: 256M)")
+    add("--model-memory-limit", help="keep weights and gradients on disk too, with this memory")
+    add("--state-dtype", default="float32", choices=["float32", "bfloat16", "int8"])
     add("--in-memory", action="store_true", help="use torch.optim.AdamW, for the same losses")
     add("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     add("--text", type=Path, default=ROOT / "LICENSE", help="what to learn (default: LICENSE)")

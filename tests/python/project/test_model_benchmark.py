@@ -8,6 +8,7 @@ from benchmarks.contenders import models
 from benchmarks.harness import generated_models
 from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.suites.models import __main__ as benchmark
+from benchmarks.suites.models import training
 
 TINY = ["--size=2M", "--memory-limit=512K", "--rounds=1"]
 
@@ -35,3 +36,9 @@ def test_other_logits_fail_it(tmp_path, monkeypatch):
     monkeypatch.setattr(models, "resident", another_model)
     with pytest.raises(WrongBytesError):
         benchmark.main([f"--dir={tmp_path}", *TINY, "--rows", "fitting"])
+
+
+def test_training_runs_beside_a_model_in_memory(tmp_path, capsys):
+    training.main([f"--dir={tmp_path}", *TINY, "--peers", "memory"])
+    assert "int8 state" in capsys.readouterr().out
+    assert list(tmp_path.iterdir()) == []
