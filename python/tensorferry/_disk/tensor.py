@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy as copying
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import Any, NoReturn
 
@@ -16,6 +16,7 @@ from .._compat.operators import decompose, split_foreach
 from .._compat.tensors import NO_TORCH_FUNCTION, make_wrapper, refuse_address
 from . import operations
 from . import view as views
+from .loans import borrow
 from .mapped import LARGEST_IN_MEMORY, MappedCopy, ReadOnlyBacking, view_in_file
 from .nested import leaves_of_kind, replaced
 from .storage import Scratch, check_sound, locked
@@ -30,7 +31,7 @@ _NO_MEMORY = (
 
 
 class DiskTensor(Tensor):
-    """A tensor whose bytes are on disk. The optimizers make them, for their state.
+    """A tensor whose bytes are on disk. The optimizers and stream() make them.
 
     Any operation works: it is read, computed on and, if changed, written back, through views too.
     Elementwise operations, casts, whole-tensor reductions and saving go a piece at a time.
@@ -49,7 +50,7 @@ class DiskTensor(Tensor):
         cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if any(kind is not DiskTensor and _dispatches(kind) for kind in types):
+        if any(not issubclass(kind, DiskTensor) and _dispatches(kind) for kind in types):
             return NotImplemented  # Such as DTensor, which comes back with its shards.
         for split in (decompose, split_foreach):
             if (result := split(func, args, kwargs)) is not NotImplemented:
@@ -201,7 +202,10 @@ def load(tensors: Sequence[DiskTensor], device: torch.device | None = None) -> l
 def snapshot(
     tensors: Sequence[DiskTensor], scratch: Scratch, device: torch.device | None
 ) -> list[Tensor]:
-    """Plain copies. If they are large together, they are on the CPU and backed by a file."""
+    """Plain copies. If they are large together, they are on the CPU and backed by a file.
+
+    Large ones that are lent stay DiskTensors.
+    """
     filled = [each._disk_view for each in tensors if each.numel()]
     size = sum(view.meta.nbytes for view in filled)
     if size <= max(LARGEST_IN_MEMORY, scratch.memory_limit // 4):
@@ -210,7 +214,8 @@ def snapshot(
     try:
         with locked(storages):
             check_sound(storages)
-            copies = iter(MappedCopy(filled, scratch.folders).fill())
+            lent = borrow(filled)
+            copies = map(wrap, lent) if lent else iter(MappedCopy(filled, scratch.folders).fill())
     except OSError as error:  # If it is the tensors' own, the load meets it again.
         message = f"{size:,} bytes are copied into memory, because swap_dir can't take a copy"
         warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=2)
@@ -265,15 +270,20 @@ def take_over(assigned: Tensor, copy: Tensor) -> Tensor:
     return assigned
 
 
-def batches(tensors: Sequence[DiskTensor]) -> Iterator[list[tuple[int, Tensor]]]:
-    """Their values in row-major order, as (which tensor, host memory that the next batch uses)."""
+def batches(
+    tensors: Sequence[DiskTensor], *, behind: int = 0
+) -> Generator[list[tuple[int, Tensor]], None, None]:
+    """Their values in row-major order, as (which tensor, host memory that a later batch uses).
+
+    Finish with all but the last `behind` batches before taking the next.
+    """
     if not tensors:
         return  # With no buffer made: torch aborts on a new view late in the interpreter's exit.
     sources = [views.aligned([each._disk_view], range(each.dim()))[0] for each in tensors]
     storages = [source.storage for source in sources]
     limit = min(each.backing.scratch.memory_limit for each in storages)
     storages = list({each.backing: each for each in storages}.values())
-    with closing(views.batches(sources, limit)) as remaining:
+    with closing(views.batches(sources, limit, behind=behind)) as remaining:
         while True:
             with locked(storages):
                 check_sound(storages)
