@@ -1,5 +1,7 @@
 """Fine-tuning all of a streamed model, in a plain loop, beside the same in memory."""
 
+import os
+
 import pytest
 import tiny_models
 import torch
@@ -128,7 +130,8 @@ def test_after_a_failed_step_nothing_works_until_a_checkpoint_is_loaded(tmp_path
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_distilgpt2_ends_with_the_weights_of_a_resident_run(tmp_path):
-    name = "distilbert/distilgpt2"
+    """Each step moves gigabytes, so only `make soak` takes 20."""
+    name, steps = "distilbert/distilgpt2", range(int(os.environ.get("FINETUNE_STEPS", "3")))
     try:
         resident = transformers.AutoModelForCausalLM.from_pretrained(name)
     except OSError as error:
@@ -136,7 +139,7 @@ def test_distilgpt2_ends_with_the_weights_of_a_resident_run(tmp_path):
     model = from_pretrained(name, memory_limit="128M", swap_dir=tmp_path)
     assert all(isinstance(each, DiskTensor) for each in model.parameters())
     start = resident.lm_head.weight.detach().clone()
-    train(resident, torch.optim.AdamW(resident.parameters(), lr=1e-5, fused=True), range(20))
-    train(model, AdamW(model.parameters(), lr=1e-5, swap_dir=tmp_path), range(20))
-    assert (resident.lm_head.weight - start).abs().max() > 1e-4
+    train(resident, torch.optim.AdamW(resident.parameters(), lr=1e-5, fused=True), steps)
+    train(model, AdamW(model.parameters(), lr=1e-5, swap_dir=tmp_path), steps)
+    assert (resident.lm_head.weight - start).abs().max() > 2.5e-5
     assert_near(model, resident)
