@@ -33,7 +33,7 @@ SHELL := bash
 	lint lint-c lint-python format bench clean toolchain package extras
 
 help:
-	echo "make demo     swap GPT-2's tensors to disk and back, and run a model in a quarter of its size"
+	echo "make demo     swap GPT-2's tensors to disk and back, and run it in a quarter of its size"
 	echo "make check    the linters and the quick tests, for before a commit"
 	echo "make test     test-c, test-fuzz, test-kernels, test-example and test-python"
 	echo "  test-c        the C suite: $(C_TESTS)"
@@ -88,6 +88,7 @@ soak: package needs-test
 	FERRY_TARGET=simulator scripts/cmake-build plain -DFERRY_TESTS=ON -DFERRY_WERROR=ON
 	cd build/plain && tests/simulator/simulator 100000
 	$(VENV)/python -m pytest --capture=no tests/python/faults/soak.py $(ARGS)
+	FINETUNE_STEPS=20 $(VENV)/python -m pytest tests/python/models/test_finetune.py -k distilgpt2
 
 test-kernels: toolchain
 	scripts/system-packages emulation

@@ -80,6 +80,14 @@ def after_backward(action: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
+@functools.cache
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether torch has a kernel for any product of matrices in this 16-bit dtype."""
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    is_supported = getattr(torch.ops.mkldnn, name, None)
+    return bool(is_supported and is_supported())
+
+
 def split_foreach(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a foreach operator a tensor at a time, or give NotImplemented."""
     kind, _, name = signature_of(operator).name.partition("_")

@@ -67,6 +67,9 @@ class Backing(ABC):
         """A copy for which no bytes move until one of the two changes, if it can make one."""
         return None
 
+    def note_copy(self, copy: Tensor) -> None:  # noqa: B027
+        """Told of the deep copy of a parameter, which has none of the original's hooks."""
+
     def release(self, key: Any, nbytes: int) -> None:  # noqa: B027
         """Told of a storage that has gone. It may be called at any moment, on any thread."""
 

@@ -155,7 +155,10 @@ class DiskTensor(Tensor):
         copy = wrap(View(memo[id(view.storage)][0], view.meta, view.device))
         attributes = {name: value for name, value in vars(self).items() if value is not view}
         vars(copy).update(copying.deepcopy(attributes, memo))
-        return copy.requires_grad_(self.requires_grad)
+        copy.requires_grad_(self.requires_grad)
+        if isinstance(copy, torch.nn.Parameter):
+            copy._disk_view.storage.backing.note_copy(copy)
+        return copy
 
     def __repr__(self) -> str:  # type: ignore[override]
         """With the values, if they are few and can be read."""

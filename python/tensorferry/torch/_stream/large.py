@@ -1,4 +1,4 @@
-"""Gradients of large matrices, made a piece at a time.
+"""Gradients of large matrices, made a piece at a time, or in float32 where that is quicker.
 
 torch makes a gradient whole, with an operator in which the weight has no part. So for these the
 layer's function is replaced, above autograd.
@@ -17,9 +17,14 @@ from torch.nn import functional
 from ..._compat.tensors import without_torch_function
 from ..._disk.tensor import DiskTensor, view_of
 from .gradients import GradientSwap
+from .widening import is_worth_widening, weight_gradient
 
-LARGEST_WHOLE = 32 << 20
+_LARGEST_WHOLE = 32 << 20
 _CHUNKS_IN_PRODUCT = 4
+
+
+def is_large(weight: Tensor, swap: GradientSwap) -> bool:
+    return weight.dim() == 2 and weight.nbytes > min(_LARGEST_WHOLE, swap.memory_limit)
 
 
 class LargeParameter(DiskTensor):
@@ -65,12 +70,21 @@ class _Linear(torch.autograd.Function):
         rows, weight = ctx.saved_tensors
         for_rows, for_weight, for_bias, _ = ctx.needs_input_grad
 
+        narrow = weight.to(gradient.dtype)
+
         def piece(first: int, end: int) -> Any:
-            return (gradient[:, first:end].T @ rows).to(weight.dtype)
+            columns = gradient[:, first:end]
+            made = weight_gradient(columns, rows) if is_worth_widening(narrow) else columns.T @ rows
+            return made.to(weight.dtype)
+
+        def whole() -> Any:
+            if is_large(weight, ctx.swap):
+                return ctx.swap.build(weight, piece, _CHUNKS_IN_PRODUCT)
+            return piece(0, len(weight))
 
         return (
-            gradient @ weight.to(gradient.dtype) if for_rows else None,
-            ctx.swap.build(weight, piece, _CHUNKS_IN_PRODUCT) if for_weight else None,
+            gradient @ narrow if for_rows else None,
+            whole() if for_weight else None,
             gradient.sum(0) if for_bias else None,
             None,
         )
@@ -83,6 +97,8 @@ def _embedding(
     if swap is None or any(
         options.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse")
     ):
+        return None
+    if not is_large(weight, swap):
         return None
     padding = -1 if padding_idx is None else range(len(weight))[padding_idx]
     rows = _Embedding.apply(input.reshape(-1), weight, padding, swap)
