@@ -1,6 +1,6 @@
-"""The private steps of transformers' `from_pretrained` and `save_pretrained`.
+"""The private steps of transformers' `from_pretrained`, `save_pretrained` and Trainer.
 
-We run those two as they are, and replace only the steps that touch the weights' bytes.
+We run those as they are, and replace only the steps that touch the weights' bytes.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -32,7 +33,11 @@ _STEPS = {
     "drop_tied": (modeling_utils, "remove_tied_weights_from_state_dict"),
     "split_into_shards": (modeling_utils, "split_torch_state_dict_into_shards"),
     "write_shard": (modeling_utils, "safe_save_file"),
+    # By name, since only Trainer needs these, and it is slow to import.
+    "read_file": ("safetensors.torch", "load_file"),
+    "read_shard": ("transformers.trainer_utils", "safe_load_file"),
 }
+TRAINER_LOADS = "_load_from_checkpoint", "_load_best_model"
 _NOT_IN_EVERY_RELEASE = {"find_rank_files"}
 _replacing = threading.RLock()
 
@@ -43,6 +48,7 @@ def replacing(**steps: Step) -> Iterator[None]:
     with _replacing, ExitStack() as undo:
         for step, replacement in steps.items():
             owner, name = _STEPS[step]
+            owner = import_module(owner) if isinstance(owner, str) else owner
             if not hasattr(owner, name):
                 if step in _NOT_IN_EVERY_RELEASE:
                     continue

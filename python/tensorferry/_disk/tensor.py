@@ -99,6 +99,9 @@ class DiskTensor(Tensor):
     def is_shared(self) -> bool:
         return False  # torch's own would reach for the memory, where it can't raise.
 
+    def data_ptr(self) -> NoReturn:
+        raise NotImplementedError(_NO_MEMORY)  # The RuntimeError that PEFT's merging allows for.
+
     def share_memory_(self) -> NoReturn:
         raise RuntimeError(_NO_MEMORY)
 

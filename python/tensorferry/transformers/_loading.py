@@ -13,7 +13,7 @@ from .._disk.store import parse_memory_limit
 from .._types import AnyPath
 from ..torch._stream import attach, open_checkpoint
 from ..torch._stream.lazy import LazyTensor
-from . import _checks, _saving
+from . import _checks, _saving, _training
 
 
 def from_pretrained(
@@ -45,6 +45,7 @@ def from_pretrained(
     model = result[0] if kwargs.get("output_loading_info") else result
     attach(model, {}, memory_limit=memory_limit, device=device, swap_dir=swap_dir)
     _saving.extend_save_pretrained()
+    _training.extend_trainer_and_peft()
     return result
 
 
