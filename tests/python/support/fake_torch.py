@@ -19,7 +19,7 @@ KERNELS = """
     lerp_.Scalar addcmul_ addcdiv_ maximum maximum.out
     _foreach_add_.List _foreach_add_.Scalar _foreach_mul_.Scalar _foreach_lerp_.Scalar
     _foreach_addcmul_.Scalar _foreach_sqrt _foreach_div_.ScalarList _foreach_addcdiv_.ScalarList
-    _foreach_copy_ mm addmm tanh embedding
+    _foreach_copy_ linalg_vector_norm mm addmm tanh embedding
     """.split()  # noqa: SIM905
 
 _gpu = None
