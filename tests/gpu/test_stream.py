@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from stream_support import Language, layers, read_by, saved, size_of, streamed
@@ -50,3 +52,12 @@ def test_a_buffer_is_not_reused_under_a_kernel_of_another_stream(tmp_path, devic
             second = model(on_device).cpu()
         for found in (first.cpu(), second):
             torch.testing.assert_close(found, resident(x), rtol=1e-3, atol=1e-3)
+
+
+def test_a_model_is_not_moved_to_a_gpu(tmp_path, device):
+    resident, path = saved(layers, tmp_path)
+    model, x = streamed(layers, path, "1M"), torch.randn(3, 256)
+    refusal = pytest.raises(RuntimeError, match="give device='cuda:0' to stream")
+    with refusal if device.type == "cuda" else contextlib.nullcontext():
+        model.to(device)
+    assert statistics(model) and torch.equal(model(x), resident(x))

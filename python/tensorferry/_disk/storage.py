@@ -59,6 +59,9 @@ class Backing(ABC):
         """Run an operator on one of its DiskTensors in a way of its own, or give NotImplemented."""
         return NotImplemented
 
+    def check_move(self, device: torch.device) -> None:  # noqa: B027
+        """Raise if one of its DiskTensors may not be given a value on this other device."""
+
     def share(self, storage: DiskStorage) -> DiskStorage | None:
         """A copy for which no bytes move until one of the two changes, if it can make one."""
         return None

@@ -76,6 +76,8 @@ class DiskTensor(Tensor):
     @never_compiled_nor_importing
     def data(self, value: Tensor) -> None:
         """Memory can't be shared with a tensor on disk, so a plain tensor is copied."""
+        if value.device != self.device:
+            self._disk_view.storage.backing.check_move(value.device)
         if isinstance(value, DiskTensor):
             view = copying.copy(value._disk_view)
         else:

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from .._compat import transformers as compat
 from .._disk.store import parse_memory_limit
 from .._types import AnyPath
-from ..torch._stream import attach, open_checkpoint
+from ..torch._stream import attach, open_checkpoint, statistics
 from ..torch._stream.lazy import LazyTensor
 from . import _checks, _saving
 
@@ -44,6 +44,9 @@ def from_pretrained(
         result = model_class.from_pretrained(os.fsdecode(name_or_folder), **kwargs)
     model = result[0] if kwargs.get("output_loading_info") else result
     attach(model, {}, memory_limit=memory_limit, device=device, swap_dir=swap_dir)
+    if torch.accelerator.is_available() and model.device.index != 0 and statistics(model):
+        # Or a pipeline would move it to the first GPU. With this, pipelines refuse a `device`.
+        model.hf_device_map = {"": model.device}
     _saving.extend_save_pretrained()
     return result
 

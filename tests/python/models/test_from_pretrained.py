@@ -162,6 +162,18 @@ def test_a_speech_model_loads_without_the_mask_that_only_training_uses(tmp_path)
     assert torch.equal(model(sound).logits, resident(sound).logits)
 
 
+def test_a_pipeline_leaves_it_on_the_cpu_of_a_machine_with_a_gpu(llama, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.accelerator, "is_available", lambda: True)
+        model, resident = both(llama)
+    with monkeypatch.context() as patch:
+        patch.setattr("transformers.pipelines.base.is_torch_cuda_available", lambda: True)
+        assert transformers.FeatureExtractionPipeline(model).device == torch.device("cpu")
+    assert_same_outputs(model, resident)
+    model.save_pretrained(tmp_path / "copy")
+    assert_same_weights(class_of("llama").from_pretrained(tmp_path / "copy"), resident)
+
+
 def test_a_dropped_model_goes_at_once(llama):
     model = from_pretrained(llama, memory_limit=LIMIT)
     model.generate(TOKENS, max_new_tokens=2)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from ..._disk.storage import Backing, DiskStorage, Scratch, Span, write_spans
@@ -39,6 +40,14 @@ class WeightBacking(Backing):
             child.parent = weight
             weight.derived[key] = child
         return self.storage_for(weight.derived[key])
+
+    def check_move(self, device: torch.device) -> None:
+        """Module.to() would copy the whole model. Frameworks move it to the CPU as they end."""
+        if device.type != "cpu":
+            raise RuntimeError(
+                f"a streamed model can't be moved to {device}; give device='{device}' to stream() "
+                "or from_pretrained() instead"
+            )
 
     def share(self, storage: DiskStorage) -> DiskStorage:
         weight: Weight = storage.key
