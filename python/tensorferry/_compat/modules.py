@@ -10,11 +10,6 @@ def tables_of(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
-def is_computed_by_hook(module: Module, name: str) -> bool:
-    """Before each call, as weight_norm, spectral_norm and prune compute a weight."""
-    return any(name + suffix in module._parameters for suffix in ("_v", "_orig"))
-
-
 def may_customize_loading(module: Module) -> bool:
     """Whether it has state dict hooks or a loader of its own. True if that can't be told."""
     try:
