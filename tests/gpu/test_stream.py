@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from stream_support import Language, layers, read_by, saved, size_of, streamed
@@ -55,7 +57,9 @@ def test_a_buffer_is_not_reused_under_a_kernel_of_another_stream(tmp_path, devic
 
 
 @pytest.mark.parametrize("host_memory", [0, 4 << 20])
-def test_training_changes_the_weights_in_every_tier(tmp_path, device, gpu, monkeypatch, host_memory):
+def test_training_changes_the_weights_in_every_tier(
+    tmp_path, device, gpu, monkeypatch, host_memory
+):
     """The simulated driver has no backward pass, so there the gradients come from the CPU."""
     monkeypatch.setattr(streamed_gpu, "spare_host_memory", lambda: host_memory)
     resident, path = saved(layers, tmp_path)
@@ -74,3 +78,12 @@ def test_training_changes_the_weights_in_every_tier(tmp_path, device, gpu, monke
             optimizer.zero_grad()
         with torch.no_grad():
             torch.testing.assert_close(model(x.to(device)).cpu(), resident(x), rtol=1e-3, atol=1e-4)
+
+
+def test_a_model_is_not_moved_to_a_gpu(tmp_path, device):
+    resident, path = saved(layers, tmp_path)
+    model, x = streamed(layers, path, "1M"), torch.randn(3, 256)
+    refusal = pytest.raises(RuntimeError, match="give device='cuda:0' to stream")
+    with refusal if device.type == "cuda" else contextlib.nullcontext():
+        model.to(device)
+    assert statistics(model) and torch.equal(model(x), resident(x))

@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from ..._compat.tensors import without_torch_function
+from ..._disk.operations import SMALLEST_PIECEWISE
 from ..._disk.tensor import DiskTensor, view_of
 from .gradients import GradientSwap
 from .widening import is_worth_widening, weight_gradient
@@ -24,7 +25,8 @@ _CHUNKS_IN_PRODUCT = 4
 
 
 def is_large(weight: Tensor, swap: GradientSwap) -> bool:
-    return weight.dim() == 2 and weight.nbytes > min(_LARGEST_WHOLE, swap.memory_limit)
+    most = min(_LARGEST_WHOLE, max(swap.memory_limit, SMALLEST_PIECEWISE))
+    return weight.dim() == 2 and weight.nbytes > most
 
 
 class LargeParameter(DiskTensor):
