@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
+import torch
 from torch import Tensor
 
 from ..._disk.storage import (
@@ -76,6 +77,14 @@ class WeightBacking(Backing):
             return self.storage_for(child)
 
         return self.supplying(derived)
+
+    def check_move(self, device: torch.device) -> None:
+        """Module.to() would copy the whole model. Frameworks move it to the CPU as they end."""
+        if device.type != "cpu":
+            raise RuntimeError(
+                f"a streamed model can't be moved to {device}; give device='{device}' to stream() "
+                "or from_pretrained() instead"
+            )
 
     def share(self, storage: DiskStorage) -> DiskStorage:
         return self.derive(storage.key, None, lambda source: source)
