@@ -320,6 +320,11 @@ def run_rank(rank, folder):
         model(batch[rank]).square().mean().backward()
         resident(batch).square().mean().backward()
     assert_same_gradients(model, resident)
+    for each, batch in (model, batches[0, rank]), (resident, batches[0]):
+        torch.manual_seed(0)
+        each.body.append(nn.Linear(128, 128))  # As PEFT adds layers, and passes by __call__.
+        each.forward(batch).square().mean().backward()
+    torch.testing.assert_close(*(each.body[-1].weight.grad for each in (model, resident)))
     with pytest.raises(RuntimeError, match="same parameters"):
         model.body[rank](X[:, :128]).sum().backward()
     for wrapper in (nn.parallel.DistributedDataParallel, nn.DataParallel):

@@ -24,7 +24,7 @@ from .ranks import watch_for_wrappers
 from .slots import Group, MismatchError, groups_in, listed, match, refuse_wrong_shape
 from .sources import Source
 from .supply import Supply
-from .training import reserve, watch_gradient
+from .training import reserve, watch_for_new_parameters, watch_gradient
 from .transfer import read_tensors
 from .weights import Use, Weight
 
@@ -107,6 +107,8 @@ def attach(
             if isinstance(new, nn.Parameter):
                 watch_gradient(new, group.name, swap)
             group.replace(new)
+    if swap:
+        watch_for_new_parameters(module, swap)
     return module
 
 

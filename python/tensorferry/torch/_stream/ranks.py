@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
@@ -16,10 +17,17 @@ from .gradients import GradientSwap
 _CHUNKS_IN_MESSAGE = 4
 _COPYING_WRAPPERS = {"DataParallel", "FullyShardedDataParallel"}
 
+# Each model that averages its own gradients, by itself and by each of its children.
+unwrapped: WeakKeyDictionary[nn.Module, tuple[ref[nn.Module], GradientSwap]] = WeakKeyDictionary()
+
+
+def count_ranks() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
 
 def averaged(swap: GradientSwap, name: str, gradient: Tensor) -> Tensor | None:
     """The mean of the ranks' gradients for one parameter. None if there is one rank."""
-    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    ranks = count_ranks()
     if ranks == 1:
         return None
     _refuse_if_out_of_step(name, gradient.device)
@@ -74,3 +82,5 @@ def _on_wrapping(wrapper: nn.Module, name: str, module: nn.Module | None) -> Non
         )
     if isinstance(wrapper, nn.parallel.DistributedDataParallel):
         wrapper.parameters_to_ignore.update(streamed)  # It would broadcast them, and write them.
+        for each in module.modules():
+            unwrapped.pop(each, None)

@@ -6,9 +6,10 @@ import errno
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn
+from weakref import WeakValueDictionary, ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._disk.storage import Scratch
 from ..._disk.store import stored_size
@@ -17,8 +18,11 @@ from . import large
 from .gradients import GradientSwap
 from .memory import MemoryScratch
 from .places import Places
-from .ranks import averaged
+from .ranks import averaged, count_ranks, unwrapped
 from .widening import is_worth_widening
+
+# By a parameter's id, the hook that averages its gradient. That goes when the parameter does.
+_averaging: WeakValueDictionary[int, Callable[[Tensor], object]] = WeakValueDictionary()
 
 
 def reserve(swap: GradientSwap, sizes: Sequence[int]) -> Places:
@@ -37,13 +41,35 @@ def reserve(swap: GradientSwap, sizes: Sequence[int]) -> Places:
 def watch_gradient(parameter: Tensor, name: str, swap: GradientSwap | None) -> None:
     is_on_disk = isinstance(parameter, DiskTensor)
     if swap:
-        _add_hook(parameter, Tensor.register_hook, partial(averaged, swap, name))
+        _average(parameter, name, swap)
     if swap and is_on_disk:
         _add_hook(parameter, Tensor.register_post_accumulate_grad_hook, partial(_spill, swap))
         if large.is_large(parameter, swap) or is_worth_widening(parameter):
             parameter.__class__ = large.LargeParameter
     elif is_on_disk:
         _add_hook(parameter, Tensor.register_hook, partial(_refuse, name))
+
+
+def _average(parameter: Tensor, name: str, swap: GradientSwap) -> None:
+    hook = _averaging[id(parameter)] = partial(averaged, swap, name)
+    _add_hook(parameter, Tensor.register_hook, hook)
+
+
+def watch_for_new_parameters(model: nn.Module, swap: GradientSwap) -> None:
+    """Such as an adapter's. PEFT calls the model's forward() itself, so its children watch too."""
+    for each in (model, *model.children()):
+        unwrapped[each] = ref(model), swap
+        each.register_forward_pre_hook(_average_new_parameters)
+
+
+def _average_new_parameters(module: nn.Module, inputs: object) -> None:
+    if count_ranks() == 1 or not torch.is_grad_enabled() or module not in unwrapped:
+        return
+    reference, swap = unwrapped[module]
+    model = reference()
+    for name, parameter in (module if model is None else model).named_parameters():
+        if parameter.requires_grad and id(parameter) not in _averaging:
+            _average(parameter, name, swap)
 
 
 def watch_copy(parameter: Tensor, name: str, scratch: Scratch) -> None:
