@@ -88,7 +88,7 @@ soak: package needs-test
 	FERRY_TARGET=simulator scripts/cmake-build plain -DFERRY_TESTS=ON -DFERRY_WERROR=ON
 	cd build/plain && tests/simulator/simulator 100000
 	$(VENV)/python -m pytest --capture=no tests/python/faults/soak.py $(ARGS)
-	FINETUNE_STEPS=20 $(VENV)/python -m pytest tests/python/models/test_finetune.py -k distilgpt2
+	$(VENV)/python -m pytest tests/python/models/soak_finetune.py
 
 test-kernels: toolchain
 	scripts/system-packages emulation

@@ -1,16 +1,12 @@
 """Fine-tuning all of a streamed model, in a plain loop, beside the same in memory."""
 
-import os
-
 import pytest
 import tiny_models
 import torch
-from support import missing
 from tiny_models import TOKENS, is_streamed, quarter_of, tensors_of, transformers
 
 from tensorferry.optim import AdamW, offload
 from tensorferry.optim._adamw.prefetch import Prefetch
-from tensorferry.torch import DiskTensor
 from tensorferry.transformers import from_pretrained
 
 
@@ -124,22 +120,4 @@ def test_after_a_failed_step_nothing_works_until_a_checkpoint_is_loaded(tmp_path
     model.load_state_dict(resident.state_dict())
     train(model, optimizer, [0])
     train(resident, torch.optim.AdamW(resident.parameters(), eps=1e-6), [0])
-    assert_near(model, resident)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(300)
-def test_distilgpt2_ends_with_the_weights_of_a_resident_run(tmp_path):
-    """Each step moves gigabytes, so only `make soak` takes 20."""
-    name, steps = "distilbert/distilgpt2", range(int(os.environ.get("FINETUNE_STEPS", "3")))
-    try:
-        resident = transformers.AutoModelForCausalLM.from_pretrained(name)
-    except OSError as error:
-        missing(f"distilgpt2: {error}")
-    model = from_pretrained(name, memory_limit="128M", swap_dir=tmp_path)
-    assert all(isinstance(each, DiskTensor) for each in model.parameters())
-    start = resident.lm_head.weight.detach().clone()
-    train(resident, torch.optim.AdamW(resident.parameters(), lr=1e-5, fused=True), steps)
-    train(model, AdamW(model.parameters(), lr=1e-5, swap_dir=tmp_path), steps)
-    assert (resident.lm_head.weight - start).abs().max() > 2.5e-5
     assert_near(model, resident)
