@@ -13,7 +13,7 @@ from .._disk.store import parse_memory_limit
 from .._types import AnyPath
 from ..torch._stream import attach, open_checkpoint, statistics
 from ..torch._stream.lazy import LazyTensor
-from . import _checks, _saving
+from . import _checks, _saving, _training
 
 
 def from_pretrained(
@@ -48,6 +48,7 @@ def from_pretrained(
         # Or a pipeline would move it to the first GPU. With this, pipelines refuse a `device`.
         model.hf_device_map = {"": model.device}
     _saving.extend_save_pretrained()
+    _training.extend_trainer_and_peft()
     return result
 
 
