@@ -76,6 +76,8 @@ class DiskTensor(Tensor):
     @never_compiled_nor_importing
     def data(self, value: Tensor) -> None:
         """Memory can't be shared with a tensor on disk, so a plain tensor is copied."""
+        if value.device != self.device:
+            self._disk_view.storage.backing.check_move(value.device)
         if isinstance(value, DiskTensor):
             view = copying.copy(value._disk_view)
         else:
@@ -98,6 +100,9 @@ class DiskTensor(Tensor):
 
     def is_shared(self) -> bool:
         return False  # torch's own would reach for the memory, where it can't raise.
+
+    def data_ptr(self) -> NoReturn:
+        raise NotImplementedError(_NO_MEMORY)  # The RuntimeError that PEFT's merging allows for.
 
     def share_memory_(self) -> NoReturn:
         raise RuntimeError(_NO_MEMORY)
