@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import traceback
 import warnings
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -22,9 +21,13 @@ def users_level() -> int:
 
 def _level_of_switched_call() -> int | None:
     """The `stacklevel` of the call that the switch is serving, if it is."""
-    frames = enumerate(traceback.walk_stack(sys._getframe(1)), start=2)
-    levels = [level for level, (frame, _) in frames if frame.f_code.co_filename.startswith(_SWITCH)]
-    return max(levels, default=None)
+    found, level, frame = None, 2, sys._getframe()
+    while frame.f_back:  # Importing traceback would slow the package's own import.
+        frame = frame.f_back
+        if frame.f_code.co_filename.startswith(_SWITCH):
+            found = level
+        level += 1
+    return found
 
 
 def warn_once(path: str | bytes, obstacle: str, is_mount_wide: bool, may_raise: bool) -> None:
