@@ -29,6 +29,7 @@ BENCHMARKS = {
     "convergence": "-m benchmarks.suites.optimizer.convergence "
     "--chart {build}/../docs/state_dtypes.svg --dir",
     "training": "-m benchmarks.suites.models.training --dir",
+    "lora": "-m benchmarks.suites.models.lora --dir",
     "training-memory": "-m benchmarks.suites.models.training --memory --dir",
     "store": "-m benchmarks.suites.swap store --dir",
     "offload": "-m benchmarks.suites.swap speed --dir",

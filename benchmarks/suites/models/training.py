@@ -80,6 +80,10 @@ class Training:
         disk.fsync(self._folder / "config.json")  # Empties the drive's cache.
         self.moved.append([now - then for now, then in zip(_moved(), before, strict=True)])
 
+    def bytes_per_parameter(self, size: int) -> list[float]:
+        """Read and written in a step, after the first."""
+        return [statistics.median(each) / (size / 2) for each in zip(*self.moved[1:], strict=True)]
+
 
 def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
     steps = {
@@ -100,7 +104,7 @@ def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
         pairs = zip(run.losses, runs[last].losses, strict=True)
         if not all(math.isclose(*pair, rel_tol=0.02) for pair in pairs):
             raise WrongBytesError(f"the losses differ: {run.losses} and {runs[last].losses}")
-        moved = [statistics.median(each) / (size / 2) for each in zip(*run.moved[1:], strict=True)]
+        moved = run.bytes_per_parameter(size)
         ratio = timing.speed_ratio(samples[name], samples[last])
         figures = [f"{timing.seconds(samples[name]):.2f}", f"{ratio:.2f}"]
         rows.append([name, *figures, *(f"{each:.1f}" for each in moved)])

@@ -8,7 +8,7 @@ from benchmarks.contenders import models
 from benchmarks.harness import generated_models
 from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.suites.models import __main__ as benchmark
-from benchmarks.suites.models import training
+from benchmarks.suites.models import lora, training
 
 TINY = ["--size=2M", "--memory-limit=512K", "--rounds=1"]
 
@@ -41,4 +41,10 @@ def test_other_logits_fail_it(tmp_path, monkeypatch):
 def test_training_runs_beside_a_model_in_memory(tmp_path, capsys):
     training.main([f"--dir={tmp_path}", *TINY, "--peers", "memory"])
     assert "int8 state" in capsys.readouterr().out
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_lora_runs(tmp_path, capsys):
+    lora.main([f"--dir={tmp_path}", *TINY])
+    assert "Seconds a step" in capsys.readouterr().out
     assert list(tmp_path.iterdir()) == []
