@@ -4,13 +4,12 @@ import copy
 import datetime
 import errno
 import resource
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import pytest
 from interrupts import at_every_line, press_ctrl_c
-from support import MIB, in_new_process, memory_status, require, run_python
+from support import MIB, in_new_process, memory_status, require, run_two_ranks
 
 torch = require("torch")
 
@@ -348,11 +347,4 @@ def run_rank(rank, folder):
 
 
 def test_two_ranks_have_the_gradients_of_one_with_both_batches(tmp_path):
-    code = "import sys, test_stream_training as this; this.run_rank(*sys.argv[1:])"
-
-    def launch(rank):
-        return run_python(code, rank, tmp_path, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-
-    with ThreadPoolExecutor(2) as pool:
-        ranks = list(pool.map(launch, range(2)))
-    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(r.stderr for r in ranks)
+    run_two_ranks("test_stream_training", tmp_path)

@@ -1,7 +1,6 @@
 """AdamW under DDP and FSDP2, with two gloo processes that share a swap directory."""
 
 import datetime
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 import torch.distributed as dist
 from adamw_support import assert_close, assert_equal
 from older_torch import let_fsdp_run_on_cpus
-from support import run_python
+from support import run_two_ranks
 
 from tensorferry.optim import AdamW
 
@@ -124,11 +123,4 @@ def run_rank(rank, directory):
 
 
 def test_two_ranks(tmp_path):
-    code = "import sys, test_adamw_ranks; test_adamw_ranks.run_rank(*sys.argv[1:])"
-
-    def launch(rank):
-        return run_python(code, rank, tmp_path, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-
-    with ThreadPoolExecutor(2) as pool:
-        ranks = list(pool.map(launch, range(2)))
-    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(r.stderr for r in ranks)
+    run_two_ranks("test_adamw_ranks", tmp_path)

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -192,3 +193,15 @@ class FaultyDevice(Controls):
             yield
         finally:
             self.stalled = False
+
+
+def run_two_ranks(module, directory):
+    """Call a test module's run_rank(rank, directory) in two processes, which must both succeed."""
+    code = f"import sys, {module} as this; this.run_rank(*sys.argv[1:])"
+
+    def launch(rank):
+        return run_python(code, rank, directory, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+
+    with ThreadPoolExecutor(2) as pool:
+        ranks = list(pool.map(launch, range(2)))
+    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(r.stderr for r in ranks)
