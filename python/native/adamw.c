@@ -205,6 +205,16 @@ static PyObject *adamw_step(AdamW *self, PyObject *args)
     return rc < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *adamw_check(AdamW *self, PyObject *updates)
+{
+    call this = {.self = self};
+    if (begin_call(&this, updates, sizeof(ferry_adamw_update), parse_update) < 0)
+        return NULL;
+    const ferry_adamw_hooks hooks = hooks_for(&this);
+    int rc = end_call(&this, ferry_adamw_check_step(self->handle, this.items, this.count, &hooks));
+    return rc < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *copy_ranges(AdamW *self, PyObject *ranges, bool inward)
 {
     call this = {.self = self};
@@ -280,6 +290,7 @@ static void adamw_dealloc(AdamW *self)
 
 static PyMethodDef methods[] = {
     {"add", (PyCFunction)adamw_add, METH_VARARGS, NULL},
+    {"check", (PyCFunction)adamw_check, METH_O, NULL},
     {"step", (PyCFunction)adamw_step, METH_VARARGS, NULL},
     {"read", (PyCFunction)adamw_read, METH_O, NULL},
     {"write", (PyCFunction)adamw_write, METH_O, NULL},

@@ -23,6 +23,10 @@ struct ferry_adamw {
 int ferry_adamw_add_encoded(ferry_adamw *adamw, const uint64_t *elements, size_t count,
                             ferry_float_type type, unsigned flags, const char *encoding);
 
+/* Refuses what ferry_adamw_step() would, and changes nothing. */
+int ferry_adamw_check_step(ferry_adamw *adamw, const ferry_adamw_update *updates, size_t count,
+                           const ferry_adamw_hooks *hooks);
+
 /*
  * As ferry_adamw_read() or ferry_adamw_write(). Masters that are kept as remainders need the type
  * of each range's parameter, and to be read they need its weights in the range's memory.

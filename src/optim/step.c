@@ -200,8 +200,8 @@ static int plan(const ferry_adamw *adamw, step *self, const ferry_adamw_update *
     return 0;
 }
 
-int ferry_adamw_step(ferry_adamw *adamw, const ferry_adamw_update *updates, size_t count,
-                     const ferry_adamw_hooks *hooks)
+static int plan_and_run(ferry_adamw *adamw, const ferry_adamw_update *updates, size_t count,
+                        const ferry_adamw_hooks *hooks, bool only_plans)
 {
     if (count && !updates)
         return ferry_argument_error(-EINVAL, NULL, "the array of updates is NULL");
@@ -214,7 +214,7 @@ int ferry_adamw_step(ferry_adamw *adamw, const ferry_adamw_update *updates, size
     self.kernel = adamw->kernel;
     self.updates = calloc(ferry_max(count, 1), sizeof *self.updates);
     rc = self.updates ? plan(adamw, &self, updates, count, &pieces) : ferry_no_memory();
-    if (rc == 0) {
+    if (rc == 0 && !only_plans) {
         ferry_parallel_init(&self.parallel, "ferry-adamw", adamw->threads);
         rc = ferry_adamw_run(adamw, &(ferry_pass){&pieces, update_chunk, &self, true, &self.hooks});
         ferry_parallel_destroy(&self.parallel);
@@ -222,4 +222,16 @@ int ferry_adamw_step(ferry_adamw *adamw, const ferry_adamw_update *updates, size
     free(self.updates);
     free(pieces.items);
     return ferry_adamw_leave(adamw, rc);
+}
+
+int ferry_adamw_step(ferry_adamw *adamw, const ferry_adamw_update *updates, size_t count,
+                     const ferry_adamw_hooks *hooks)
+{
+    return plan_and_run(adamw, updates, count, hooks, false);
+}
+
+int ferry_adamw_check_step(ferry_adamw *adamw, const ferry_adamw_update *updates, size_t count,
+                           const ferry_adamw_hooks *hooks)
+{
+    return plan_and_run(adamw, updates, count, hooks, true);
 }

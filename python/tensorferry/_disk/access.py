@@ -14,6 +14,31 @@ if TYPE_CHECKING:
     from .._native import _Step
 
 DEFERRING_SIGNALS = (defer_signals, resume_signals)
+_NOTHING = bool  # For a Guard, which needs a function that is written in C.
+
+
+class Stage:
+    """A share of a job. Unlike an Event, it may be waited for within a signal handler."""
+
+    def __init__(self) -> None:
+        self.is_done = self._has_ended = False
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def finish(self) -> None:
+        self.is_done = True
+        self.end()
+
+    def end(self) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            self._lock.release()
+
+    def wait(self) -> None:
+        """If it is not done then, the job has failed, and has spoiled what it was changing."""
+        if not self._has_ended:
+            with self._lock:
+                pass
 
 
 class Access:
@@ -24,6 +49,15 @@ class Access:
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._readers: list[int] = []
+        self._waits: dict[bool, Stage] = {}  # By whether it comes before a change.
+
+    def wait_first(self, stage: Stage, *, to_read: bool) -> None:
+        """From now on it comes before each change, and perhaps before each read."""
+        self._waits = {True: stage, False: stage} if to_read else {True: stage}
+
+    def _wait(self, changing: bool) -> None:
+        if stage := self._waits.get(changing):
+            stage.wait()
 
     def holding(self) -> Guard:
         return Guard(*self._locking())
@@ -39,6 +73,7 @@ class Access:
     def steps(self, *, changing: bool) -> list[_Step]:
         """For a Guard that holds several at once."""
         steps, thread = self._locking(), threading.get_ident()
+        steps.append((partial(self._wait, changing), _NOTHING))
         if not changing:
             return [*steps, (partial(self._readers.append, thread), self._readers.pop)]
         if thread in self._readers:
@@ -69,6 +104,10 @@ class Integrity:
     def spoil(self, cause: str) -> None:
         self._damage = cause
 
+    def fail(self, action: str, error: BaseException) -> None:
+        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+        self._damage = f"{action} ended with {cause}"
+
     def check(self) -> None:
         if self._damage is not None:
             raise RuntimeError(
@@ -93,5 +132,4 @@ class Integrity:
         if error is None:
             self._damage = None
         else:
-            cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-            self._damage = f"{self._action} ended with {cause}"
+            self.fail(self._action, error)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._io.window import Window
 from .._native import Guard, empty
-from .access import Access, Integrity
+from .access import Access, Integrity, Stage
 
 # A span starts at a multiple of this, and ends at one or at its storage's end.
 UNIT = 4
@@ -59,6 +59,17 @@ class Backing(ABC):
         """As write(), but the spans' memory may be in use until the window is drained."""
         self.write(spans)
 
+    def allow_unlocked_reads(self) -> bool:
+        """Whether a job may read it from now until it next changes."""
+        return False
+
+    def can_lend(self, storage: DiskStorage) -> bool:
+        return False
+
+    def lend(self, storage: DiskStorage, stage: Stage) -> DiskStorage:
+        """A stand-in, through which a job rewrites all of it in order. Its readers wait."""
+        raise NotImplementedError
+
     def compute(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operator on one of its DiskTensors in a way of its own, or give NotImplemented."""
         return NotImplemented
@@ -75,6 +86,18 @@ class Backing(ABC):
 
     def release(self, key: Any, nbytes: int) -> None:  # noqa: B027
         """Told of a storage that has gone. It may be called at any moment, on any thread."""
+
+
+class QueuingBacking(Backing):
+    """One whose writes can be left running."""
+
+    @abstractmethod
+    def start_writing(self, spans: Sequence[Span], window: Window) -> None: ...
+
+    def write(self, spans: Sequence[Span]) -> None:
+        with Window(counted=False) as window:
+            self.start_writing(spans, window)
+            window.drain()
 
 
 class DiskStorage:

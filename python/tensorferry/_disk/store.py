@@ -18,7 +18,7 @@ from torch import Tensor
 from .._io.memory import PAGE
 from .._io.window import Window
 from .._native import SMALLEST_ZERO_COPY, Engine, Request, Store, parse_size
-from .storage import Backing, DiskStorage, Span, host_bytes
+from .storage import DiskStorage, QueuingBacking, Span, host_bytes
 
 if TYPE_CHECKING:
     from .._native import _Path
@@ -142,7 +142,7 @@ def _chunks(nbytes: int, start: int = 0, end: int | None = None) -> Iterator[tup
         yield begin, stored_size(nbytes) if is_last else begin + CHUNK_BYTES
 
 
-class StoreBacking(Backing):
+class StoreBacking(QueuingBacking):
     def __init__(self, swap: Swap, subject: str, remedy: str) -> None:
         super().__init__(swap, subject, remedy)
         self._store = swap.store
@@ -162,11 +162,6 @@ class StoreBacking(Backing):
             window.add(self._get(key, chunk))
             if chunk is not part:
                 window.then(partial(part.copy_, chunk[skip : skip + len(part)]))
-
-    def write(self, spans: Sequence[Span]) -> None:
-        with Window(counted=False) as window:
-            self.start_writing(spans, window)
-            window.drain()
 
     def start_writing(self, spans: Sequence[Span], window: Window) -> None:
         for key, part, chunk, skip, is_all in _by_chunk(spans, window):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy as copying
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 
 import torch
 from torch import Tensor
 
+from .._disk.job import Job
 from .._disk.storage import DiskStorage, check_sound, editing, locked
-from .._disk.tensor import DiskTensor, view_of
-from .._disk.view import load, write
+from .._disk.tensor import DiskTensor, view_of, wrap
+from .._disk.view import View, load, write
 from .._native import Guard
 
 
@@ -31,6 +33,27 @@ class OnDisk:
         """Unless the block runs to its end, the weights are spoiled."""
         check_sound([*self._read, *self._changed])
         return editing(self._changed)
+
+
+def can_wait(weights: Tensor, gradient: Tensor) -> bool:
+    """Whether a job may update them, since nobody can reach either without waiting for it."""
+    if not (isinstance(weights, DiskTensor) and isinstance(gradient, DiskTensor)):
+        return False
+    view = view_of(weights)
+    return (
+        view.is_whole()
+        and view.meta.is_contiguous()
+        and view.storage.backing.can_lend(view.storage)
+        and view_of(gradient).storage.backing.allow_unlocked_reads()
+    )
+
+
+def lend(weights: Tensor, gradient: Tensor, job: Job) -> tuple[Tensor, Tensor]:
+    """Tensors of the job's own, for a pair that can wait."""
+    assert isinstance(weights, DiskTensor)
+    view = view_of(weights)
+    stand_in = view.storage.backing.lend(view.storage, job.add_stage())
+    return wrap(View(stand_in, view.meta, view.device)), copying.copy(gradient)
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from ..._compat.compiler import never_compiled
 from ..._compat.optim import unscales_in_step_if
 from ..._disk import masters
+from ..._disk.job import Job
 from ..._disk.nested import replaced
 from ..._disk.sharding import is_sharded, local_shard, shard_for
 from ..._disk.store import DEFAULT_MEMORY_LIMIT, Swap
@@ -28,10 +29,10 @@ from .pipeline import (
     STATE_DTYPES,
     Pipeline,
     Slot,
-    Update,
     float_type,
     slot_of,
 )
+from .step import Update, run_step
 
 if TYPE_CHECKING:
     from ..._native import _Path
@@ -160,7 +161,8 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
         """Update every parameter that has a gradient, and return the closure's result.
 
         Signal handlers wait for it. If an error or Ctrl-C ends it midway, later steps are refused
-        until a state is loaded.
+        until a state is loaded. A streamed model's weights may still be changing when it returns:
+        each use of one waits for that, and raises if it has failed.
         """
         with self._access.holding():
             self._integrity.check()
@@ -267,8 +269,15 @@ class AdamW(DiskOptimizer, torch.optim.AdamW):
             if is_sharded(update.param) or isinstance(update.values, DiskTensor):
                 torch.autograd.graph.increment_version(update.param)
         on_disk = OnDisk((each.values for each in updates), (each.gradient for each in updates))
-        with on_disk.locked(), on_disk.editing(), self._integrity.changing("a step"):
-            if (refusal := self._pipeline.step(updates)) is None:
+        job = Job("a step")
+        # The job begins last, or the end of the other blocks could clear the mark of its failure.
+        with (
+            on_disk.locked(),
+            job.preparing(),
+            on_disk.editing(),
+            self._integrity.changing("a step"),
+        ):
+            if (refusal := run_step(self._pipeline, updates, job)) is None:
                 for update in updates:
                     state = self.state[update.param]
                     state["step"] = _step_count(update.step)

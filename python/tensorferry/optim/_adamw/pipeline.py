@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -24,11 +24,11 @@ from ..._io.window import Window
 from ..._native import Guard
 from .._base import REMEDY, SUBJECT
 from .._on_disk import storages_of
-from .bounce import Bounce, gather, is_plain
-from .prefetch import Buffers, Prefetch
+from .bounce import gather
+from .prefetch import Buffers
 
 if TYPE_CHECKING:
-    from ..._native import _Range, _Settings, _Update
+    from ..._native import _Range
 
 # These mirror the enums of tensorferry.h.
 PARTS = {"exp_avg": 0, "exp_avg_sq": 1, "max_exp_avg_sq": 2, "master_weight": 3}
@@ -56,19 +56,6 @@ class Slot:
         shard: Tensor = local_shard(self.param).detach()
         fits = shard.numel() == self.elements and shard.dtype in FLOAT_TYPES and not shard.is_meta
         return shard if fits else None
-
-
-class Update(NamedTuple):
-    param: Tensor
-    values: Tensor  # This rank's shard, as is the gradient.
-    gradient: Tensor
-    step: int
-    flags: int
-    settings: _Settings
-
-    def parts(self) -> list[str]:
-        keys = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(self.flags & AMSGRAD)
-        return keys + ["master_weight"] * (self.values.dtype is not torch.float32)
 
 
 def float_type(tensor: Tensor, role: str) -> int:
@@ -99,8 +86,8 @@ class Pipeline(Backing):
         # The last quarter is for weights and gradients on their way, or for two batches.
         limit = min(swap.memory_limit, 1 << 62) // 4 * 3
         self._new_native = partial(_native.AdamW, swap.store, limit, torch.get_num_threads())
-        self._native = self._new_native()
-        self._buffers = Buffers(limit // 3)
+        self.native = self._new_native()
+        self.buffers = Buffers(limit // 3)
         self.slots: dict[Tensor, Slot] = {}
         self._all_slots: list[Slot] = []
 
@@ -110,13 +97,19 @@ class Pipeline(Backing):
         for param, flags in params:
             wanted[param] |= flags
         kinds = defaultdict(list)
-        for param, flags in wanted.items():
-            elements = local_shard(param).numel()
-            if param not in self.slots or self.slots[param].elements != elements:
-                kind = float_type(param, "a parameter"), flags & AMSGRAD, self._encoding_for(param)
-                kinds[kind].append((param, elements))
+        new = [
+            param
+            for param in wanted
+            if param not in self.slots or self.slots[param].elements != local_shard(param).numel()
+        ]
+        # A step goes in this order, and the next pass follows it. Biases and norms are often a
+        # group of their own, and the first layer needs its own.
+        for param in sorted(new, key=lambda each: isinstance(each, DiskTensor) and each.dim() > 1):
+            flags = wanted[param] & AMSGRAD
+            kind = float_type(param, "a parameter"), flags, self._encoding_for(param)
+            kinds[kind].append((param, local_shard(param).numel()))
         for kind, members in kinds.items():
-            first = self._native.add([elements for _, elements in members], *kind)
+            first = self.native.add([elements for _, elements in members], *kind)
             for number, (param, elements) in enumerate(members, first):
                 self._all_slots.append(
                     Slot(number, elements, None if kind[2] == "float32" else param)
@@ -154,7 +147,7 @@ class Pipeline(Backing):
         if 2 * used >= sum(slot.elements for slot in self._all_slots):
             return False
         self.vacate((slot, key) for slot in self._all_slots for key in slot.parts)
-        self._native, self.slots, self._all_slots = self._new_native(), {}, []
+        self.native, self.slots, self._all_slots = self._new_native(), {}, []
         return True
 
     def tensor_for(self, param: Tensor, key: str) -> Tensor:
@@ -195,45 +188,9 @@ class Pipeline(Backing):
     def reset(self, *, keep_values: bool) -> None:
         parts = [(slot, key) for slot in self._all_slots for key in slot.parts]
         self.vacate(parts, keep_values=keep_values)
-        self._native.reset()
+        self.native.reset()
         for slot in self._all_slots:
             slot.parts.clear()
-
-    def step(self, updates: Sequence[Update]) -> Exception | None:
-        """Gives the error instead of raising it, if it refused before anything had changed."""
-        updates = sorted(updates, key=lambda update: self.slots[update.param].number)
-        items: list[_Update] = []
-        bounced, on_disk = {}, {}
-        for index, (param, values, gradient, step, flags, settings) in enumerate(updates):
-            direct = is_plain(values) and is_plain(gradient)
-            if isinstance(values, DiskTensor) or isinstance(gradient, DiskTensor):
-                on_disk[index] = values, gradient
-            elif not direct:
-                bounced[index] = values, gradient
-            items.append(
-                (
-                    self.slots[param].number,
-                    step,
-                    values if direct else None,
-                    FLOAT_TYPES[values.dtype],
-                    gradient if direct else None,
-                    FLOAT_TYPES[gradient.dtype],
-                    flags,
-                    settings,
-                )
-            )
-        bounce = Bounce(self._native.chunk_elements(), bounced)
-        with Window(counted=False) as writes, Window(counted=False) as reads:
-            hooks = Prefetch(on_disk, bounce, self._buffers, reads, writes) if on_disk else bounce
-            try:
-                self._native.step(items, hooks)
-            except (TypeError, ValueError) as error:
-                if not self._native.is_sound():
-                    raise
-                return error
-            writes.drain()
-            reads.drain()
-        return None
 
     def read(self, spans: Sequence[Span], window: Window) -> None:
         """At once: the C side reads ahead by itself."""
@@ -246,10 +203,10 @@ class Pipeline(Backing):
                     with locked(storages_of([weights])):
                         gather(weights, offset // 4, memory.view(torch.float32))
         with Guard(DEFERRING_SIGNALS):  # A handler's save would need the pipeline too.
-            self._native.read(_ranges(spans))
+            self.native.read(_ranges(spans))
 
     def write(self, spans: Sequence[Span]) -> None:
-        self._native.write(_ranges(spans))
+        self.native.write(_ranges(spans))
 
 
 def _ranges(spans: Sequence[Span]) -> list[_Range]:

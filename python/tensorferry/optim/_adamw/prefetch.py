@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from ..._disk.storage import host_bytes
@@ -40,7 +41,8 @@ class Buffers:
         if not self._kept or len(self._kept[0]) != nbytes:
             count = min(max(self._memory_limit // nbytes, _FEWEST_SPANS), _MOST_SPANS)
             self._kept = []
-            self._kept = [host_bytes(nbytes) for _ in range(count)]
+            with torch.inference_mode(False):
+                self._kept = [host_bytes(nbytes) for _ in range(count)]
         return self._kept
 
 
@@ -88,6 +90,7 @@ class Prefetch:
     def fetch(self, update: int, first: int, count: int) -> tuple[int, int]:
         if update not in self._pairs:
             return self._others.fetch(update, first, count)
+        self._writes.retire_done()  # A pass may be waiting for those weights.
         self._read_ahead()
         span = self._ahead[0]
         while not span.has_arrived:

@@ -7,7 +7,7 @@ to back. So one that is overwritten in order is never copied.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -15,9 +15,10 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from ..._disk.access import Stage
 from ..._disk.storage import (
-    Backing,
     DiskStorage,
+    QueuingBacking,
     Scratch,
     Span,
     check_sound,
@@ -31,6 +32,7 @@ from ..._io.window import Window
 from ..._native import Guard
 from .places import Place, Places
 from .reader import read_ranges
+from .rewrite import Rewrite
 from .sources import Source, Stored
 from .supply import Supply
 from .weights import Weight
@@ -46,7 +48,7 @@ class _Move:
         self.source = Stored(place, 0, weight.source.dtype, weight.source.shape)
 
 
-class WeightBacking(Backing):
+class WeightBacking(QueuingBacking):
     """A storage's key is its Weight. Without `places`, a changed one moves to the scratch space."""
 
     def __init__(self, supply: Supply, scratch: Scratch, places: Places | None) -> None:
@@ -104,12 +106,28 @@ class WeightBacking(Backing):
                     self._move_up_to(weight, weight.source.nbytes)
                 return action(*arguments)
 
+    def reading(
+        self, weights: Iterable[Weight], action: Callable[..., _Result], *arguments: object
+    ) -> _Result:
+        """As supplying(), for what needs the bytes of these weights."""
+        with self.access.reading():
+            for weight in weights:
+                self._wait_for(weight)
+            return self.supplying(action, *arguments)
+
+    def _wait_for(self, weight: Weight) -> None:
+        if stage := weight.unfinished_stage():
+            stage.wait()
+            if not stage.is_done:
+                self.integrity.check()
+
     def read(self, spans: Sequence[Span], window: Window) -> None:
         """Past the buffers, so that saving disturbs nothing that has been learnt."""
         ranges: list[tuple[Source, int, Tensor]] = []
         for storage, offset, memory in spans:
             weight: Weight = storage.key
-            if self.supply.copy_if_resident(weight, offset, memory):
+            self._wait_for(weight)
+            if self.supply.copies_of(weight).read(offset, memory):
                 continue
             move = self._moves.get(weight)
             moved = min(max(move.done - offset, 0), len(memory)) if move else 0
@@ -118,11 +136,6 @@ class WeightBacking(Backing):
             if moved < len(memory):
                 ranges.append((weight.source, offset + moved, memory[moved:]))
         read_ranges(ranges, window)
-
-    def write(self, spans: Sequence[Span]) -> None:
-        with Window(counted=False) as window:
-            self.start_writing(spans, window)
-            window.drain()
 
     def start_writing(self, spans: Sequence[Span], window: Window) -> None:
         self._forget_released()
@@ -139,12 +152,21 @@ class WeightBacking(Backing):
                 self._begin_move(weight)
             self._move_up_to(weight, offset)
             self.supply.update(weight, offset, memory)
-            self._write(weight, offset, memory, window)
+            self._homes[weight].start_writing(offset, memory, window)
             self._note_moved(weight, offset + len(memory))
 
-    def _write(self, weight: Weight, offset: int, memory: Tensor, window: Window) -> None:
-        place = self._homes[weight]
-        window.add(map(place.file.file.write, [memory], [place.offset + offset]))
+    def can_lend(self, storage: DiskStorage) -> bool:
+        """Not before its first change: a checkpoint's blocks are checked by one thread only."""
+        weight: Weight = storage.key
+        is_at_home = weight in self._homes and weight not in self._moves
+        return is_at_home and weight.storages_now() == [storage]
+
+    def lend(self, storage: DiskStorage, stage: Stage) -> DiskStorage:
+        weight: Weight = storage.key
+        self._separate_derived(weight)
+        rewrite = Rewrite(storage, self._homes[weight], self.supply.lend(weight), stage)
+        weight.rewriting = stage
+        return DiskStorage(rewrite, None, storage.nbytes)
 
     def _begin_move(self, weight: Weight) -> None:
         assert self._places
@@ -157,7 +179,7 @@ class WeightBacking(Backing):
             with Window(counted=False) as window:
                 read_ranges([(weight.source, move.done, memory)], window)
                 window.drain()
-                self._write(weight, move.done, memory, window)
+                move.place.start_writing(move.done, memory, window)
                 window.drain()
             self._note_moved(weight, move.done + len(memory))
         self._note_moved(weight, 0)  # Ctrl-C may have come just after the last piece.
@@ -202,6 +224,7 @@ class WeightBacking(Backing):
                     fill([(view, values)])
                 return
             self._restored.discard(view.storage.key)
+            view.storage.key.rewriting = None
             fill([(view, values)])
             self._restored.add(view.storage.key)
             if all(weight in self._restored for weight in self._homes if weight.storages_now()):

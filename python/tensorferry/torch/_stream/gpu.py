@@ -45,6 +45,10 @@ class Gpu:
         """Later kernels do, and the caller does not."""
         torch.cuda.current_stream(self._device).wait_event(event)
 
+    def wait_for_kernels(self) -> None:
+        """Before another thread, which has a stream of its own, changes what they read."""
+        self._last_stream.synchronize()
+
     def finish(self) -> None:
         """Before memory is freed, or reused with no event to go by."""
         self._uploads.synchronize()

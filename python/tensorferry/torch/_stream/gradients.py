@@ -126,6 +126,8 @@ class _Gradient(StoreBacking):
 
     def finish(self, leaving: int = 0) -> None:
         """Wait for what is being written behind."""
+        if not self._writes:
+            return  # With no lock taken, for the sake of a job that reads it.
         with self.access.holding():
             while len(self._writes) > leaving:
                 try:
@@ -135,6 +137,10 @@ class _Gradient(StoreBacking):
                     self._abandon_writes()
                     raise
                 self._writes.popleft()
+
+    def allow_unlocked_reads(self) -> bool:
+        self.finish()
+        return True
 
     def _abandon_writes(self) -> None:
         while self._writes:

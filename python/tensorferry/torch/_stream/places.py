@@ -10,8 +10,11 @@ import tempfile
 from collections import deque
 from collections.abc import Iterable, Sequence
 
+from torch import Tensor
+
 from ..._formats.contents import Block
 from ..._io.memory import PAGE
+from ..._io.window import Window
 from ..._native import File
 from .blocks import CheckedBlock, OpenFile
 
@@ -22,6 +25,9 @@ class Place(CheckedBlock):
     def __init__(self, block: Block, file: OpenFile, freed: deque[Block]) -> None:
         super().__init__(block, file)
         self._freed = freed
+
+    def start_writing(self, offset: int, memory: Tensor, window: Window) -> None:
+        window.add(map(self.file.file.write, [memory], [self.offset + offset]))
 
     def __del__(self) -> None:
         if hasattr(self, "_freed"):  # Ctrl-C may have ended __init__.

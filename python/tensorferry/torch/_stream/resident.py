@@ -48,7 +48,8 @@ class Resident:
         if victims is None:
             return False
         # Memory on another device than the values may still be being copied from.
-        alike = (self.values[each] for each in victims if each.nbytes == part.nbytes)
+        idle = (each for each in victims if not each.weight.unfinished_stage())
+        alike = (self.values[each] for each in idle if each.nbytes == part.nbytes)
         memory = next((each for each in alike if each.device == values.device), None)
         for victim in victims:
             self.drop(victim)

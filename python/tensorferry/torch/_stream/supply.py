@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..._compat.operators import is_in_backward
 from ..._disk.view import bytes_of
 from .buffers import Buffers
+from .copies import Copies, overlap
 from .gpu import Gpu
 from .limits import as_limit, buffer_sizes
 from .order import Order, Step
@@ -149,31 +150,28 @@ class Supply:
         return result
 
     def _tidy(self) -> None:
-        self._ahead.clear()
-        self._routed.clear()
-        self._order.start_again()
+        self._empty_buffers()
         self._resident.set_budget(self._spare())
 
     def forget(self, weight: Weight) -> None:
         """Let go of all its bytes."""
         self._tidily(partial(self._forget, weight))
 
-    def copy_if_resident(self, weight: Weight, offset: int, target: Tensor) -> bool:
-        """Its bytes from `offset` on."""
-        found = list(_overlaps(weight, offset, len(target), self._resident.values))
-        if weight.whole in self._resident.values:
-            found = [each for each in found if each[0] is weight.whole]
-        found.sort(key=lambda each: each[2].start)
-        edges = [
-            0,
-            *(at for _, _, theirs in found for at in (theirs.start, theirs.stop)),
-            len(target),
-        ]
-        if edges[::2] != edges[1::2]:
-            return False
-        for part, own, theirs in found:
-            target[theirs].copy_(self._resident.values[part][own])
-        return True
+    def copies_of(self, weight: Weight) -> Copies:
+        tiers, parts = [tier.values for tier in self._tiers], weight.parts.values()
+        return Copies((part, tier[part]) for tier in tiers for part in parts if part in tier)
+
+    def lend(self, weight: Weight) -> Copies:
+        """For another thread to change. What the buffers hold would go stale, so it is dropped."""
+        self._tidily(self._empty_buffers)
+        return self.copies_of(weight)
+
+    def _empty_buffers(self) -> None:
+        self._ahead.clear()
+        self._routed.clear()
+        self._order.start_again()
+        if self._gpu:
+            self._gpu.wait_for_kernels()
 
     def update(self, weight: Weight, offset: int, values: Tensor) -> None:
         """Change its bytes wherever they are in memory, so that they need not be read again."""
@@ -183,12 +181,11 @@ class Supply:
         if self._gpu:
             self._gpu.finish()
         for buffers in (self._ahead, self._routed):
-            for part, own, theirs in _overlaps(weight, offset, len(values), buffers.leases):
-                buffers.leases[part].window.drain()
-                buffers.leases[part].values[own].copy_(values[theirs])
-        for tier in self._tiers:
-            for part, own, theirs in _overlaps(weight, offset, len(values), tier.values):
-                tier.values[part][own].copy_(values[theirs])
+            for part, lease in buffers.leases.items():
+                if part.weight is weight and (found := overlap(part, offset, len(values))):
+                    lease.window.drain()
+                    lease.values[found[0]].copy_(values[found[1]])
+        self.copies_of(weight).write(offset, values)
 
     def _forget(self, weight: Weight) -> None:
         for part in weight.parts.values():
@@ -276,6 +273,8 @@ class Supply:
         lease = self._ahead.leases.get(part)
         if (lease and lease.is_wanted) or self._order.is_doubtful(part):
             return False
+        if part.weight.unfinished_stage():
+            return False
         part.weight.refresh()
         return self._ahead.want(part)
 
@@ -287,20 +286,6 @@ class Supply:
         self._order.doubt(part)
         self._wasted_bytes += part.nbytes
         self._order.may_guess = self._wasted_bytes <= self._usual_size
-
-
-def _overlaps(
-    weight: Weight, offset: int, size: int, held: Container[Part]
-) -> Iterator[tuple[Part, slice, slice]]:
-    """Each part that is held and meets a range of bytes, and where in the part and the range."""
-    for part in weight.parts.values():
-        first, last = max(offset, part.offset), min(offset + size, part.offset + part.nbytes)
-        if first < last and part in held:
-            yield (
-                part,
-                slice(first - part.offset, last - part.offset),
-                slice(first - offset, last - offset),
-            )
 
 
 class LimitError(MemoryError, ValueError, RuntimeError):

@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 import torch
 
+from ..._disk.access import Stage
 from ..._disk.storage import DiskStorage
 from .sources import Source
 from .transfer import Transfer
@@ -40,6 +41,13 @@ class Weight:
         self.make: Callable[[Source], Source] | None = None  # Its source, from its parent's.
         self.is_stale = False  # Its parent has changed.
         self.storages: WeakSet[DiskStorage] = WeakSet()
+        self.rewriting: Stage | None = None  # Of the last job that it was lent to.
+
+    def unfinished_stage(self) -> Stage | None:
+        """If a job has yet to write its bytes, or those that it is made from."""
+        if self.rewriting and not self.rewriting.is_done:
+            return self.rewriting
+        return self.parent.unfinished_stage() if self.parent else None
 
     def storages_now(self) -> list[DiskStorage]:
         return [storage for storage in self.storages if storage.key is self]

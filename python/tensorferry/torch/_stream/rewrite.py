@@ -1,0 +1,33 @@
+"""One weight as a job sees it, with nothing that the model's own thread uses meanwhile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..._disk.access import Stage
+from ..._disk.storage import DiskStorage, QueuingBacking, Span
+from ..._io.window import Window
+from .copies import Copies
+from .places import Place
+from .reader import read_ranges
+
+
+class Rewrite(QueuingBacking):
+    """It is written once, front to back, through one window. Its last byte finishes `stage`."""
+
+    def __init__(self, original: DiskStorage, home: Place, copies: Copies, stage: Stage) -> None:
+        super().__init__(original.backing.scratch, "this weight", "load a checkpoint")
+        self._original, self._source = original, original.key.source
+        self._home, self._copies, self._stage = home, copies, stage
+
+    def read(self, spans: Sequence[Span], window: Window) -> None:
+        for _, offset, memory in spans:
+            if not self._copies.read(offset, memory):
+                read_ranges([(self._source, offset, memory)], window)
+
+    def start_writing(self, spans: Sequence[Span], window: Window) -> None:
+        for storage, offset, memory in spans:
+            self._home.start_writing(offset, memory, window)
+            self._copies.write(offset, memory)
+            if offset + len(memory) == storage.nbytes:
+                window.then(self._stage.finish)
