@@ -25,7 +25,7 @@ class ZeroInfinity:
         buffers = {"max_in_cpu": 0, "buffer_size": largest + 4096, "buffer_count": 8}
         config = {
             "train_micro_batch_size_per_gpu": 1,
-            "bf16": {"enabled": True},
+            "bf16": {"enabled": model.dtype == torch.bfloat16},
             "gradient_clipping": max_norm,
             "optimizer": {"type": "AdamW", "params": {"lr": lr, "weight_decay": 1e-2}},
             "aio": {"block_size": 4 * MIB, "queue_depth": 16, "overlap_events": True},

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.contenders import deepnvme, models
+from benchmarks.contenders import deepnvme, models, same_kernels
 from benchmarks.contenders.zero_infinity import ZeroInfinity
 from benchmarks.harness import disk, generated_models, memory, options, report, timing
 from benchmarks.harness.buffers import MIB
@@ -25,9 +25,11 @@ from tensorferry.transformers import from_pretrained
 
 LEARNING_RATE, MAX_NORM = 1e-5, 1.0
 OPTIMIZER_LIMIT = 256 * MIB
+DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 STATE_DTYPES = ("float32", "int8")
 DEEPSPEED, IN_MEMORY = "DeepSpeed, all on NVMe", "All in memory"
 Step = Callable[[torch.Tensor], float]
+Wait = Callable[[], object]  # For what a step has left running.
 
 
 def plain_step(model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tensor) -> float:
@@ -39,7 +41,7 @@ def plain_step(model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tenso
     return float(loss.detach())
 
 
-def streamed(folder: Path, memory_limit: int, state_dtype: str) -> Step:
+def streamed(folder: Path, memory_limit: int, state_dtype: str) -> tuple[Step, Wait]:
     model = from_pretrained(folder, memory_limit=memory_limit, swap_dir=folder)
     optimizer = AdamW(
         model.parameters(),
@@ -48,14 +50,31 @@ def streamed(folder: Path, memory_limit: int, state_dtype: str) -> Step:
         memory_limit=OPTIMIZER_LIMIT,
         state_dtype=state_dtype,
     )
-    return functools.partial(plain_step, model, optimizer)
+    # A step without gradients only waits for the one before.
+    return functools.partial(plain_step, model, optimizer), optimizer.step
 
 
-def in_memory(folder: Path) -> Step:
-    """With bfloat16 state and no masters, which is less work than the others do."""
-    model = models.resident(folder)
+def in_memory(model: Any) -> Step:
+    """With state in the weights' dtype and no masters, which is less work than the others do."""
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     return functools.partial(plain_step, model, optimizer)
+
+
+def peer_model(folder: Path, arguments: argparse.Namespace) -> Any:
+    model = models.resident(folder)
+    if arguments.same_kernels:
+        same_kernels.widen_backward(model)
+    return model
+
+
+def generate(folder: Path, size: int, dtype: torch.dtype) -> int:
+    """Return the size of the weights."""
+    narrow = generated_models.DTYPE
+    config = generated_models.llama(size // dtype.itemsize * narrow.itemsize)
+    count = generated_models.write(config, folder) // narrow.itemsize
+    if dtype != narrow:
+        models.resident(folder).to(dtype).save_pretrained(folder)
+    return count * dtype.itemsize
 
 
 def batch(number: int, tokens: int) -> torch.Tensor:
@@ -67,35 +86,45 @@ def _moved() -> list[int]:
 
 
 class Training:
-    """Each turn is one step, with its loss and the bytes that the kernel counted for it."""
+    """Each turn is some steps in a row, and ends when all is written."""
 
-    def __init__(self, step: Step, folder: Path, tokens: int) -> None:
-        self._step, self._folder, self._tokens = step, folder, tokens
+    def __init__(
+        self, step: Step, folder: Path, tokens: int, steps: int = 1, wait: Wait = timing.nothing
+    ) -> None:
+        self._step, self._wait, self._folder = step, wait, folder
+        self._tokens, self._steps = tokens, steps
         self.losses: list[float] = []
-        self.moved: list[list[int]] = []
+        self.moved: list[list[int]] = []  # in each turn, as the kernel counts bytes
 
     def turn(self) -> None:
         before = _moved()
-        self.losses.append(self._step(batch(len(self.losses), self._tokens)))
+        for _ in range(self._steps):
+            self.losses.append(self._step(batch(len(self.losses), self._tokens)))
+        self._wait()
         disk.fsync(self._folder / "config.json")  # Empties the drive's cache.
         self.moved.append([now - then for now, then in zip(_moved(), before, strict=True)])
 
-    def bytes_per_parameter(self, size: int) -> list[float]:
-        """Read and written in a step, after the first."""
-        return [statistics.median(each) / (size / 2) for each in zip(*self.moved[1:], strict=True)]
+    def bytes_per_parameter(self, size: int, itemsize: int = 2) -> list[float]:
+        """Read and written in a step, after the first turn."""
+        turns = zip(*self.moved[1:], strict=True)
+        return [statistics.median(each) / self._steps / (size / itemsize) for each in turns]
 
 
 def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
-    steps = {
+    loops = {
         f"tensorferry, {name} state": streamed(folder, arguments.memory_limit, name)
         for name in STATE_DTYPES
     }
     if "memory" in arguments.peers:
-        steps[IN_MEMORY] = in_memory(folder)
+        loops[IN_MEMORY] = in_memory(peer_model(folder, arguments)), timing.nothing
     if "deepspeed" in arguments.peers:
-        model = models.resident(folder)
-        steps[DEEPSPEED] = ZeroInfinity(model, folder, lr=LEARNING_RATE, max_norm=MAX_NORM).step
-    runs = {name: Training(step, folder, arguments.tokens) for name, step in steps.items()}
+        model = peer_model(folder, arguments)
+        engine = ZeroInfinity(model, folder, lr=LEARNING_RATE, max_norm=MAX_NORM)
+        loops[DEEPSPEED] = engine.step, timing.nothing
+    tokens, steps = arguments.tokens, arguments.steps
+    runs = {
+        name: Training(step, folder, tokens, steps, wait) for name, (step, wait) in loops.items()
+    }
     contenders = {name: Contender(run.turn) for name, run in runs.items()}
     samples = timing.interleave(contenders, rounds=arguments.rounds)
 
@@ -104,9 +133,9 @@ def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
         pairs = zip(run.losses, runs[last].losses, strict=True)
         if not all(math.isclose(*pair, rel_tol=0.02) for pair in pairs):
             raise WrongBytesError(f"the losses differ: {run.losses} and {runs[last].losses}")
-        moved = run.bytes_per_parameter(size)
+        moved = run.bytes_per_parameter(size, DTYPES[arguments.dtype].itemsize)
         ratio = timing.speed_ratio(samples[name], samples[last])
-        figures = [f"{timing.seconds(samples[name]):.2f}", f"{ratio:.2f}"]
+        figures = [f"{timing.seconds(samples[name], 1 / steps):.2f}", f"{ratio:.2f}"]
         rows.append([name, *figures, *(f"{each:.1f}" for each in moved)])
     return report.table(["", "Seconds a step", "Speed / the last", "Read", "Written"], rows)
 
@@ -114,7 +143,8 @@ def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
 def peak_growth(folder: Path, tiny: Path, memory_limit: int, tokens: int) -> int:
     """Through loading, two steps and saving."""
     transformers.logging.disable_progress_bar()
-    in_memory(tiny)(batch(0, tokens))  # torch and transformers import much on first use.
+    # torch and transformers import much on first use.
+    in_memory(models.resident(tiny))(batch(0, tokens))
     memory.forget_freed()
     before = memory.resident()
     memory.reset_peak()
@@ -140,6 +170,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--size", type=parse_size, default=1040 * 10**6, help="of the weights (default: 1.04 GB)")
     add("--memory-limit", type=parse_size, help="the model's (default: a quarter of its size)")
     add("--tokens", type=options.count, default=4, help="a step (default: 4)")
+    add("--steps", type=options.count, default=2, help="in a row, each turn (default: 2)")
+    add("--dtype", choices=DTYPES, default="bfloat16", help="of the weights")
+    add("--same-kernels", action="store_true", help="give the peers our backward's products")
     add("--memory", action="store_true", help="measure memory instead")
     options.add_peers(parser, {"memory": True, "deepspeed": deepnvme.version()})
     arguments = parser.parse_args(argv)
@@ -153,12 +186,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         ):
             print(memory.DOES_NOT_FIT)
             return
-        size = generated_models.write(generated_models.llama(arguments.size), folder)
+        size = generate(folder, arguments.size, dtype := DTYPES[arguments.dtype])
         with contextlib.redirect_stdout(sys.stderr):
             table = (
                 footprint(folder, arguments) if arguments.memory else race(folder, size, arguments)
             )
-    print(f"{table}\n\n{size / 2e9:.2f} billion parameters. Bytes are for each, and a step.")
+    billions = size / dtype.itemsize / 1e9
+    print(f"{table}\n\n{billions:.2f} billion parameters. Bytes are for each, and a step.")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """The benchmark of streamed models, on tiny ones."""
 
+import copy
 import math
 
 import pytest
+import torch
 
-from benchmarks.contenders import models
+from benchmarks.contenders import models, same_kernels
 from benchmarks.harness import generated_models
 from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.suites.models import __main__ as benchmark
@@ -38,10 +40,23 @@ def test_other_logits_fail_it(tmp_path, monkeypatch):
         benchmark.main([f"--dir={tmp_path}", *TINY, "--rows", "fitting"])
 
 
-def test_training_runs_beside_a_model_in_memory(tmp_path, capsys):
-    training.main([f"--dir={tmp_path}", *TINY, "--peers", "memory"])
+@pytest.mark.parametrize("option", ["--same-kernels", "--dtype=float32"])
+def test_training_runs_beside_a_model_in_memory(tmp_path, capsys, option):
+    training.main([f"--dir={tmp_path}", *TINY, option, "--peers", "memory"])
     assert "int8 state" in capsys.readouterr().out
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_peer_with_our_kernels_gets_torchs_gradients(monkeypatch):
+    monkeypatch.setattr(same_kernels, "is_worth_widening", lambda weight: True)
+    stock = torch.nn.Linear(48, 80, bias=False, dtype=torch.bfloat16)
+    same_kernels.widen_backward(widened := copy.deepcopy(stock))
+    inputs = torch.randn(2, 3, 48, dtype=torch.bfloat16, requires_grad=True)
+
+    def gradients(layer):
+        return torch.autograd.grad(layer(inputs).square().sum(), [inputs, layer.weight])
+
+    torch.testing.assert_close(gradients(widened), gradients(stock), rtol=0.02, atol=0.02)
 
 
 def test_lora_runs(tmp_path, capsys):
