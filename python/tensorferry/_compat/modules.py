@@ -4,6 +4,9 @@ from typing import Any
 
 from torch.nn import Module
 
+# fully_shard calls this with the parameters that it has chosen, before it changes any.
+FULLY_SHARD_STEP = "torch.distributed.fsdp._fully_shard._fsdp_init", "_move_states_to_device"
+
 
 def tables_of(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its own parameters and buffers, by name."""

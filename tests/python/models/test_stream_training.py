@@ -326,9 +326,6 @@ def run_rank(rank, folder):
     torch.testing.assert_close(*(each.body[-1].weight.grad for each in (model, resident)))
     with pytest.raises(RuntimeError, match="same parameters"):
         model.body[rank](X[:, :128]).sum().backward()
-    for wrapper in (nn.parallel.DistributedDataParallel, nn.DataParallel):
-        with pytest.raises(TypeError, match=f"^{wrapper.__name__} can't wrap"):
-            wrapper(model)
 
     resident, model = twins(layers, own)
     torch.manual_seed(0)

@@ -20,13 +20,13 @@ from .lazy import LazyTensor, open_checkpoint
 from .limits import resolve_limit
 from .memory import MemoryScratch
 from .operators import StreamedBacking
-from .ranks import watch_for_wrappers
 from .slots import Group, MismatchError, groups_in, listed, match, refuse_wrong_shape
 from .sources import Source
 from .supply import Supply
 from .training import reserve, watch_for_new_parameters, watch_gradient
 from .transfer import read_tensors
 from .weights import Use, Weight
+from .wrappers import watch_for_wrappers
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import zlib
 from weakref import WeakKeyDictionary, ref
 
@@ -10,12 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..._disk.tensor import DiskTensor, load, view_of
-from .backing import WeightBacking
+from ..._disk.tensor import DiskTensor, load
+from ..._disk.view import PIECE_BYTES, bytes_of
 from .gradients import GradientSwap
 
 _CHUNKS_IN_MESSAGE = 4
-_COPYING_WRAPPERS = {"DataParallel", "FullyShardedDataParallel"}
 
 # Each model that averages its own gradients, by itself and by each of its children.
 unwrapped: WeakKeyDictionary[nn.Module, tuple[ref[nn.Module], GradientSwap]] = WeakKeyDictionary()
@@ -55,32 +53,15 @@ def _refuse_if_out_of_step(name: str, device: torch.device) -> None:
         )
 
 
-@functools.cache
-def watch_for_wrappers() -> None:
-    """A wrapper tells the module nothing, and only this hook sees it take one."""
-    nn.modules.module.register_module_module_registration_hook(_on_wrapping)
-
-
-def _on_wrapping(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
-    is_ddp = isinstance(wrapper, nn.parallel.DistributedDataParallel)
-    kind = next(
-        (k.__name__ for k in type(wrapper).__mro__ if k.__name__ in _COPYING_WRAPPERS), None
-    )
-    if module is None or not (is_ddp or kind):
-        return
-    streamed = {
-        name: parameter
-        for name, parameter in module.named_parameters(remove_duplicate=False)
-        if isinstance(parameter, DiskTensor)
-        and isinstance(view_of(parameter).storage.backing, WeightBacking)
-    }
-    if streamed and (kind or any(parameter.requires_grad for parameter in streamed.values())):
-        raise TypeError(
-            f"{kind or 'DistributedDataParallel'} can't wrap streamed weights"
-            f"{'' if kind else ' that are trained'}; use the model as it is, with swap_dir and a "
-            "process for each device, and the ranks will average their gradients"
-        )
-    if isinstance(wrapper, nn.parallel.DistributedDataParallel):
-        wrapper.parameters_to_ignore.update(streamed)  # It would broadcast them, and write them.
-        for each in module.modules():
-            unwrapped.pop(each, None)
+def take_from_first_rank(model: nn.Module) -> None:
+    """Its parameters and buffers, as DistributedDataParallel does. Only what differs is written."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not tensor.numel():
+            continue
+        rows = tensor.detach() if tensor.dim() else tensor.detach()[None]
+        for piece in torch.split(rows, max(PIECE_BYTES * len(rows) // rows.nbytes, 1)):
+            own = (load([piece])[0] if isinstance(piece, DiskTensor) else piece).contiguous()
+            first = own.clone()
+            dist.broadcast(bytes_of(first), 0)
+            if not torch.equal(bytes_of(first), bytes_of(own)):
+                piece.copy_(first)

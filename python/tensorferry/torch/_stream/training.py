@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from ..._disk.storage import Scratch
 from ..._disk.store import stored_size
-from ..._disk.tensor import DiskTensor
+from ..._disk.tensor import DiskTensor, view_of
 from . import large
 from .gradients import GradientSwap
 from .memory import MemoryScratch
 from .places import Places
-from .ranks import averaged, count_ranks, unwrapped
+from .ranks import averaged, count_ranks, take_from_first_rank, unwrapped
 from .widening import is_worth_widening
 
 # By a parameter's id, the hook that averages its gradient. That goes when the parameter does.
@@ -60,6 +60,23 @@ def watch_for_new_parameters(model: nn.Module, swap: GradientSwap) -> None:
     for each in (model, *model.children()):
         unwrapped[each] = ref(model), swap
         each.register_forward_pre_hook(_average_new_parameters)
+
+
+def swap_if_trained(model: nn.Module) -> GradientSwap | None:
+    """Where the gradients go, if any of its streamed weights has them."""
+    swaps = (
+        view_of(each).storage.backing.scratch
+        for each in model.parameters()
+        if isinstance(each, DiskTensor) and each.requires_grad
+    )
+    return next((each for each in swaps if isinstance(each, GradientSwap)), None)
+
+
+def replicate(model: nn.Module, swap: GradientSwap) -> None:
+    """In place of DistributedDataParallel. `model` may hold the streamed one, and more besides."""
+    take_from_first_rank(model)
+    if model not in unwrapped:
+        watch_for_new_parameters(model, swap)
 
 
 def _average_new_parameters(module: nn.Module, inputs: object) -> None:
