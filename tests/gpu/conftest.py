@@ -26,6 +26,7 @@ def pytest_configure(config):
         import fake_torch
 
         fake_torch.install(config.stash[FAKE])
+        fake_torch.allow_backward()
     import torch
 
     if config.option.device == "cuda" and not torch.cuda.is_available():

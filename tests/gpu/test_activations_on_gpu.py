@@ -1,5 +1,3 @@
-"""The simulated driver has no backward pass, so most of these ask a node for what it saved."""
-
 import pytest
 import torch
 from tensors import random_floats
@@ -40,9 +38,7 @@ def test_a_write_follows_the_stream_that_saved(device, tmp_path, copy_late):
     assert torch.equal(node._saved_other.cpu(), expected)
 
 
-def test_gradients_are_the_same(gpu, device, tmp_path):
-    if gpu:
-        pytest.skip("the simulated driver has no backward pass")
+def test_gradients_are_the_same(device, tmp_path):
     x = random_floats(*SHAPE).to(device).requires_grad_()
 
     def loss():

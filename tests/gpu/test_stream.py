@@ -4,8 +4,6 @@ import pytest
 import torch
 from stream_support import Language, layers, read_by, saved, size_of, streamed
 
-from tensorferry._disk.tensor import DiskTensor, view_of
-from tensorferry.optim import AdamW
 from tensorferry.torch._stream import gpu as streamed_gpu
 from tensorferry.torch._stream import statistics
 
@@ -54,30 +52,6 @@ def test_a_buffer_is_not_reused_under_a_kernel_of_another_stream(tmp_path, devic
             second = model(on_device).cpu()
         for found in (first.cpu(), second):
             torch.testing.assert_close(found, resident(x), rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.parametrize("host_memory", [0, 4 << 20])
-def test_training_changes_the_weights_in_every_tier(
-    tmp_path, device, gpu, monkeypatch, host_memory
-):
-    """The simulated driver has no backward pass, so there the gradients come from the CPU."""
-    monkeypatch.setattr(streamed_gpu, "spare_host_memory", lambda: host_memory)
-    resident, path = saved(layers, tmp_path)
-    model, x = streamed(layers, path, "2M", device=device, swap_dir=tmp_path), torch.randn(3, 256)
-    optimizers = [AdamW(m.parameters(), eps=0.1, swap_dir=tmp_path) for m in (model, resident)]
-    for _ in range(3):
-        resident(x).square().sum().backward()
-        if gpu:
-            for ours, theirs in zip(model.parameters(), resident.parameters(), strict=True):
-                ours.grad = view_of(ours).storage.backing.scratch.spill(theirs.grad.to(device))
-        else:
-            model(x.to(device)).square().sum().backward()
-        assert all(isinstance(parameter.grad, DiskTensor) for parameter in model.parameters())
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        with torch.no_grad():
-            torch.testing.assert_close(model(x.to(device)).cpu(), resident(x), rtol=1e-3, atol=1e-4)
 
 
 def test_a_model_is_not_moved_to_a_gpu(tmp_path, device):

@@ -1,13 +1,16 @@
 """Real torch CUDA tensors over the fake GPU's memory, for a process that has a FakeGpu.
 
 Their storages, views and addresses are torch's own, and fault if the CPU reads them. Only the
-kernels are replaced: each waits for the current stream, then runs on the CPU. There is no
-backward pass, so set gradients by hand.
+kernels are replaced: each waits for the current stream, then runs on the CPU. After
+allow_backward(), backward runs on autograd's own thread for the device, on the default stream.
 """
 
 import contextlib
+import ctypes
+import re
 import threading
 import warnings
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -20,10 +23,15 @@ KERNELS = """
     _foreach_add_.List _foreach_add_.Scalar _foreach_mul_.Scalar _foreach_lerp_.Scalar
     _foreach_addcmul_.Scalar _foreach_sqrt _foreach_div_.ScalarList _foreach_addcdiv_.ScalarList
     _foreach_copy_ linalg_vector_norm mm addmm tanh embedding
+    tanh_backward embedding_dense_backward sum.dim_IntList pow.Tensor_Scalar sin cos reciprocal
+    clamp abs eq.Tensor ne.Scalar ne.Tensor ge.Scalar lt.Scalar bitwise_and.Tensor any index.Tensor
+    _foreach_norm.Scalar _foreach_mul_.Tensor _amp_update_scale_
+    _amp_foreach_non_finite_check_and_unscale_
     """.split()  # noqa: SIM905
 
 _gpu = None
 _library = None
+_table = None
 _current = threading.local()
 
 
@@ -171,3 +179,24 @@ def install(gpu):
         Stream=Stream,
         stream=lambda stream: _setting(f"stream{stream.device.index}", stream),
     )
+
+
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_int8)
+def _has_primary_context(hooks, index):
+    return True
+
+
+def allow_backward():
+    """Autograd asks torch's CUDA hooks for a context, so they get a table with another answer."""
+    global _table
+    folder = Path(torch.__file__).parent
+    header = (folder / "include/ATen/detail/AcceleratorHooksInterface.h").read_text()
+    slot = re.findall(r"^ *virtual .*?(\w+)\(", header, re.M).index("hasPrimaryContext")
+    slot += 1  # The destructor has two.
+    get_hooks = ctypes.CDLL(folder / "lib/libtorch_cpu.so")._ZN2at6detail12getCUDAHooksEv
+    get_hooks.restype = ctypes.POINTER(ctypes.c_void_p)
+    hooks, lead = get_hooks(), 2  # Two words come before the functions.
+    words = ctypes.c_void_p * 128
+    _table = words.from_buffer_copy(words.from_address(hooks[0] - lead * 8))
+    _table[lead + slot] = ctypes.cast(_has_primary_context, ctypes.c_void_p)
+    hooks[0] = ctypes.addressof(_table) + lead * 8
