@@ -4,6 +4,7 @@ import pytest
 import torch
 from stream_support import Language, layers, read_by, saved, size_of, streamed
 
+from tensorferry._disk.tensor import load, view_of
 from tensorferry.torch._stream import gpu as streamed_gpu
 from tensorferry.torch._stream import statistics
 
@@ -52,6 +53,17 @@ def test_a_buffer_is_not_reused_under_a_kernel_of_another_stream(tmp_path, devic
             second = model(on_device).cpu()
         for found in (first.cpu(), second):
             torch.testing.assert_close(found, resident(x), rtol=1e-3, atol=1e-3)
+
+
+def test_a_weight_is_not_copied_while_another_stream_fills_it(tmp_path, device, copy_late):
+    resident, path = saved(layers, tmp_path)
+    bias = streamed(layers, path, "1M", device=device)[0][0].bias
+    storage = view_of(bias).storage
+    kept = storage.backing.supply._resident.values[storage.key.whole]
+    values = kept.clone()
+    copy_late(kept.zero_(), values)
+    with torch.cuda.stream(torch.cuda.Stream(device)) if kept.is_cuda else torch.no_grad():
+        assert torch.equal(load([bias])[0].cpu(), resident[0][0].bias)
 
 
 def test_a_model_is_not_moved_to_a_gpu(tmp_path, device):

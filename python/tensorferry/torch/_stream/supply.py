@@ -158,6 +158,8 @@ class Supply:
         self._tidily(partial(self._forget, weight))
 
     def copies_of(self, weight: Weight) -> Copies:
+        if self._gpu:
+            self._gpu.follow_last_user()  # Its stream may still be filling them.
         tiers, parts = [tier.values for tier in self._tiers], weight.parts.values()
         return Copies((part, tier[part]) for tier in tiers for part in parts if part in tier)
 
