@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from stream_support import Language, layers, twins
+from stream_support import Language, layers, size_of, twins
 from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
@@ -14,15 +14,16 @@ import tensorferry.torch as ft
 from tensorferry._native import default_engine
 from tensorferry.optim import AdamW, offload
 from tensorferry.torch._stream import gpu as streamed_gpu
-from tensorferry.torch._stream import open_checkpoint
+from tensorferry.torch._stream import open_checkpoint, statistics
 
 X = torch.linspace(-1, 1, 768).view(3, 256)
 TOKENS = torch.tensor([[0, 4098, 7, 8, 7]])
 
 
-@pytest.fixture(params=[0, 4 << 20], ids=["no host tier", "host tier"])
-def tiers(request, monkeypatch):
-    monkeypatch.setattr(streamed_gpu, "spare_host_memory", lambda: request.param)
+@pytest.fixture(autouse=True)
+def small_host_tier(monkeypatch):
+    """So that some weights are on the GPU, some on the host and some only on the drive."""
+    monkeypatch.setattr(streamed_gpu, "spare_host_memory", lambda: 1200 << 10)
 
 
 def assert_close(found, expected, rtol=1e-3):
@@ -47,8 +48,8 @@ class Adapted(nn.Module):
         return self.base(x) + x @ self.down @ self.up
 
 
-def test_adapters_are_trained_and_nothing_is_written(tmp_path, device, tiers):
-    pair = twins(layers, tmp_path, device=device)
+def test_adapters_are_trained_and_nothing_is_written(tmp_path, device):
+    pair = twins(partial(layers, 8), tmp_path, 0.5, device=device)
     written, adapters = default_engine().stats()["written_bytes"], []
     for base, place in zip(pair, ("cpu", device), strict=True):
         torch.manual_seed(0)
@@ -62,6 +63,7 @@ def test_adapters_are_trained_and_nothing_is_written(tmp_path, device, tiers):
     assert_close(adapters[1], adapters[0])
     assert_close(*([each.grad for each in side] for side in reversed(adapters)))
     assert default_engine().stats()["written_bytes"] == written
+    assert statistics(pair[1])["bytes_read"] <= 3 * 2 * size_of(pair[1])
 
 
 OPTIMIZERS = {
@@ -73,7 +75,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_steps_with_accumulation_and_clipping(tmp_path, device, side_stream, tiers, name):
+def test_steps_with_accumulation_and_clipping(tmp_path, device, side_stream, name):
     resident, model = twins(partial(layers, 8), tmp_path, 0.6, device=device, swap_dir=tmp_path)
     before, norms, threads = copy.deepcopy(resident), [], set()
     model[0][0].weight.register_hook(lambda _: threads.add(threading.get_ident()))
@@ -87,6 +89,9 @@ def test_steps_with_accumulation_and_clipping(tmp_path, device, side_stream, tie
             optimizer.step()
     assert (threading.get_ident() in threads) == (device.type == "cpu")
     assert {(type(each), each.device) for each in gradients(model)} == {(ft.DiskTensor, device)}
+    held = statistics(model)
+    assert bool(held["host_bytes"]) == (device.type == "cuda")
+    assert 256 << 10 < held["resident_bytes"] < size_of(model) - held["host_bytes"]
     assert norms[0].device == device and min(norms[3:]) > 0.3
     assert_close(norms[:3], norms[3:])
     assert_close(gradients(model), gradients(resident), 0.01)
@@ -115,7 +120,7 @@ def test_gradients_that_are_made_in_pieces(tmp_path, device, is_tied):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_with_offloaded_activations(tmp_path, device, tiers, reentrant):
+def test_gradient_checkpointing_with_offloaded_activations(tmp_path, device, reentrant):
     resident, model = twins(layers, tmp_path, device=device, swap_dir=tmp_path)
     for each, place in (model, device), (resident, "cpu"):
         x = X.repeat(100, 1).to(place).requires_grad_()
@@ -123,6 +128,27 @@ def test_gradient_checkpointing_with_offloaded_activations(tmp_path, device, tie
             y = checkpoint_sequential(each, 4, x, reentrant, preserve_rng_state=False)
         y.square().sum().backward()
     assert_close(gradients(model), gradients(resident))
+
+
+def test_autocast(tmp_path, device):
+    make = partial(Language, False)
+    resident, model = twins(make, tmp_path, 0.2, device=device, swap_dir=tmp_path)
+    for each, place in (model, device), (resident, torch.device("cpu")):
+        with torch.autocast(place.type, torch.float16):
+            y = each(TOKENS.to(place))
+        assert y.dtype == torch.float16
+        y.float().square().sum().backward()
+    assert_close(gradients(model), gradients(resident), 0.05)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "offload"])
+def test_a_step_holds_no_lock_that_its_closure_needs(tmp_path, device, name):
+    resident, model = twins(partial(layers, 4), tmp_path, 0.6, device=device, swap_dir=tmp_path)
+    for each, place in (model, device), (resident, "cpu"):
+        optimizer = OPTIMIZERS[name](each.parameters(), tmp_path)
+        for _ in range(3):
+            optimizer.step(lambda: each(X.to(place)).square().sum().backward())  # noqa: B023
+    assert_close(model.parameters(), resident.parameters())
 
 
 def test_unscaling_and_overflow(tmp_path, device):
