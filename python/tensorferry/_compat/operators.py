@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+GROUPED_MM: Any = getattr(torch, "_grouped_mm", None)  # functional.grouped_mm calls it.
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _VIEWS = torch._C.DispatchKey.ADInplaceOrView
 # Changed in training, which their schemas don't say.

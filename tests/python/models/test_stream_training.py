@@ -14,6 +14,7 @@ from support import MIB, in_new_process, memory_status, require, run_two_ranks
 torch = require("torch")
 
 import torch.distributed as dist  # noqa: E402
+from older_torch import has, needs  # noqa: E402
 from stream_support import (  # noqa: E402
     Experts,
     Language,
@@ -36,6 +37,7 @@ from tensorferry.torch._stream import open_checkpoint, widening  # noqa: E402
 X = torch.linspace(-1, 1, 512).view(2, 256)
 TOKENS = torch.tensor([[0, 4098, 7, 8, 7]])
 EXACTLY = {"rtol": 0, "atol": 0}
+needs_grouped_mm = needs(hasattr(nn.functional, "grouped_mm"), "grouped_mm")
 
 
 def plain(tensors):
@@ -85,6 +87,41 @@ def test_experts_are_trained(tmp_path, way):
             each(x, chosen).square().mean().backward()
             optimizer.step()
     assert_same_weights(model, resident)
+
+
+class Stack(nn.Module):
+    """Its experts straddle the pieces in which a gradient is written."""
+
+    def __init__(self, is_transposed, shape):
+        super().__init__()
+        self.is_transposed, self.stack = is_transposed, nn.Parameter(torch.randn(shape) / 25)
+
+    def forward(self, x, chosen):
+        ends = chosen.bincount(minlength=len(self.stack)).cumsum(0).int()
+        stack = self.stack.transpose(-2, -1) if self.is_transposed else self.stack
+        return nn.functional.grouped_mm(x, stack, offs=ends)
+
+
+@needs_grouped_mm
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_gradient_of_a_stack_of_experts_is_made_in_pieces(tmp_path, is_transposed, dtype):
+    make = partial(Stack, is_transposed, (12, 1048, 520) if is_transposed else (12, 520, 1048))
+    resident, model = twins(make, tmp_path, 0.4, dtype, swap_dir=tmp_path)
+    kinds, results = set(), []
+    model.stack.register_hook(lambda gradient: kinds.add(type(gradient)))
+    for each in (model, resident):
+        x = torch.linspace(-1, 1, 5 * 520, dtype=dtype).view(5, 520).requires_grad_()
+        for chosen in torch.tensor([[0, 1, 1, 3, 11], [1, 2, 2, 2, 3]]):
+            each(x, chosen).square().sum().backward()
+        norm = nn.utils.clip_grad_norm_(each.parameters(), 1)
+        results.append([x.grad, norm, *plain({0: each.stack.grad}).values()])
+    assert kinds == {ft.DiskTensor}
+    model.zero_grad()
+    assert moved_by(model(x.detach(), chosen).sum().backward)[1] < model.stack.nbytes * 0.7
+    for ours, theirs in zip(*results, strict=True):
+        bound = 1e-3 if dtype == torch.float32 else 1e-2
+        assert (ours - theirs).double().norm() < theirs.double().norm() * bound
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -326,6 +363,13 @@ def run_rank(rank, folder):
     torch.testing.assert_close(*(each.body[-1].weight.grad for each in (model, resident)))
     with pytest.raises(RuntimeError, match="same parameters"):
         model.body[rank](X[:, :128]).sum().backward()
+
+    if has(hasattr(nn.functional, "grouped_mm")):
+        resident, model = twins(partial(Stack, True, (16, 128, 256)), own, swap_dir=own)
+        chosen = torch.tensor([2, 9])
+        model(X[rank, None], chosen[rank, None]).square().mean().backward()
+        resident(X, chosen).square().mean().backward()
+        assert_same_gradients(model, resident)
 
     resident, model = twins(layers, own)
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Gradients of large matrices, made a piece at a time, or in float32 where that is quicker.
+"""Gradients of large weights, made a piece at a time, or in float32 where that is quicker.
 
 torch makes a gradient whole, with an operator in which the weight has no part. So for these the
 layer's function is replaced, above autograd.
@@ -7,13 +7,15 @@ layer's function is replaced, above autograd.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from ..._compat.operators import GROUPED_MM
 from ..._compat.tensors import without_torch_function
 from ..._disk.operations import SMALLEST_PIECEWISE
 from ..._disk.tensor import DiskTensor, view_of
@@ -26,7 +28,7 @@ _CHUNKS_IN_PRODUCT = 4
 
 def is_large(weight: Tensor, swap: GradientSwap) -> bool:
     most = min(_LARGEST_WHOLE, max(swap.memory_limit, SMALLEST_PIECEWISE))
-    return weight.dim() == 2 and weight.nbytes > most
+    return weight.dim() in (2, 3) and weight.nbytes > most
 
 
 class LargeParameter(DiskTensor):
@@ -56,6 +58,11 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return result.view(*input.shape[:-1], len(weight))
 
 
+def _outer(left: Tensor, right: Tensor, matrix: Tensor) -> Tensor:
+    """Rows of that matrix's gradient."""
+    return weight_gradient(left, right) if is_worth_widening(matrix) else left.T @ right
+
+
 class _Linear(torch.autograd.Function):
     """Under autocast the output's dtype is the one to multiply in."""
 
@@ -75,9 +82,7 @@ class _Linear(torch.autograd.Function):
         narrow = weight.to(gradient.dtype)
 
         def piece(first: int, end: int) -> Any:
-            columns = gradient[:, first:end]
-            made = weight_gradient(columns, rows) if is_worth_widening(narrow) else columns.T @ rows
-            return made.to(weight.dtype)
+            return _outer(gradient[:, first:end], rows, narrow).to(weight.dtype)
 
         def whole() -> Any:
             if is_large(weight, ctx.swap):
@@ -131,7 +136,67 @@ class _Embedding(torch.autograd.Function):
         return None, ctx.swap.build(ctx.weight, piece, 1), None, None
 
 
+class _Transposed(LargeParameter):
+    """A stack with each expert transposed, which is how a grouped product is usually given it."""
+
+    stack: Tensor
+
+
+def _transpose(stack: Tensor, *dims: object, **named: object) -> Tensor | None:
+    if stack.dim() != 3 or dims not in ((1, 2), (2, 1), (-2, -1), (-1, -2)) or not _swap_for(stack):
+        return None
+    result: Any = stack.transpose(1, 2)
+    result.__class__, result.stack = _Transposed, stack
+    return cast(Tensor, result)
+
+
+def _grouped(input: Tensor, mat2: Tensor, offs: Any = None, *rest: Any, **options: Any) -> Any:
+    stack = mat2.stack if isinstance(mat2, _Transposed) else mat2
+    swap = _swap_for(stack)
+    if swap is None or offs is None or (input.dim(), stack.dim()) != (2, 3):
+        return None
+    if any(each is not None for each in (*rest, *options.values())):
+        return None
+    return _Grouped.apply(input, stack, offs, stack is not mat2, swap)
+
+
+class _Grouped(torch.autograd.Function):
+    """Rows that are sorted by expert, times a stack. Pieces of unused experts are not written."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, stack: Tensor, ends: Tensor, is_transposed: bool, swap: Any
+    ) -> Any:
+        ctx.save_for_backward(rows, stack, ends)
+        ctx.is_transposed, ctx.swap = is_transposed, swap
+        return GROUPED_MM(rows, stack.mT if is_transposed else stack, ends)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        rows, stack, ends = ctx.saved_tensors
+        gradient, height, matrix = gradient.contiguous(), stack.shape[1], stack[0]
+        left, right = (gradient, rows) if ctx.is_transposed else (rows, gradient)
+        groups = [slice(*each) for each in pairwise([0, *ends.tolist()])]
+
+        def piece(first: int, end: int) -> Any:
+            tops = range(first - first % height, end, height)
+            used = [(groups[top // height], max(first - top, 0), end - top) for top in tops]
+            if all(group.start == group.stop for group, _, _ in used):
+                return None
+            return torch.cat([_outer(left[g, a:b], right[g], matrix) for g, a, b in used])
+
+        for_rows = for_stack = None
+        if ctx.needs_input_grad[0]:
+            for_rows = GROUPED_MM(gradient, stack if ctx.is_transposed else stack.mT, ends)
+        if ctx.needs_input_grad[1]:
+            for_stack = ctx.swap.build(stack.flatten(0, 1), piece, 1).view(stack.shape)
+        return for_rows, for_stack, None, None, None
+
+
 _FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
+    Tensor.transpose: _transpose,
+    GROUPED_MM: _grouped,
 }

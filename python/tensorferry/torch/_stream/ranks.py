@@ -37,7 +37,9 @@ def averaged(swap: GradientSwap, name: str, gradient: Tensor) -> Tensor | None:
         return share
 
     if isinstance(gradient, DiskTensor) and gradient.dim():
-        return swap.build(gradient, lambda at, end: mean(gradient[at:end]), _CHUNKS_IN_MESSAGE)
+        rows = gradient.flatten(0, 1) if gradient.dim() > 2 else gradient  # An expert is too much.
+        built = swap.build(rows, lambda at, end: mean(rows[at:end]), _CHUNKS_IN_MESSAGE)
+        return built.view(gradient.shape)
     return mean(gradient)
 
 
