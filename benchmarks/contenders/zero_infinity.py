@@ -21,21 +21,24 @@ class ZeroInfinity:
         zero3.join_group_of_one(directory)
         largest = max(param.numel() for param in model.parameters())
         swap = {"device": "nvme", "nvme_path": str(directory)}
-        pipelined = {"buffer_count": 16, "pipeline_read": True, "pipeline_write": True}
+        # Four buffers each for the group being read, updated and written.
+        pipelined = {"buffer_count": 12, "pipeline_read": True, "pipeline_write": True}
         buffers = {"max_in_cpu": 0, "buffer_size": largest + 4096, "buffer_count": 8}
         config = {
             "train_micro_batch_size_per_gpu": 1,
             "bf16": {"enabled": model.dtype == torch.bfloat16},
             "gradient_clipping": max_norm,
             "optimizer": {"type": "AdamW", "params": {"lr": lr, "weight_decay": 1e-2}},
-            "aio": {"block_size": 4 * MIB, "queue_depth": 16, "overlap_events": True},
+            # No aio setting was clearly faster. Tensors smaller than a block stay in memory.
+            "aio": {"block_size": MIB, "queue_depth": 32, "overlap_events": True},
             "zero_optimization": {
                 "stage": 3,
                 # The defaults would hold all of a model of this size in memory.
-                "sub_group_size": 16 * MIB,
+                "sub_group_size": 4 * MIB,
                 "reduce_bucket_size": 16 * MIB,
                 "stage3_max_reuse_distance": 0,
-                "stage3_prefetch_bucket_size": 0,  # Its prefetcher fails an assertion.
+                "stage3_prefetch_bucket_size": 0,  # Its prefetcher gains nothing here.
+                "reduce_scatter": False,  # On one rank that only copies the gradients.
                 "offload_optimizer": swap | pipelined,
                 "offload_param": swap | buffers,
             },

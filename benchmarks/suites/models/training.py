@@ -180,7 +180,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     transformers.logging.disable_progress_bar()
 
     with options.direct_scratch(arguments.dir) as folder:
-        on_disk, needed = (9, 1) if arguments.memory else (22, 9)
+        for_peers = 16 if "deepspeed" in arguments.peers else 9
+        on_disk, needed = (9, 1) if arguments.memory else (22, for_peers)
         if not memory.fits(
             folder, on_disk=on_disk * arguments.size, in_memory=needed * arguments.size
         ):
