@@ -25,7 +25,6 @@ from tensorferry.optim import AdamW  # noqa: E402
 from tensorferry.optim._adamw.prefetch import Prefetch  # noqa: E402
 from tensorferry.torch._stream import open_checkpoint  # noqa: E402
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:.*bytes of a DiskTensor into memory")
 
 
