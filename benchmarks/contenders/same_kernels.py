@@ -19,7 +19,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         rows, weight = ctx.saved_tensors
-        return times_weight(gradient, weight), weight_gradient(gradient, rows)
+        result = weight.new_empty(weight.shape)
+        return times_weight(gradient, weight), weight_gradient(gradient, rows, result)
 
 
 def _forward(layer: Linear, inputs: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Nothing that a streamed model holds in memory outlives the step that changes it."""
 
+from functools import partial
+
 import pytest
-from support import require
+from support import MIB, require
 
 torch = require("torch")
 
@@ -9,6 +11,9 @@ from stream_support import layers, twins  # noqa: E402
 from test_stream_training import EXACTLY, X, assert_same_weights  # noqa: E402
 
 from tensorferry.optim import AdamW  # noqa: E402
+from tensorferry.torch._stream import widening  # noqa: E402
+from tensorferry.torch._stream.large import LargeParameter  # noqa: E402
+from tensorferry.torch._stream.recycling import Recycler  # noqa: E402
 
 
 @pytest.mark.parametrize("casts", [(1, 1, 1), (1, 0, 0, 1)])
@@ -23,3 +28,25 @@ def test_a_cast_that_is_read_ahead_has_the_last_steps_values(tmp_path, casts):
             optimizer.step()
             optimizer.zero_grad()
     assert_same_weights(model, resident, **EXACTLY)
+
+
+def test_memory_is_used_again_only_when_no_view_of_it_is_left():
+    recycler = Recycler(most_idle=MIB)
+    make = partial(recycler.empty, (300, 500), torch.float32)
+    row = make()[0]
+    address = row.data_ptr()
+    assert make().data_ptr() != address
+    del row
+    assert make().data_ptr() == address
+
+
+def test_gradients_that_a_hook_keeps_are_not_overwritten(tmp_path, monkeypatch):
+    monkeypatch.setattr(widening, "cpu_multiplies", lambda dtype: False)
+    kept = [], []
+    both = twins(partial(layers, 6, 768), tmp_path, 0.5, torch.bfloat16, swap_dir=tmp_path)
+    for model, gradients in zip(both, kept, strict=True):
+        for layer in model:
+            layer[0].weight.register_hook(lambda each, to=gradients: to.append(each[:2]))
+        model(torch.linspace(-1, 1, 1536).view(2, 768).bfloat16()).square().sum().backward()
+    assert type(both[1][0][0].weight) is LargeParameter
+    torch.testing.assert_close(*kept, rtol=0.05, atol=0.01)

@@ -22,8 +22,10 @@ from ..._disk.tensor import DiskTensor, load, view_of, wrap
 from ..._disk.view import View, bytes_of, is_dense, strides_like
 from ..._io.window import Window
 from ..._types import AnyPath
+from .recycling import Recycler
 
 _MOST_BEHIND = 64 << 20
+_MOST_IDLE = 48 << 20
 
 
 class GradientSwap(Swap):
@@ -34,6 +36,7 @@ class GradientSwap(Swap):
         self.most_behind = min(memory_limit // 8, _MOST_BEHIND)
         self._behind: deque[tuple[_Gradient, int]] = deque()
         self._heap = HeapTrimmer()
+        self.memory = Recycler(_MOST_IDLE)
 
     def allocate(self, nbytes: int) -> DiskStorage:
         return _Gradient(self).allocate(nbytes)
@@ -82,6 +85,7 @@ class GradientSwap(Swap):
 
     def finish(self) -> None:
         self._wait(0, keep=0)
+        self.memory.clear()
 
     def _wait(self, most: int, keep: int) -> None:
         """Until no more bytes than that are on their way, or only the last `keep` writes."""

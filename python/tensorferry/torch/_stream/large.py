@@ -58,9 +58,13 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return result.view(*input.shape[:-1], len(weight))
 
 
-def _outer(left: Tensor, right: Tensor, matrix: Tensor) -> Tensor:
+def _outer(left: Tensor, right: Tensor, matrix: Tensor, swap: GradientSwap) -> Tensor:
     """Rows of that matrix's gradient."""
-    return weight_gradient(left, right) if is_worth_widening(matrix) else left.T @ right
+    shape = left.shape[1], right.shape[1]
+    result = swap.memory.empty(shape, right.dtype) if right.is_cpu else right.new_empty(shape)
+    if is_worth_widening(matrix):
+        return weight_gradient(left, right, result)
+    return torch.mm(left.T, right, out=result)
 
 
 class _Linear(torch.autograd.Function):
@@ -82,7 +86,7 @@ class _Linear(torch.autograd.Function):
         narrow = weight.to(gradient.dtype)
 
         def piece(first: int, end: int) -> Any:
-            return _outer(gradient[:, first:end], rows, narrow).to(weight.dtype)
+            return _outer(gradient[:, first:end], rows, narrow, ctx.swap).to(weight.dtype)
 
         def whole() -> Any:
             if is_large(weight, ctx.swap):
@@ -184,7 +188,7 @@ class _Grouped(torch.autograd.Function):
             used = [(groups[top // height], max(first - top, 0), end - top) for top in tops]
             if all(group.start == group.stop for group, _, _ in used):
                 return None
-            return torch.cat([_outer(left[g, a:b], right[g], matrix) for g, a, b in used])
+            return torch.cat([_outer(left[g, a:b], right[g], matrix, ctx.swap) for g, a, b in used])
 
         for_rows = for_stack = None
         if ctx.needs_input_grad[0]:

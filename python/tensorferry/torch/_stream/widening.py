@@ -37,10 +37,9 @@ def times_weight(gradient: Tensor, weight: Tensor) -> Tensor:
     return total.to(weight.dtype)
 
 
-def weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
-    """gradient.T @ inputs"""
+def weight_gradient(gradient: Tensor, inputs: Tensor, result: Tensor) -> Tensor:
+    """result[:] = gradient.T @ inputs"""
     step, wide = _rows_in_block(inputs.shape[1]), inputs.float()
-    result = gradient.new_empty(gradient.shape[1], inputs.shape[1])
     block = wide.new_empty(step, inputs.shape[1])
     for start in range(0, len(result), step):
         columns = gradient[:, start : start + step].T.float()

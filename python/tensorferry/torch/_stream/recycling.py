@@ -1,0 +1,44 @@
+"""Host memory for short-lived tensors. New pages cost more than a small batch's arithmetic."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+from ..._native import empty
+
+_ROUND_BYTES = 1 << 20
+
+
+class Recycler:
+    def __init__(self, most_idle: int) -> None:
+        self._most_idle = most_idle
+        self._idle: deque[memoryview] = deque()  # Any thread may add to it, at any moment.
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """It starts on a page. Its memory is used again once no tensor refers to it."""
+        nbytes = prod(shape) * dtype.itemsize
+        buffer = self._take(nbytes + -nbytes % _ROUND_BYTES)
+        lent = buffer[:nbytes]
+        weakref.finalize(lent, self._idle.append, buffer).atexit = False
+        return torch.frombuffer(lent, dtype=dtype).view(shape)
+
+    def _take(self, nbytes: int) -> memoryview:
+        found, room, kept = None, self._most_idle, []
+        while self._idle:
+            buffer = self._idle.pop()
+            if found is None and len(buffer) == nbytes:
+                found = buffer
+            elif len(buffer) <= room:
+                room -= len(buffer)
+                kept.append(buffer)
+        self._idle.extendleft(kept)
+        return memoryview(empty(nbytes)) if found is None else found
+
+    def clear(self) -> None:
+        self._idle.clear()
