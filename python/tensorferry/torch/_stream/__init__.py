@@ -7,6 +7,7 @@ and `operators` put that behind DiskTensors, which `model` puts in a module's `s
 the `attributes` that repeat them.
 
 For `training`, changed weights have `places`, and `gradients` are written as they are made.
+An optimizer's thread changes a weight through a `rewrite`.
 `ranks` average them, so `wrappers` that would do so are refused.
 """
 
