@@ -22,10 +22,11 @@ from ..._formats.kinds import shown
 from ..._native import File
 from ..._types import AnyPath
 from .._safetensors.dtypes import DTYPES
+from .._tensors import CPU
 from .blocks import CheckedBlock, CheckpointFile
 from .reader import on_disk
 from .sources import Computed, Held, Joined, Source, Stored
-from .transfer import CPU, pieces_of, read_bytes, read_tensors, values_in
+from .transfer import pieces_of, read_bytes, read_tensors, values_in
 
 _RESHAPING = {"view", "unsafe_view", "squeeze", "unsqueeze", "reshape_alias"}
 _SAME_VALUES = {"detach", "alias", "clone", "lift_fresh"}

@@ -11,7 +11,8 @@ import torch
 
 from ..._disk.storage import Backing, DiskStorage, Span
 from ..._io.window import Window
-from .transfer import CPU, new_bytes
+from .._tensors import CPU
+from .transfer import new_bytes
 
 
 class MemoryScratch:

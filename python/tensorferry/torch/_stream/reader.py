@@ -11,10 +11,11 @@ from ..._disk.store import DEFAULT_MEMORY_LIMIT
 from ..._disk.tensor import DiskTensor, wrap
 from ..._disk.view import View
 from ..._io.window import Window
+from .._tensors import CPU
 from .blocks import start_reading, within
 from .memory import MemoryScratch
 from .sources import Source
-from .transfer import CPU, read_bytes
+from .transfer import read_bytes
 
 
 def read_ranges(ranges: Iterable[tuple[Source, int, Tensor]], window: Window) -> None:

@@ -11,10 +11,10 @@ from torch import Tensor
 from ..._disk.storage import host_bytes
 from ..._io.memory import PAGE, SMALLEST_LARGE
 from ..._io.window import Window
+from .._tensors import CPU
 from .blocks import start_reading
 from .sources import Source
 
-CPU = torch.device("cpu")
 # What torch's allocators give, and so the most that a kernel may count on.
 _ALIGNMENT = {"cpu": 64, "cuda": 512}
 _LEAST_ALIGNMENT = {"cpu": 8, "cuda": 256}

@@ -27,10 +27,9 @@ from ..._io.memory import SMALLEST_LARGE
 from ..._io.window import Window
 from ..._native import File
 from ..._torch_memory import engine_reaches
-from .._tensors import empty_bytes
+from .._tensors import CPU, empty_bytes
 from .mapped import map_optimizer_state
 
-_CPU = torch.device("cpu")
 # Within one turn of the engine's, so that batches arrive in the order that the pickle needs them.
 _BATCH_BYTES = 24 << 20
 _BATCH_RECORDS = 1024
@@ -201,7 +200,7 @@ class _Reader:
         elif name in self._places:
             tensor, crc = self._take(record, *self._places.pop(name))
         else:  # It was asked for before.
-            (tensor,) = empty_bytes([(0, record.size)], _CPU)
+            (tensor,) = empty_bytes([(0, record.size)], CPU)
             crc = self._read_now(record, tensor)
         self._check(record, crc)
         return tensor if size == record.size else tensor[:size].clone()
@@ -276,7 +275,7 @@ class _Reader:
             yield from in_groups(records, lambda each: each.size, most_bytes, _BATCH_RECORDS)
 
 
-_TAKEN = torch.empty(0, device=_CPU)
+_TAKEN = torch.empty(0, device=CPU)
 
 
 def _stays_in_place(map_location: Any) -> bool:
@@ -291,7 +290,7 @@ def _device_chooser(
 ) -> Callable[[Record], torch.device]:
     """Where to read each record, so that torch finds it in place. It moves any that are not."""
     if callable(map_location) or not torch.cuda.is_available():
-        return lambda record: _CPU
+        return lambda record: CPU
     if map_location is not None and not isinstance(map_location, dict):
         device = _usable(str(map_location))
         return lambda record: device
@@ -304,13 +303,13 @@ def _device_chooser(
         except FormatError:  # Another pickle_module may still make sense of it.
             found = []
         devices = {f"data/{key}": _usable(str(renames.get(tag, tag))) for key, tag, _ in found}
-    return lambda record: devices.get(record.name, _CPU)
+    return lambda record: devices.get(record.name, CPU)
 
 
 def _usable(location: str) -> torch.device:
     """The CUDA device that a location names, if there is one. Otherwise the CPU."""
     kind, _, number = location.partition(":")
     if kind != "cuda" or not engine_reaches(torch.device(kind)):
-        return _CPU
+        return CPU
     index = int(number) if number.isdecimal() else torch.cuda.current_device()
-    return torch.device("cuda", index) if index < torch.cuda.device_count() else _CPU
+    return torch.device("cuda", index) if index < torch.cuda.device_count() else CPU

@@ -21,8 +21,8 @@ from ..._disk.storage import DiskStorage
 from ..._disk.store import folders_in_use
 from ..._disk.view import View
 from ..._formats.zip.reader import Archive
+from .._tensors import CPU
 
-_CPU = torch.device("cpu")
 _is_wanted = ContextVar("is_wanted", default=False)
 
 
@@ -51,7 +51,7 @@ def map_optimizer_state(
 
     path, backing = archive.extent.label, ReadOnlyBacking(archive.extent.file, counted=True)
     storages = [DiskStorage(backing, archive.data_offset(each), each.size) for each in records]
-    views = [View.over(each, torch.uint8, (each.nbytes,), _CPU) for each in storages]
+    views = [View.over(each, torch.uint8, (each.nbytes,), CPU) for each in storages]
     try:
         copy = MappedCopy(views, _folders_for_a_copy(path))
         tensors = copy.fill()
