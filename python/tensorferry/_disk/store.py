@@ -6,7 +6,6 @@ import errno
 import itertools
 import operator
 import os
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -18,6 +17,7 @@ from torch import Tensor
 from .._io.memory import PAGE
 from .._io.window import Window
 from .._native import SMALLEST_ZERO_COPY, Engine, Request, Store, parse_size
+from .limit import MemoryLimit
 from .storage import DiskStorage, QueuingBacking, Span, host_bytes
 
 if TYPE_CHECKING:
@@ -29,6 +29,10 @@ _SMALLEST_MEMORY_LIMIT = 64 << 10
 CHUNK_BYTES = 4 << 20
 # A small storage is padded to whole pages, so that writing it needs no read first.
 _LARGEST_PADDED = SMALLEST_ZERO_COPY
+_OVER_LIMIT = (
+    "{action} reads {nbytes:,} bytes of a DiskTensor into memory, and memory_limit is {limit:,}; "
+    "work on slices of it, or raise the limit"
+)
 
 Memory = Tensor | memoryview  # Contiguous bytes.
 
@@ -85,7 +89,7 @@ def folders_in_use() -> list[str]:
     return [folder for ref in _open.valuerefs() if (each := ref()) for folder in each.folders]
 
 
-class Swap:
+class Swap(MemoryLimit):
     """One user's swap directories and memory limit."""
 
     def __init__(
@@ -94,10 +98,9 @@ class Swap:
         memory_limit: int | str,
         engine: Engine | None = None,
     ) -> None:
-        self.memory_limit = parse_memory_limit(memory_limit)
+        super().__init__(parse_memory_limit(memory_limit), _OVER_LIMIT)
         self._shared = _share(swap_dir, engine)
         self.store, self.folders = self._shared.store, self._shared.folders
-        self._has_warned = False
 
     def reserve_more(self, nbytes: int) -> None:
         """Hold disk space until this object goes, so that a lack of room shows now."""
@@ -115,16 +118,6 @@ class Swap:
         backing = StoreBacking(self, "this DiskTensor", "make it again")
         backing.is_for_one_storage = True
         return backing.allocate(nbytes)
-
-    def warn_if_over_limit(self, nbytes: int, action: str) -> None:
-        if nbytes > self.memory_limit and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{action} reads {nbytes:,} bytes of a DiskTensor into memory, and memory_limit "
-                f"is {self.memory_limit:,}; work on slices of it, or raise the limit",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
 
 def is_padded(nbytes: int) -> bool:

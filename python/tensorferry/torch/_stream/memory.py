@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
+from ..._disk.limit import MemoryLimit
 from ..._disk.storage import Backing, DiskStorage, Span
 from ..._io.window import Window
 from .._tensors import CPU
 from .transfer import new_bytes
 
+_OVER_LIMIT = (
+    "{action} holds {nbytes:,} bytes of a streamed model in memory, and memory_limit is {limit:,}"
+)
 
-class MemoryScratch:
+
+class MemoryScratch(MemoryLimit):
     def __init__(self, memory_limit: int) -> None:
-        self.memory_limit = memory_limit
+        super().__init__(memory_limit, _OVER_LIMIT)
         self.folders: list[str] = []
         self.held: dict[int, int] = {}
         self.gradient_sizes: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # By hook.
-        self._has_warned = False
 
     def allocate(self, nbytes: int) -> DiskStorage:
         self.warn_if_over_limit(sum(list(self.held.values())) + nbytes, "changing weights")
@@ -29,16 +32,6 @@ class MemoryScratch:
             memory = new_bytes(nbytes, CPU).zero_()
         self.held[id(memory)] = nbytes
         return DiskStorage(_MemoryBacking(self), memory, nbytes)
-
-    def warn_if_over_limit(self, nbytes: int, action: str) -> None:
-        if nbytes > self.memory_limit and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{action} holds {nbytes:,} bytes of a streamed model in memory, and memory_limit "
-                f"is {self.memory_limit:,}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
 
 class _MemoryBacking(Backing):
