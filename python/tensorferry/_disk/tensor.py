@@ -42,7 +42,9 @@ class DiskTensor(Tensor):
     _disk_view: View
 
     def __new__(cls, *args: object, **kwargs: object) -> DiskTensor:
-        raise TypeError("a DiskTensor can't be made directly; optimizer.state holds them")
+        raise TypeError(
+            "a DiskTensor can't be made directly; they come from optimizer.state and from stream()"
+        )
 
     @classmethod
     @never_compiled_nor_importing
