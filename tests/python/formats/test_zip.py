@@ -273,7 +273,7 @@ def test_values_are_in_place_when_a_deserializer_copies_them(
 
 
 def test_a_pickle_that_runs_ahead_of_many_batches(path, monkeypatch):
-    monkeypatch.setattr("tensorferry.torch._zip.loading._BATCH_RECORDS", 2)
+    monkeypatch.setattr("tensorferry.torch._zip.batches._BATCH_RECORDS", 2)
     state = {str(at): randn(size, seed=at) for at, size in enumerate([40_000, 10, 0] * 40)}
     save(state, path)
     drop_cache(path)
