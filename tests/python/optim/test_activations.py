@@ -329,6 +329,17 @@ def test_reads_start_before_their_tensors_are_needed(tmp_path, moved):
     assert moved["read"] == sorted(set(moved["read"]), reverse=True)
 
 
+def test_what_an_operation_is_using_pushes_out_nothing_that_was_read(tmp_path, moved):
+    offload, weight, nodes = offload_activations(tmp_path, 4 * SIZE), leaf(1), []
+    with offload:
+        nodes += [(weight[:] * (leaf() + 1)).grad_fn for _ in range(12)]
+    while nodes:
+        in_use = [nodes[-1]._saved_other]
+        offload._pool._reads.drain()
+        in_use.append(nodes.pop()._saved_self)
+    assert sorted(moved["read"]) == sorted(set(moved["read"])) != []
+
+
 def test_a_dropped_graph_gives_everything_back_with_no_collection(offload, store):
     gc.disable()
     try:

@@ -145,6 +145,8 @@ class Pool:
         for block in self._expected_after(use):
             if block is needed or block in wanted or block.is_reading or not block.is_stored:
                 continue
+            if block.memory is not None and not block.is_idle():
+                continue  # Room for what is in use would push out what has just been read.
             if block.nbytes > room:
                 break
             room -= block.nbytes
