@@ -86,28 +86,48 @@ def _moved() -> list[int]:
 
 
 class Training:
-    """Each turn is some steps in a row, and ends when all is written."""
+    """A turn times steps in the middle of a run.
+
+    Our update runs under the next step. So with a `wait`, a turn starts with a step that is not
+    timed, whose update is. That stands for the last one's, which ends before the next turn.
+    """
 
     def __init__(
-        self, step: Step, folder: Path, tokens: int, steps: int = 1, wait: Wait = timing.nothing
+        self, step: Step, folder: Path, tokens: int, steps: int = 1, wait: Wait | None = None
     ) -> None:
         self._step, self._wait, self._folder = step, wait, folder
         self._tokens, self._steps = tokens, steps
         self.losses: list[float] = []
-        self.moved: list[list[int]] = []  # in each turn, as the kernel counts bytes
+        self.moved: list[list[float]] = []  # For a step of each turn, as the kernel counts bytes.
+        self.contender = Contender(self._run, self._prepare, self._finish)
 
-    def turn(self) -> None:
-        before = _moved()
+    def _take_step(self) -> None:
+        self.losses.append(self._step(batch(len(self.losses), self._tokens)))
+
+    def _prepare(self) -> None:
+        self._before, self._first = _moved(), len(self.losses)
+        if self._wait:
+            self._take_step()
+
+    def _run(self) -> None:
         for _ in range(self._steps):
-            self.losses.append(self._step(batch(len(self.losses), self._tokens)))
-        self._wait()
+            self._take_step()
+        self._sync()
+
+    def _finish(self) -> None:
+        if self._wait:
+            self._wait()
+        self._sync()
+        steps, both = len(self.losses) - self._first, zip(_moved(), self._before, strict=True)
+        self.moved.append([(now - then) / steps for now, then in both])
+
+    def _sync(self) -> None:
         disk.fsync(self._folder / "config.json")  # Empties the drive's cache.
-        self.moved.append([now - then for now, then in zip(_moved(), before, strict=True)])
 
     def bytes_per_parameter(self, size: int, itemsize: int = 2) -> list[float]:
         """Read and written in a step, after the first turn."""
         turns = zip(*self.moved[1:], strict=True)
-        return [statistics.median(each) / self._steps / (size / itemsize) for each in turns]
+        return [statistics.median(each) / (size / itemsize) for each in turns]
 
 
 def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
@@ -125,7 +145,7 @@ def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
     runs = {
         name: Training(step, folder, tokens, steps, wait) for name, (step, wait) in loops.items()
     }
-    contenders = {name: Contender(run.turn) for name, run in runs.items()}
+    contenders = {name: run.contender for name, run in runs.items()}
     samples = timing.interleave(contenders, rounds=arguments.rounds)
 
     rows, last = [], list(runs)[-1]
@@ -170,7 +190,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--size", type=parse_size, default=1040 * 10**6, help="of the weights (default: 1.04 GB)")
     add("--memory-limit", type=parse_size, help="the model's (default: a quarter of its size)")
     add("--tokens", type=options.count, default=4, help="a step (default: 4)")
-    add("--steps", type=options.count, default=2, help="in a row, each turn (default: 2)")
+    add("--steps", type=options.count, default=2, help="timed in each turn (default: 2)")
     add("--dtype", choices=DTYPES, default="bfloat16", help="of the weights")
     add("--same-kernels", action="store_true", help="give the peers our backward's products")
     add("--memory", action="store_true", help="measure memory instead")
