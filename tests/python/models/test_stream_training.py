@@ -33,6 +33,7 @@ import tensorferry.torch as ft  # noqa: E402
 from tensorferry._native import default_engine  # noqa: E402
 from tensorferry.optim import AdamW  # noqa: E402
 from tensorferry.torch._stream import open_checkpoint, widening  # noqa: E402
+from tensorferry.torch._stream.recycling import Recycler  # noqa: E402
 
 X = torch.linspace(-1, 1, 512).view(2, 256)
 TOKENS = torch.tensor([[0, 4098, 7, 8, 7]])
@@ -87,6 +88,13 @@ def test_experts_are_trained(tmp_path, way):
             each(x, chosen).square().mean().backward()
             optimizer.step()
     assert_same_weights(model, resident)
+
+
+def test_few_of_the_gradients_that_are_let_go_together_are_kept_for_reuse():
+    memory = Recycler(4 * MIB)
+    held = [memory.empty([MIB], torch.uint8) for _ in range(20)]
+    del held
+    assert sum(map(len, memory._idle)) == 5 * MIB
 
 
 class Stack(nn.Module):

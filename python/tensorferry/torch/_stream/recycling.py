@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
 
 import torch
@@ -25,8 +26,15 @@ class Recycler:
         nbytes = prod(shape) * dtype.itemsize
         buffer = self._take(nbytes + -nbytes % _ROUND_BYTES)
         lent = buffer[:nbytes]
-        weakref.finalize(lent, self._idle.append, buffer).atexit = False
+        weakref.finalize(lent, self._give_back, buffer).atexit = False
         return torch.frombuffer(lent, dtype=dtype).view(shape)
+
+    def _give_back(self, buffer: memoryview) -> None:
+        """All that torch.autograd.grad gave may come back at once, with none taken afterwards."""
+        self._idle.append(buffer)
+        with suppress(IndexError):  # Another thread has emptied it.
+            while sum(map(len, list(self._idle)[:-1])) > self._most_idle:
+                self._idle.popleft()
 
     def _take(self, nbytes: int) -> memoryview:
         found, room, kept = None, self._most_idle, []
