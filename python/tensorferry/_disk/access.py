@@ -21,7 +21,7 @@ class Stage:
     """A share of a job. Unlike an Event, it may be waited for within a signal handler."""
 
     def __init__(self) -> None:
-        self.is_done = self._has_ended = False
+        self.is_done = self.has_ended = False
         self._lock = threading.Lock()
         self._lock.acquire()
 
@@ -30,13 +30,13 @@ class Stage:
         self.end()
 
     def end(self) -> None:
-        if not self._has_ended:
-            self._has_ended = True
+        if not self.has_ended:
+            self.has_ended = True
             self._lock.release()
 
     def wait(self) -> None:
         """If it is not done then, the job has failed, and has spoiled what it was changing."""
-        if not self._has_ended:
+        if not self.has_ended:
             with self._lock:
                 pass
 
@@ -49,15 +49,16 @@ class Access:
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._readers: list[int] = []
-        self._waits: dict[bool, Stage] = {}  # By whether it comes before a change.
+        self._waits: list[tuple[Stage, bool]] = []  # Several jobs may be reading it.
 
     def wait_first(self, stage: Stage, *, to_read: bool) -> None:
         """From now on it comes before each change, and perhaps before each read."""
-        self._waits = {True: stage, False: stage} if to_read else {True: stage}
+        self._waits = [*(each for each in self._waits if not each[0].has_ended), (stage, to_read)]
 
     def _wait(self, changing: bool) -> None:
-        if stage := self._waits.get(changing):
-            stage.wait()
+        for stage, to_read in self._waits:
+            if changing or to_read:
+                stage.wait()
 
     def holding(self) -> Guard:
         return Guard(*self._locking())

@@ -255,7 +255,9 @@ def copy_on_disk(tensors: Sequence[DiskTensor]) -> list[DiskTensor]:
 
 
 def check_readable(tensors: Iterable[Tensor]) -> None:
-    check_sound(each._disk_view.storage for each in tensors if isinstance(each, DiskTensor))
+    storages = [each._disk_view.storage for each in tensors if isinstance(each, DiskTensor)]
+    with locked(storages):  # A job may yet fail.
+        check_sound(storages)
 
 
 def fill(pairs: Sequence[tuple[View, Tensor]]) -> None:
@@ -275,7 +277,7 @@ def take_over(assigned: Tensor, copy: Tensor) -> Tensor:
     is_alike = old.place()[1:] == new.place()[1:] and old.device == new.device
     if not (is_alike and old.is_whole() and old.storage.backing.is_for_one_storage):
         return copy
-    with locked([old.storage]):
+    with locked([], [old.storage]):
         old.storage.swap_with(new.storage)
     return assigned
 

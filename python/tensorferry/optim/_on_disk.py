@@ -63,9 +63,12 @@ def _plain(tensor: Tensor) -> Tensor:
 def read_copies(params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     """Of those that are on disk, with their gradients. All of a step then costs them one pass."""
     copies: dict[Tensor, Tensor] = {}
+    values: dict[object, Tensor] = {}  # Parameters that share theirs get both updates.
     for param in params:
         if isinstance(param, DiskTensor):
-            copy = copies[param] = torch.nn.Parameter(_plain(param), param.requires_grad)
+            if (place := view_of(param).place()) not in values:
+                values[place] = _plain(param)
+            copy = copies[param] = torch.nn.Parameter(values[place], param.requires_grad)
             vars(copy).update((k, v) for k, v in vars(param).items() if not k.startswith("_"))
             copy.grad = None if param.grad is None else _plain(param.grad)
     return copies

@@ -2,11 +2,13 @@
 
 import copy
 import errno
+import queue
 import signal
 import threading
 import weakref
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from interrupts import at_every_line, press_ctrl_c
@@ -20,8 +22,9 @@ from torch import nn  # noqa: E402
 
 import tensorferry.torch as ft  # noqa: E402
 from tensorferry._disk.access import Stage  # noqa: E402
+from tensorferry._disk.job import Job  # noqa: E402
 from tensorferry._disk.tensor import view_of  # noqa: E402
-from tensorferry.optim import AdamW  # noqa: E402
+from tensorferry.optim import AdamW, offload  # noqa: E402
 from tensorferry.optim._adamw.prefetch import Prefetch  # noqa: E402
 from tensorferry.torch._stream import open_checkpoint  # noqa: E402
 
@@ -53,7 +56,7 @@ class Hold:
             return real_fetch(hooks, update, *arguments)
 
         def wait(stage):
-            if not stage._has_ended and not at:
+            if not stage.has_ended and not at:
                 while_waiting()
                 self.released.set()
             real_wait(stage)
@@ -186,6 +189,68 @@ def test_parameters_in_memory_change_before_it_returns_or_not_at_all(tmp_path, m
     assert_same_weights(results[1][1], results[0][1], **EXACTLY)
 
 
+def with_another_model(gradient, folder):
+    _, other = twins(partial(layers, 6), folder, swap_dir=folder)
+    optimizer = optimizer_for(other.parameters(), folder)
+    step(other, optimizer, X)
+    optimizer.zero_grad()
+    other[0][0].weight.grad = gradient
+    optimizer.step()
+    gradient.zero_()
+
+
+def as_state(gradient, folder):
+    weight = nn.Parameter(torch.ones(gradient.shape))
+    weight.grad, optimizer = torch.ones_like(weight), optimizer_for([weight], folder)
+    optimizer.state[weight] = {"step": 1, "exp_avg": gradient, "exp_avg_sq": weight.grad.clone()}
+    optimizer.step()
+
+
+@pytest.mark.parametrize("use", [with_another_model, as_state])
+def test_a_gradient_that_another_optimizer_is_given_is_kept_for_the_job(tmp_path, monkeypatch, use):
+    (resident, reference), (model, optimizer) = after_two_steps(layers, [X], tmp_path)
+    reference.step()
+    optimizer.state_dict()
+    begun, real_run, real_wait = threading.Event(), Job._run, Stage.wait
+    with monkeypatch.context() as patch:
+        jobs = queue.SimpleQueue()
+        patch.setattr(Job, "_run", lambda job: (jobs.put(job), begun.wait(60), real_run(job)))
+        optimizer.step()
+        held = jobs.get()._stages
+    monkeypatch.setattr(Stage, "wait", lambda at: (at in held and begun.set(), real_wait(at)))
+    (tmp_path / "other").mkdir()
+    use(model[0][0].weight.grad, tmp_path / "other")
+    assert_same_weights(model, resident, **EXACTLY)
+
+
+def test_the_state_of_a_job_that_fails_is_refused_before_it_replaces_any(tmp_path, monkeypatch):
+    def fill_the_drive():
+        monkeypatch.setattr(Prefetch, "commit", Mock(side_effect=OSError(errno.ENOSPC, "full")))
+
+    Hold(monkeypatch, while_waiting=fill_the_drive)
+    (_, reference), (model, optimizer) = after_two_steps(layers, [X], tmp_path)
+    before = reference.state_dict()
+    state = {at: optimizer.state[each] for at, each in enumerate(model.parameters())}
+    with pytest.raises(RuntimeError, match=r"half updated.*full"):
+        reference.load_state_dict(before | {"state": state})
+    torch.testing.assert_close(reference.state_dict()["state"], before["state"], **EXACTLY)
+
+
+@pytest.mark.parametrize("is_offloaded", [False, True])
+def test_parameters_that_share_their_values_get_every_update(tmp_path, is_offloaded):
+    resident, model = twins(partial(layers, 6), tmp_path, swap_dir=tmp_path)
+    for each in (resident, model):
+        each[1][0].weight.data = each[2][0].weight.data = each[3][0].weight.data
+        optimizer = torch.optim.AdamW(each.parameters(), lr=0.01, eps=1e-3, foreach=False)
+        if each is model and is_offloaded:
+            optimizer = offload(optimizer, swap_dir=tmp_path)
+        elif each is model:
+            optimizer = optimizer_for(each.parameters(), tmp_path, eps=1e-3)
+        for _ in range(3):
+            step(each, optimizer, X)
+    assert_same_weights(model, resident)
+
+
 def test_gradients_go_when_the_job_ends(tmp_path):
     _, (model, optimizer) = after_two_steps(layers, [X], tmp_path)
     storage = weakref.ref(view_of(model[0][0].weight.grad).storage)
@@ -296,6 +361,7 @@ pairs = after_two_steps(layers, [X], folder)
 def finish():
     for pair in pairs:
         step(*pair, X)
+    assert not view_of(pairs[1][0][-1][0].weight).storage.key.unfinished_stage()
     assert_same_weights(pairs[1][0], pairs[0][0], **EXACTLY)
     print("whole")
 """
@@ -304,3 +370,39 @@ def finish():
 def test_a_program_may_end_during_a_step_and_step_as_it_ends(tmp_path):
     result = run_python(EXITS_AT_ONCE, tmp_path)
     assert (result.returncode, result.stdout, result.stderr) == (0, "whole\n", "")
+
+
+INTERRUPTED_AT_EXIT = """
+import atexit, os, pathlib, sys
+
+@atexit.register
+def last():
+    try:
+        model(X)
+    except RuntimeError as error:
+        print(error)
+
+from test_stream_background import *
+_, (model, optimizer) = after_two_steps(layers, [X], pathlib.Path(sys.argv[1]))
+optimizer.state_dict()
+real_wait = Stage.wait
+
+def interrupted(stage):
+    Stage.wait = real_wait
+    raise KeyboardInterrupt
+
+def never_ending(hooks, *_):
+    while True:
+        hooks._poll()
+        X.sum()
+
+Prefetch.fetch = never_ending
+optimizer.step()
+Stage.wait = interrupted
+"""
+
+
+def test_ctrl_c_while_the_program_ends_stops_the_update(tmp_path):
+    result = run_python(INTERRUPTED_AT_EXIT, tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "a step ended with KeyboardInterrupt" in result.stdout

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -56,9 +56,10 @@ class Prefetch:
         buffers: Buffers,
         reads: Window,
         writes: Window,
+        poll: Callable[[], object],
     ) -> None:
         """`pairs` has each update's values and gradient, in the order that the step takes them."""
-        self._pairs, self._others = pairs, others
+        self._pairs, self._others, self._poll = pairs, others, poll
         self._reads, self._writes = reads, writes
         self._half = SPAN_ELEMENTS * max(each.itemsize for pair in pairs.values() for each in pair)
         self._free = deque(buffers.of_size(2 * self._half))
@@ -90,6 +91,7 @@ class Prefetch:
     def fetch(self, update: int, first: int, count: int) -> tuple[int, int]:
         if update not in self._pairs:
             return self._others.fetch(update, first, count)
+        self._poll()
         self._writes.retire_done()  # A pass may be waiting for those weights.
         self._read_ahead()
         span = self._ahead[0]

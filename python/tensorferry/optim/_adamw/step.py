@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..._disk.job import Job
-from ..._disk.tensor import DiskTensor
+from ..._disk.storage import DiskStorage
+from ..._disk.tensor import DiskTensor, view_of
 from ..._io.window import Window
 from .._on_disk import can_wait, lend, storages_of
 from .bounce import Bounce, is_plain
@@ -36,15 +38,17 @@ class Update(NamedTuple):
 
 def run_step(pipeline: Pipeline, updates: Sequence[Update], job: Job) -> Exception | None:
     """Gives the error instead of raising it, if it refused before anything had changed."""
-    updates = sorted(updates, key=lambda update: pipeline.slots[update.param].number)
+    *earlier, last = _rounds(sorted(updates, key=lambda each: pipeline.slots[each.param].number))
     now, later = list[Update](), list[Update]()
-    for update in updates:
+    for update in last:
         (later if can_wait(update.values, update.gradient) else now).append(update)
     if later and not job.start():
-        now, later = updates, []
+        now, later = last, []
     try:
-        pipeline.native.check([_item(pipeline, update, is_direct=False) for update in later])
-        _run(pipeline, now)
+        checked = updates if earlier else later
+        pipeline.native.check([_item(pipeline, update, is_direct=False) for update in checked])
+        for each in (*earlier, now):
+            _run(pipeline, each, job)
     except (TypeError, ValueError) as error:
         if not pipeline.native.is_sound():
             raise
@@ -54,6 +58,22 @@ def run_step(pipeline: Pipeline, updates: Sequence[Update], job: Job) -> Excepti
     return None
 
 
+def _rounds(updates: Sequence[Update]) -> list[list[Update]]:
+    """Parameters that share a storage on disk take turns, or reading ahead would lose updates."""
+    rounds: list[list[Update]] = [[]]
+    turns: Counter[DiskStorage] = Counter()
+    for update in reversed(updates):
+        turn = 0
+        if isinstance(update.values, DiskTensor):
+            storage = view_of(update.values).storage
+            turn = turns[storage]
+            turns[storage] += 1
+        if turn == len(rounds):
+            rounds.append([])
+        rounds[turn].append(update)
+    return [each[::-1] for each in reversed(rounds)]
+
+
 def _leave_to(job: Job, pipeline: Pipeline, updates: Sequence[Update]) -> None:
     changed = [each.backing for each in storages_of(update.values for update in updates)]
     read = [each.backing for each in storages_of(update.gradient for update in updates)]
@@ -61,7 +81,7 @@ def _leave_to(job: Job, pipeline: Pipeline, updates: Sequence[Update]) -> None:
     for update in updates:
         values, gradient = lend(update.values, update.gradient, job)
         lent.append(update._replace(values=values, gradient=gradient))
-    job.assign(partial(_run, pipeline, lent), owned=pipeline, changed=changed, read=read)
+    job.assign(partial(_run, pipeline, lent, job), owned=pipeline, changed=changed, read=read)
 
 
 def _item(pipeline: Pipeline, update: Update, *, is_direct: bool) -> _Update:
@@ -77,7 +97,7 @@ def _item(pipeline: Pipeline, update: Update, *, is_direct: bool) -> _Update:
     )
 
 
-def _run(pipeline: Pipeline, updates: Sequence[Update]) -> None:
+def _run(pipeline: Pipeline, updates: Sequence[Update], job: Job) -> None:
     """They are in the order of their slots."""
     items, bounced, on_disk = [], {}, {}
     for index, update in enumerate(updates):
@@ -90,7 +110,9 @@ def _run(pipeline: Pipeline, updates: Sequence[Update]) -> None:
         items.append(_item(pipeline, update, is_direct=is_direct))
     bounce = Bounce(pipeline.native.chunk_elements(), bounced)
     with Window(counted=False) as writes, Window(counted=False) as reads:
-        hooks = Prefetch(on_disk, bounce, pipeline.buffers, reads, writes) if on_disk else bounce
+        hooks: Bounce | Prefetch = bounce
+        if on_disk:
+            hooks = Prefetch(on_disk, bounce, pipeline.buffers, reads, writes, job.poll)
         pipeline.native.step(items, hooks)
         writes.drain()
         reads.drain()
