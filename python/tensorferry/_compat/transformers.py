@@ -1,4 +1,4 @@
-"""The private steps of transformers' `from_pretrained`, `save_pretrained` and Trainer.
+"""The private steps of transformers' loading, saving and Trainer, and accelerate's.
 
 We run those as they are, and replace only the steps that touch the weights' bytes.
 """
@@ -33,12 +33,18 @@ _STEPS = {
     "drop_tied": (modeling_utils, "remove_tied_weights_from_state_dict"),
     "split_into_shards": (modeling_utils, "split_torch_state_dict_into_shards"),
     "write_shard": (modeling_utils, "safe_save_file"),
-    # By name, since only Trainer needs these, and it is slow to import.
+    # By name, since only training needs these, and they are slow to import.
     "read_file": ("safetensors.torch", "load_file"),
     "read_shard": ("transformers.trainer_utils", "safe_load_file"),
+    "identify_for_ties": ("accelerate.utils.other", "id_tensor_storage"),
+    "identify_for_shards": ("huggingface_hub.serialization._torch", "get_torch_storage_id"),
+    "write_model": ("accelerate.utils.other", "safe_save_file"),
+    "read_model": ("accelerate.checkpointing", "load_model"),
 }
 TRAINER_LOADS = "_load_from_checkpoint", "_load_best_model"
-_NOT_IN_EVERY_RELEASE = {"find_rank_files"}
+# Without one of accelerate's, a model in memory is none the worse, and a streamed one raises.
+_NOT_IN_EVERY_RELEASE = {"find_rank_files", "identify_for_ties", "identify_for_shards"}
+_NOT_IN_EVERY_RELEASE |= {"write_model", "read_model"}
 _replacing = threading.RLock()
 
 

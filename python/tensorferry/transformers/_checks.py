@@ -13,6 +13,7 @@ from .._compat import transformers as compat
 _MOST_NAMED = 10
 # Published checkpoints go without these: batch norm's count, and the mask of wav2vec2 and its kin.
 _ONLY_FOR_TRAINING = {"num_batches_tracked", "masked_spec_embed"}
+_SIGNS_OF_TRAINING = "swap_dir", "num_labels", "id2label"
 _REFUSED_OPTIONS = {
     "memory_limit and device say where the weights go": (
         *("device_map", "max_memory", "offload_folder", "offload_buffers"),
@@ -23,7 +24,7 @@ _REFUSED_OPTIONS = {
     "quantized weights can't be streamed": (
         *("quantization_config", "gguf_file", "load_in_4bit", "load_in_8bit"),
     ),
-    "every weight comes from the checkpoint": ("state_dict", "ignore_mismatched_sizes"),
+    "the weights come from the checkpoint": ("state_dict",),
 }
 
 
@@ -63,16 +64,29 @@ def _holds_codes(name: str, dtype: torch.dtype) -> bool:
     return dtype == torch.int8 or name.endswith("weight")  # Old checkpoints hold masks as uint8.
 
 
-def check_report(model: Any, report: Any) -> None:
+def _is_in_head(model: Any, name: str) -> bool:
+    """A checkpoint for masked words has no pooler, though that is part of the base model."""
+    base = f"{model.base_model_prefix}."
+    is_outside = model.base_model is not model and not name.startswith(base)
+    return is_outside or name.startswith(f"{base}pooler.")
+
+
+def check_report(model: Any, report: Any, options: Mapping[str, Any]) -> None:
+    """A head may be new, if the options show that it is to be trained."""
+    is_for_training = any(options.get(name) is not None for name in _SIGNS_OF_TRAINING)
+    is_new_task = type(model).__name__ not in (model.config.architectures or ())
+    may_lack, may_differ = is_for_training and is_new_task, options.get("ignore_mismatched_sizes")
     faults = {
         "Missing": [
             name
             for name in compat.missing_weights(model, report) - report.conversion_errors.keys()
             if name.rpartition(".")[2] not in _ONLY_FOR_TRAINING
+            and not (may_lack and _is_in_head(model, name))
         ],
         "Of the wrong shape": [
             f"{name} is {tuple(found)}, not {tuple(wanted)}"
             for name, found, wanted in report.mismatched_keys
+            if not (may_differ and _is_in_head(model, name))
         ],
         "Not made from their parts": [
             f"{name} ({trace.splitlines()[-2:][0]})"
@@ -81,6 +95,8 @@ def check_report(model: Any, report: Any) -> None:
     }
     if lines := [f"{kind}: {_listed(names)}" for kind, names in faults.items() if names]:
         heading = f"the weights in {model.name_or_path} don't fit {type(model).__name__}"
+        if is_new_task and any(_is_in_head(model, name) for name in faults["Missing"]):
+            heading += "; to train a new head, pass swap_dir or num_labels"
         raise RuntimeError("\n".join([heading, *lines]))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -38,7 +39,7 @@ def from_pretrained(
     with compat.replacing(
         choose_quantizer=_no_quantizer,
         find_rank_files=_no_rank_files,
-        load_weights=_load_lazily,
+        load_weights=partial(_load_lazily, kwargs | {"swap_dir": swap_dir}),
         initialize=_initialize_the_rest,
     ):
         result = model_class.from_pretrained(os.fsdecode(name_or_folder), **kwargs)
@@ -65,7 +66,13 @@ def _no_rank_files(_: Any, folder: AnyPath, *args: Any, **kwargs: Any) -> NoRetu
 
 
 def _load_lazily(
-    load: Any, model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any
+    options: dict[str, Any],
+    load: Any,
+    model: Any,
+    state_dict: Any,
+    checkpoint_files: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """transformers renames, casts and fuses the tensors, which only note what is done to them."""
     if "expected_keys" in kwargs:  # An adapter's weights, which stay in memory.
@@ -76,7 +83,7 @@ def _load_lazily(
     _checks.check_dtypes(model, tensors)
     report, offloaded = load(model, tensors, checkpoint_files, *args, **kwargs)
     compat.fill_tie_sources(model, report)
-    _checks.check_report(model, report)
+    _checks.check_report(model, report, options)
     return report, offloaded
 
 

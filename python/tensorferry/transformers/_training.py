@@ -1,4 +1,4 @@
-"""Where Trainer, accelerate and PEFT would take a streamed model for one in memory."""
+"""Where Trainer and PEFT would take a streamed model for one in memory."""
 
 from __future__ import annotations
 
@@ -16,34 +16,15 @@ from .._disk.tensor import DiskTensor, load
 from .._imports import after_import
 from .._types import AnyPath
 from ..torch._stream import open_checkpoint
-from ..torch._stream.training import replicate, swap_if_trained
+from ._accelerate import extend_accelerator
 
 
 @functools.cache
 def extend_trainer_and_peft() -> None:
     """None is imported for this."""
-    after_import("accelerate.accelerator", _extend_accelerate)
+    after_import("accelerate.accelerator", extend_accelerator)
     after_import("transformers.trainer", _extend_trainer)
     after_import("peft.peft_model", _extend_peft)
-
-
-def _extend_accelerate() -> None:
-    """A model that averages its own gradients is prepared as for evaluation: with no wrapper."""
-    accelerator = sys.modules["accelerate.accelerator"].Accelerator
-    original = accelerator.prepare_model
-
-    @functools.wraps(original)
-    def prepare_model(
-        self: Any, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False
-    ) -> Any:
-        would_wrap = not evaluation_mode and self.distributed_type in ("MULTI_CPU", "MULTI_GPU")
-        swap = swap_if_trained(model) if would_wrap else None
-        prepared = original(self, model, device_placement, evaluation_mode or swap is not None)
-        if swap:
-            replicate(model, swap)  # Now that what was added to it is on its device.
-        return prepared
-
-    accelerator.prepare_model = prepare_model
 
 
 def _extend_trainer() -> None:

@@ -81,3 +81,67 @@ def test_an_adapter_with_a_whole_layer_is_saved_and_merged(tmp_path, has_swap):
         merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / f"{name}-merged")
         results.append((peft.load_peft_weights(tmp_path / name), merged.state_dict()))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_accelerate_saves_and_resumes_from_disk_to_disk(tmp_path):
+    accelerator = require("accelerate").Accelerator(cpu=True)
+    model = loaded(tmp_path, swap_dir=tmp_path)
+    model, optimizer = accelerator.prepare(model, AdamW(model.parameters(), swap_dir=tmp_path))
+
+    def step():
+        accelerator.backward(loss := model(TOKENS, labels=TOKENS).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    step()
+    accelerator.save_state(tmp_path / "state")
+    losses, maps = [step(), step()], []
+    model.register_load_state_dict_post_hook(
+        lambda *_: maps.append(Path("/proc/self/maps").read_text())
+    )
+    accelerator.load_state(tmp_path / "state")
+    assert [step(), step()] == losses
+    assert str(tmp_path / "state") not in maps[0]
+
+    for name, options in ("safe", {"max_shard_size": "200KB"}), ("zip", {"safe_serialization": 0}):
+        accelerator.save_model(model, tmp_path / name, **options)
+        model.config.save_pretrained(tmp_path / name)
+        assert_same_weights(model, type(model).from_pretrained(tmp_path / name))
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_a_new_head_is_trained_as_in_memory_and_may_be_replaced(tmp_path, family):
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_attention_heads": 4,
+        "vocab_size": 500,
+    }
+    config = transformers.AutoConfig.for_model(family, **sizes, num_hidden_layers=2, pad_token_id=0)
+    task = transformers.AutoModelForMaskedLM if family == "bert" else None
+    (task or transformers.AutoModelForCausalLM).from_config(config).save_pretrained(tmp_path)
+    kind = transformers.AutoModelForSequenceClassification
+    ours = functools.partial(from_pretrained, memory_limit="400K", model_class=kind)
+    with pytest.raises(RuntimeError, match=r"pass swap_dir or num_labels\nMissing: .*weight"):
+        ours(tmp_path)
+
+    models = []
+    for load in functools.partial(ours, swap_dir=tmp_path), kind.from_pretrained:
+        torch.manual_seed(0)
+        models.append(model := load(tmp_path, num_labels=3))
+        optimizer = AdamW(model.parameters(), swap_dir=tmp_path)
+        for _ in range(2):
+            model(TOKENS, labels=torch.tensor([2] * len(TOKENS))).loss.backward()
+            optimizer.step()
+    assert is_streamed(models[0])
+    assert_same_weights(*models)
+
+    models[0].save_pretrained(tuned := tmp_path / "tuned")
+    with pytest.raises(RuntimeError, match="Of the wrong shape"):
+        ours(tuned, num_labels=5)
+    resized = ours(tuned, num_labels=5, ignore_mismatched_sizes=True)
+    assert resized(TOKENS).logits.isfinite().sum() == 5 * len(TOKENS)
+    assert_same_weights(resized.base_model, models[1].base_model)
+    with pytest.raises(RuntimeError, match=r"Of the wrong shape: .*embed"):
+        ours(tuned, vocab_size=600, ignore_mismatched_sizes=True)
