@@ -36,7 +36,7 @@ class GradientSwap(Swap):
         self.most_behind = min(memory_limit // 8, _MOST_BEHIND)
         self._behind: deque[tuple[_Gradient, int]] = deque()
         self._heap = HeapTrimmer()
-        self.memory = Recycler(_MOST_IDLE)
+        self.memory = Recycler(min(memory_limit // 2, _MOST_IDLE))
 
     def allocate(self, nbytes: int) -> DiskStorage:
         return _Gradient(self).allocate(nbytes)

@@ -35,7 +35,7 @@ def reserve(swap: GradientSwap, sizes: Sequence[int]) -> Places:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         problem = f"the weights and gradients need {2 * needed:,} bytes in swap_dir"
-        raise OSError(error.errno, f"{error.strerror}: {problem}", swap.folders[0]) from None
+        raise OSError(error.errno, f"{problem} ({error.strerror})", swap.folders[0]) from None
 
 
 def watch_gradient(parameter: Tensor, name: str, swap: GradientSwap | None) -> None:
