@@ -28,7 +28,7 @@ def adapted(model: Any) -> training.Step:
 def measure(folder: Path, size: int, arguments: argparse.Namespace) -> list[str]:
     transformers.logging.disable_progress_bar()
     step = adapted(from_pretrained(folder, memory_limit=arguments.memory_limit))
-    run = training.Training(step, folder, arguments.tokens)
+    run = training.Training(step, arguments.tokens)
     (samples,) = timing.interleave({0: run.contender}, rounds=arguments.rounds).values()
     moved = (f"{each:.2f}" for each in run.bytes_per_parameter(size))
     return [

@@ -41,6 +41,17 @@ def plain_step(model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tenso
     return float(loss.detach())
 
 
+def flush(folder: Path) -> None:
+    """Empties the drive's cache. Each side does so once a step, while it is writing nothing."""
+    disk.fsync(folder / "config.json")
+
+
+def flushing(step: Step, folder: Path, tokens: torch.Tensor) -> float:
+    loss = step(tokens)
+    flush(folder)
+    return loss
+
+
 def streamed(folder: Path, memory_limit: int, state_dtype: str) -> tuple[Step, Wait]:
     model = from_pretrained(folder, memory_limit=memory_limit, swap_dir=folder)
     optimizer = AdamW(
@@ -50,6 +61,7 @@ def streamed(folder: Path, memory_limit: int, state_dtype: str) -> tuple[Step, W
         memory_limit=OPTIMIZER_LIMIT,
         state_dtype=state_dtype,
     )
+    optimizer.register_step_pre_hook(lambda *_: flush(folder))
     # A step without gradients only waits for the one before.
     return functools.partial(plain_step, model, optimizer), optimizer.step
 
@@ -92,10 +104,8 @@ class Training:
     timed, whose update is. That stands for the last one's, which ends before the next turn.
     """
 
-    def __init__(
-        self, step: Step, folder: Path, tokens: int, steps: int = 1, wait: Wait | None = None
-    ) -> None:
-        self._step, self._wait, self._folder = step, wait, folder
+    def __init__(self, step: Step, tokens: int, steps: int = 1, wait: Wait | None = None) -> None:
+        self._step, self._wait = step, wait
         self._tokens, self._steps = tokens, steps
         self.losses: list[float] = []
         self.moved: list[list[float]] = []  # For a step of each turn, as the kernel counts bytes.
@@ -112,17 +122,12 @@ class Training:
     def _run(self) -> None:
         for _ in range(self._steps):
             self._take_step()
-        self._sync()
 
     def _finish(self) -> None:
         if self._wait:
             self._wait()
-        self._sync()
         steps, both = len(self.losses) - self._first, zip(_moved(), self._before, strict=True)
         self.moved.append([(now - then) / steps for now, then in both])
-
-    def _sync(self) -> None:
-        disk.fsync(self._folder / "config.json")  # Empties the drive's cache.
 
     def bytes_per_parameter(self, size: int, itemsize: int = 2) -> list[float]:
         """Read and written in a step, after the first turn."""
@@ -140,11 +145,9 @@ def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
     if "deepspeed" in arguments.peers:
         model = peer_model(folder, arguments)
         engine = ZeroInfinity(model, folder, lr=LEARNING_RATE, max_norm=MAX_NORM)
-        loops[DEEPSPEED] = engine.step, timing.nothing
+        loops[DEEPSPEED] = functools.partial(flushing, engine.step, folder), timing.nothing
     tokens, steps = arguments.tokens, arguments.steps
-    runs = {
-        name: Training(step, folder, tokens, steps, wait) for name, (step, wait) in loops.items()
-    }
+    runs = {name: Training(step, tokens, steps, wait) for name, (step, wait) in loops.items()}
     contenders = {name: run.contender for name, run in runs.items()}
     samples = timing.interleave(contenders, rounds=arguments.rounds)
 
@@ -190,7 +193,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--size", type=parse_size, default=1040 * 10**6, help="of the weights (default: 1.04 GB)")
     add("--memory-limit", type=parse_size, help="the model's (default: a quarter of its size)")
     add("--tokens", type=options.count, default=4, help="a step (default: 4)")
-    add("--steps", type=options.count, default=2, help="timed in each turn (default: 2)")
+    add("--steps", type=options.count, default=1, help="timed in each turn (default: 1)")
     add("--dtype", choices=DTYPES, default="bfloat16", help="of the weights")
     add("--same-kernels", action="store_true", help="give the peers our backward's products")
     add("--memory", action="store_true", help="measure memory instead")
