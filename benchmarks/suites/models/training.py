@@ -4,11 +4,13 @@ import argparse
 import contextlib
 import functools
 import math
+import multiprocessing
 import statistics
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -26,8 +28,9 @@ from tensorferry.transformers import from_pretrained
 LEARNING_RATE, MAX_NORM = 1e-5, 1.0
 OPTIMIZER_LIMIT = 256 * MIB
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
-STATE_DTYPES = ("float32", "int8")
+OURS = {f"tensorferry, {name} state": name for name in ("float32", "int8")}
 DEEPSPEED, IN_MEMORY = "DeepSpeed, all on NVMe", "All in memory"
+PEERS = {"memory": IN_MEMORY, "deepspeed": DEEPSPEED}
 Step = Callable[[torch.Tensor], float]
 Wait = Callable[[], object]  # For what a step has left running.
 
@@ -135,30 +138,63 @@ class Training:
         return [statistics.median(each) / (size / itemsize) for each in turns]
 
 
-def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
-    loops = {
-        f"tensorferry, {name} state": streamed(folder, arguments.memory_limit, name)
-        for name in STATE_DTYPES
-    }
-    if "memory" in arguments.peers:
-        loops[IN_MEMORY] = in_memory(peer_model(folder, arguments)), timing.nothing
-    if "deepspeed" in arguments.peers:
+class Outcome(NamedTuple):
+    losses: list[float]
+    moved: list[float]  # Read and written, for each parameter and step.
+
+
+_run: Training  # In a contender's process.
+
+
+def _set_up(name: str, folder: Path, arguments: argparse.Namespace) -> None:
+    global _run
+    sys.stdout = sys.stderr
+    transformers.logging.disable_progress_bar()
+    wait: Wait = timing.nothing
+    if name == IN_MEMORY:
+        step = in_memory(peer_model(folder, arguments))
+    elif name == DEEPSPEED:
         model = peer_model(folder, arguments)
         engine = ZeroInfinity(model, folder, lr=LEARNING_RATE, max_norm=MAX_NORM)
-        loops[DEEPSPEED] = functools.partial(flushing, engine.step, folder), timing.nothing
-    tokens, steps = arguments.tokens, arguments.steps
-    runs = {name: Training(step, tokens, steps, wait) for name, (step, wait) in loops.items()}
-    contenders = {name: run.contender for name, run in runs.items()}
-    samples = timing.interleave(contenders, rounds=arguments.rounds)
+        step = functools.partial(flushing, engine.step, folder)
+    else:
+        step, wait = streamed(folder, arguments.memory_limit, OURS[name])
+    _run = Training(step, arguments.tokens, arguments.steps, wait)
 
-    rows, last = [], list(runs)[-1]
-    for name, run in runs.items():
-        pairs = zip(run.losses, runs[last].losses, strict=True)
-        if not all(math.isclose(*pair, rel_tol=0.02) for pair in pairs):
-            raise WrongBytesError(f"the losses differ: {run.losses} and {runs[last].losses}")
-        moved = run.bytes_per_parameter(size, DTYPES[arguments.dtype].itemsize)
-        ratio = timing.speed_ratio(samples[name], samples[last])
-        figures = [f"{timing.seconds(samples[name], 1 / steps):.2f}", f"{ratio:.2f}"]
+
+def _take(part: str) -> timing.Sample:
+    return timing.timed(getattr(_run.contender, part))
+
+
+def _outcome(size: int, itemsize: int) -> Outcome:
+    return Outcome(_run.losses, _run.bytes_per_parameter(size, itemsize))
+
+
+def _contender_in(process: ProcessPoolExecutor) -> Contender:
+    def take(part: str) -> timing.Sample:
+        return process.submit(_take, part).result()
+
+    return Contender(*(functools.partial(take, part) for part in ("run", "prepare", "finish")))
+
+
+def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
+    """Each side has a process, so that none finds the heap or torch as another left them."""
+    names = [*OURS, *(name for key, name in PEERS.items() if key in arguments.peers)]
+    spawn, itemsize = multiprocessing.get_context("spawn"), DTYPES[arguments.dtype].itemsize
+    with contextlib.ExitStack() as stack:
+        processes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
+        for name, process in processes.items():
+            process.submit(_set_up, name, folder, arguments).result()
+        contenders = {name: _contender_in(process) for name, process in processes.items()}
+        samples = timing.interleave(contenders, rounds=arguments.rounds)
+        outcomes = [each.submit(_outcome, size, itemsize).result() for each in processes.values()]
+
+    rows, expected = [], outcomes[-1].losses
+    for name, (losses, moved) in zip(names, outcomes, strict=True):
+        if not all(math.isclose(*two, rel_tol=0.02) for two in zip(losses, expected, strict=True)):
+            raise WrongBytesError(f"the losses differ: {losses} and {expected}")
+        ratio = timing.speed_ratio(samples[name], samples[names[-1]])
+        figures = [f"{timing.seconds(samples[name], 1 / arguments.steps):.2f}", f"{ratio:.2f}"]
         rows.append([name, *figures, *(f"{each:.1f}" for each in moved)])
     return report.table(["", "Seconds a step", "Speed / the last", "Read", "Written"], rows)
 
