@@ -60,8 +60,9 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def _outer(left: Tensor, right: Tensor, matrix: Tensor, swap: GradientSwap) -> Tensor:
     """Rows of that matrix's gradient."""
-    shape = left.shape[1], right.shape[1]
-    result = swap.memory.empty(shape, right.dtype) if right.is_cpu else right.new_empty(shape)
+    if not right.is_cpu:  # torch's own allocator reuses a GPU's memory.
+        return left.T @ right
+    result = swap.memory.empty((left.shape[1], right.shape[1]), right.dtype)
     if is_worth_widening(matrix):
         return weight_gradient(left, right, result)
     return torch.mm(left.T, right, out=result)
