@@ -4,9 +4,12 @@ import contextlib
 import errno
 import gc
 import random
+import re
 import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -486,6 +489,32 @@ def test_the_process_stays_small(tmp_path):
     before = memory_status("VmHWM")
     gradient(lambda x: chain(x.repeat(16, 1), 256), offload)  # 256 MiB.
     assert memory_status("VmHWM") - before < 100 << 20
+
+
+def mapping_of(tensor):
+    """Its entry in smaps."""
+    for entry in re.split(r"\n(?=\w+-\w+ )", Path("/proc/self/smaps").read_text()):
+        start, end = (int(each, 16) for each in entry.split()[0].split("-"))
+        if start <= tensor.data_ptr() < end:
+            return entry
+
+
+@in_new_process
+def test_large_tensors_of_the_backward_pass_get_room_in_huge_pages(tmp_path):
+    offload, sizes = offload_activations(tmp_path, "8M"), []
+    assert "[heap]" not in mapping_of(torch.empty(16 << 20))
+    step = partial(gradient, lambda x: chain(x.repeat(16, 1), 128), offload)
+    for _ in range(12):
+        expected = step()
+        sizes.append(memory_status("VmSize"))
+    assert sizes[-1] - sizes[5] < 400 << 20  # Each step would add 128 MiB or more.
+    with offload:
+        pass
+    entry = mapping_of(torch.empty(16 << 20))
+    assert "[heap]" in entry
+    assert (" hg" in entry) == Path("/sys/kernel/mm/transparent_hugepage").exists()
+    with ThreadPoolExecutor(1) as thread:  # Whose memory is not in that heap.
+        assert_same(thread.submit(step).result(), expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:`gradient_checkpointing")

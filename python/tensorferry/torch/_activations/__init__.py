@@ -41,7 +41,7 @@ class offload_activations:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._hooks.__exit__()
         if kind is None:
-            self._pool.write_behind()  # The forward pass has let go of its last tensors.
+            self._pool.end_forward()
 
 
 @never_compiled

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -18,19 +16,9 @@ from ..._compat.autograd import has_tensors
 from ..._io.memory import PAGE
 from ..._io.window import Window
 from ..._native import Store, empty
+from .huge_pages import prefer_huge_pages
 
-_HUGE_PAGE = 2 << 20
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
 _numbers = count()
-
-
-def _prefer_huge_pages(address: int, nbytes: int) -> None:
-    """For heap memory that will be trimmed and touched again. A refusal only makes that slower."""
-    if nbytes >= _HUGE_PAGE:
-        lead = address % mmap.PAGESIZE
-        _madvise(address - lead, lead + nbytes, mmap.MADV_HUGEPAGE)
 
 
 def current_stream(device: torch.device) -> Any:
@@ -51,7 +39,7 @@ class Block:
         self.nbytes = storage.nbytes()
         self.is_stored = self.is_writing = False
         self._incoming: UntypedStorage | None = None
-        self._device, self._stream = storage.device, current_stream(storage.device)
+        self.device, self._stream = storage.device, current_stream(storage.device)
         self._lead = 0
         self._key = ("activation", self.number)
         self._store, self._on_disk = store, on_disk
@@ -77,15 +65,15 @@ class Block:
         """Whether it can stand for a storage as that is now, for the current stream."""
         if self.memory is not storage or self.number in self._on_disk:
             return False
-        stream = current_stream(self._device)
+        stream = current_stream(self.device)
         return stream is None or bool(stream.cuda_stream == self._stream.cuda_stream)
 
     def write(self, window: Window) -> None:
         assert self.memory is not None
-        source = torch.empty(0, dtype=torch.uint8, device=self._device).set_(self.memory)
+        source = torch.empty(0, dtype=torch.uint8, device=self.device).set_(self.memory)
         self._lead = source.data_ptr() % PAGE
         if source.is_cpu:
-            _prefer_huge_pages(source.data_ptr(), self.nbytes)
+            prefer_huge_pages(source.data_ptr(), self.nbytes)
         self._on_disk[self.number] = self.nbytes
         self.is_writing = True
         self._start(window, self._store.put, source, Block._written)
@@ -98,7 +86,7 @@ class Block:
                 room = empty(self._lead + self.nbytes)
                 into = torch.frombuffer(room, dtype=torch.uint8, offset=self._lead)
             else:
-                into = torch.empty(self.nbytes, dtype=torch.uint8, device=self._device)
+                into = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
         self._incoming = into.untyped_storage()
         self._start(window, self._store.get, into, Block._arrived)
 

@@ -22,11 +22,13 @@ from ..._disk.heap import HeapTrimmer
 from ..._disk.store import Swap
 from ..._io.window import Window
 from .block import Block
+from .huge_pages import keep_heap_room
 
 _COUNTS_PER_LIMIT = 16
 # A node unpacks its own tensors in any order, so this many later ones may be still to come.
 _MOST_IN_A_NODE = 16
 _SMALLEST_HEAP_SLACK = 32 << 20
+_MOST_HEAP_ROOM = 512 << 20
 
 
 class Use:
@@ -53,6 +55,7 @@ class Pool:
         self._in_memory: WeakValueDictionary[int, Block] = WeakValueDictionary()
         self._on_disk: dict[int, int] = {}
         self._reserved = 0
+        self._frees_host_memory = False
         self._writes, self._reads = Window(counted=False), Window(counted=False)
         self._process = os.getpid()
 
@@ -72,7 +75,7 @@ class Pool:
             use = Use(block, next(self._positions))
             self._uses[use.position] = ref(use, partial(self._uses.pop, use.position))
             if self._uncounted >= self._interval:
-                self.write_behind()
+                self._transferring(self._write_behind)
             return use
 
     def fetch(self, use: Use) -> UntypedStorage:
@@ -83,8 +86,12 @@ class Pool:
                 self._transferring(partial(self._read_ahead, use))
             return storage
 
-    def write_behind(self) -> None:
+    def end_forward(self) -> None:
+        """The pass has let go of its last tensors."""
         self._transferring(self._write_behind)
+        if self._frees_host_memory:
+            with self._access.changing():
+                keep_heap_room(min(self._reserved, _MOST_HEAP_ROOM))
 
     def _transferring(self, work: Callable[[], None]) -> None:
         with self._access.changing():
@@ -129,6 +136,7 @@ class Pool:
         unwritten, stored, room = self._count(needed)
         for block in _oldest(unwritten, _size(unwritten) - self._limit // 2):
             self._reserve(block.nbytes)
+            self._frees_host_memory |= block.device.type == "cpu"
             block.write(self._writes)
         while room < 0 and (window := self._writes or self._reads):
             window.retire()
