@@ -78,7 +78,7 @@ class WeightBacking(QueuingBacking):
             child.refresh()
             return self.storage_for(child)
 
-        return self.supplying(derived)
+        return self.supplying([], derived)
 
     def check_move(self, device: torch.device) -> None:
         """Module.to() would copy the whole model. Frameworks move it to the CPU as they end."""
@@ -91,9 +91,13 @@ class WeightBacking(QueuingBacking):
     def share(self, storage: DiskStorage) -> DiskStorage:
         return self.derive(storage.key, None, lambda source: source)
 
-    def supplying(self, action: Callable[..., _Result], *arguments: object) -> _Result:
-        """Call what uses the supply or a weight's source."""
+    def supplying(
+        self, needed: Iterable[Weight], action: Callable[..., _Result], *arguments: object
+    ) -> _Result:
+        """Call what uses the supply or a weight's source, once no job is changing `needed`."""
         with self.access.reading():
+            for weight in needed:
+                self._wait_for(weight)
             if self._callers:
                 raise RuntimeError(
                     "a signal handler can't compute with a streamed model's weights while the "
@@ -105,15 +109,6 @@ class WeightBacking(QueuingBacking):
                 for weight in list(self._moves):
                     self._move_up_to(weight, weight.source.nbytes)
                 return action(*arguments)
-
-    def reading(
-        self, weights: Iterable[Weight], action: Callable[..., _Result], *arguments: object
-    ) -> _Result:
-        """As supplying(), for what needs the bytes of these weights."""
-        with self.access.reading():
-            for weight in weights:
-                self._wait_for(weight)
-            return self.supplying(action, *arguments)
 
     def _wait_for(self, weight: Weight) -> None:
         if stage := weight.unfinished_stage():

@@ -127,7 +127,7 @@ def _on_whole(backing: WeightBacking, signature: Signature, arguments: Arguments
         with Guard(grad_mode):
             return replaced(signature.call(given), Tensor, own)
 
-    return backing.reading([part.weight for part in parts], supply.use, parts, call)
+    return backing.supplying([part.weight for part in parts], supply.use, parts, call)
 
 
 def _cast(backing: WeightBacking, signature: Signature, arguments: Arguments) -> Any:
@@ -261,7 +261,7 @@ def _for_experts(
     def call(at: int, memory: Tensor) -> None:
         use(experts[at], tensor_in(memory, like))
 
-    backing.reading([view.storage.key], supply.use_each, parts, call)
+    backing.supplying([view.storage.key], supply.use_each, parts, call)
 
 
 def _grouped_product(backing: WeightBacking, signature: Signature, arguments: Arguments) -> Any:
@@ -314,7 +314,7 @@ def _gather(backing: WeightBacking, signature: Signature, arguments: Arguments) 
     places = torch.tensor([place[row] for row in listed], dtype=ids.dtype, device="cpu")
     places = places.view(ids.shape).to(ids.device)
     changed: Arguments = {
-        table_name: backing.reading([weight], _read_rows, backing, view, rows),
+        table_name: backing.supplying([weight], _read_rows, backing, view, rows),
         ids_name: [places] if name == "index" else places,
     }
     if "padding_idx" in arguments:

@@ -17,7 +17,8 @@ class Rewrite(QueuingBacking):
 
     def __init__(self, original: DiskStorage, home: Place, copies: Copies, stage: Stage) -> None:
         super().__init__(original.backing.scratch, "this weight", "load a checkpoint")
-        self._original, self._source = original, original.key.source
+        self._original = original  # If the model dropped it, its place would be given to another.
+        self._source = original.key.source
         self._home, self._copies, self._stage = home, copies, stage
 
     def read(self, spans: Sequence[Span], window: Window) -> None:
