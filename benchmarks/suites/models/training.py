@@ -8,7 +8,7 @@ import multiprocessing
 import statistics
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from benchmarks.contenders import deepnvme, models, same_kernels
+from benchmarks.contenders.traffic import Traffic
 from benchmarks.contenders.zero_infinity import ZeroInfinity
 from benchmarks.harness import disk, generated_models, memory, options, report, timing
 from benchmarks.harness.buffers import MIB
@@ -31,6 +32,9 @@ DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 OURS = {f"tensorferry, {name} state": name for name in ("float32", "int8")}
 DEEPSPEED, IN_MEMORY = "DeepSpeed, all on NVMe", "All in memory"
 PEERS = {"memory": IN_MEMORY, "deepspeed": DEEPSPEED}
+BYTES_ALONE, FLOOR = "The float32 step's bytes alone", "In memory, beside those bytes"
+# By the size of a weight: what a step with float32 state reads and writes for each.
+MOVED = {2: (16, 14), 4: (21, 16)}
 Step = Callable[[torch.Tensor], float]
 Wait = Callable[[], object]  # For what a step has left running.
 
@@ -73,6 +77,14 @@ def in_memory(model: Any) -> Step:
     """With state in the weights' dtype and no masters, which is less work than the others do."""
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     return functools.partial(plain_step, model, optimizer)
+
+
+def beside(traffic: Traffic, step: Step, tokens: torch.Tensor) -> float:
+    with ThreadPoolExecutor(1) as thread:
+        moving = thread.submit(traffic.run)
+        loss = step(tokens)
+        moving.result()
+    return loss
 
 
 def peer_model(folder: Path, arguments: argparse.Namespace) -> Any:
@@ -146,13 +158,21 @@ class Outcome(NamedTuple):
 _run: Training  # In a contender's process.
 
 
-def _set_up(name: str, folder: Path, arguments: argparse.Namespace) -> None:
+def _traffic(path: Path, size: int, arguments: argparse.Namespace) -> Traffic:
+    itemsize = DTYPES[arguments.dtype].itemsize
+    return Traffic(path, *(size // itemsize * each for each in MOVED[itemsize]))
+
+
+def _set_up(name: str, folder: Path, size: int, arguments: argparse.Namespace) -> None:
     global _run
     sys.stdout = sys.stderr
     transformers.logging.disable_progress_bar()
     wait: Wait = timing.nothing
     if name == IN_MEMORY:
         step = in_memory(peer_model(folder, arguments))
+    elif name == FLOOR:
+        traffic = _traffic(folder / "beside", size, arguments)
+        step = functools.partial(beside, traffic, in_memory(peer_model(folder, arguments)))
     elif name == DEEPSPEED:
         model = peer_model(folder, arguments)
         engine = ZeroInfinity(model, folder, lr=LEARNING_RATE, max_norm=MAX_NORM)
@@ -179,13 +199,16 @@ def _contender_in(process: ProcessPoolExecutor) -> Contender:
 
 def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
     """Each side has a process, so that none finds the heap or torch as another left them."""
-    names = [*OURS, *(name for key, name in PEERS.items() if key in arguments.peers)]
+    peers = [name for key, name in PEERS.items() if key in arguments.peers]
+    names = [*OURS, *[FLOOR] * arguments.floor, *peers]
     spawn, itemsize = multiprocessing.get_context("spawn"), DTYPES[arguments.dtype].itemsize
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
         for name, process in processes.items():
-            process.submit(_set_up, name, folder, arguments).result()
+            process.submit(_set_up, name, folder, size, arguments).result()
         contenders = {name: _contender_in(process) for name, process in processes.items()}
+        if arguments.floor:
+            contenders[BYTES_ALONE] = Contender(_traffic(folder / "alone", size, arguments).run)
         samples = timing.interleave(contenders, rounds=arguments.rounds)
         outcomes = [each.submit(_outcome, size, itemsize).result() for each in processes.values()]
 
@@ -196,6 +219,8 @@ def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
         ratio = timing.speed_ratio(samples[name], samples[names[-1]])
         figures = [f"{timing.seconds(samples[name], 1 / arguments.steps):.2f}", f"{ratio:.2f}"]
         rows.append([name, *figures, *(f"{each:.1f}" for each in moved)])
+    if arguments.floor:
+        rows.append([BYTES_ALONE, f"{timing.seconds(samples[BYTES_ALONE]):.2f}", "", "", ""])
     return report.table(["", "Seconds a step", "Speed / the last", "Read", "Written"], rows)
 
 
@@ -232,6 +257,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--steps", type=options.count, default=1, help="timed in each turn (default: 1)")
     add("--dtype", choices=DTYPES, default="bfloat16", help="of the weights")
     add("--same-kernels", action="store_true", help="give the peers our backward's products")
+    add("--floor", action="store_true", help="also move a step's bytes with none of its work")
     add("--memory", action="store_true", help="measure memory instead")
     options.add_peers(parser, {"memory": True, "deepspeed": deepnvme.version()})
     arguments = parser.parse_args(argv)
@@ -241,6 +267,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with options.direct_scratch(arguments.dir) as folder:
         for_peers = 16 if "deepspeed" in arguments.peers else 9
         on_disk, needed = (9, 1) if arguments.memory else (22, for_peers)
+        if arguments.floor:
+            on_disk, needed = on_disk + 14, needed + 5
         if not memory.fits(
             folder, on_disk=on_disk * arguments.size, in_memory=needed * arguments.size
         ):

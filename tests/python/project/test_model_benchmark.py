@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from benchmarks.contenders import models, same_kernels
+from benchmarks.contenders.traffic import Traffic
 from benchmarks.harness import generated_models
+from benchmarks.harness.buffers import MIB
 from benchmarks.harness.tasks import WrongBytesError
 from benchmarks.suites.models import __main__ as benchmark
 from benchmarks.suites.models import lora, training
+from tensorferry._native import default_engine
 
 TINY = ["--size=2M", "--memory-limit=512K", "--rounds=1"]
 
@@ -40,11 +43,20 @@ def test_other_logits_fail_it(tmp_path, monkeypatch):
         benchmark.main([f"--dir={tmp_path}", *TINY, "--rows", "fitting"])
 
 
-@pytest.mark.parametrize("option", ["--same-kernels", "--dtype=float32"])
+@pytest.mark.parametrize("option", ["--floor", "--dtype=float32"])
 def test_training_runs_beside_a_model_in_memory(tmp_path, capsys, option):
-    training.main([f"--dir={tmp_path}", *TINY, option, "--peers", "memory"])
+    training.main([f"--dir={tmp_path}", *TINY, option, "--same-kernels", "--peers", "memory"])
     assert "int8 state" in capsys.readouterr().out
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_floor_moves_the_bytes_that_it_stands_for(tmp_path):
+    traffic = Traffic(tmp_path / "file", read=40 * MIB, written=24 * MIB)
+    before = default_engine().stats()
+    traffic.run()
+    after = default_engine().stats()
+    moved = [after[key] - before[key] for key in ("read_bytes", "written_bytes")]
+    assert moved == [40 * MIB, 24 * MIB]
 
 
 def test_a_peer_with_our_kernels_gets_torchs_gradients(monkeypatch):
