@@ -13,9 +13,7 @@ from .._compat import transformers as compat
 from .._disk.nested import leaves_of_kind
 from .._disk.tensor import DiskTensor, view_of
 from .._types import AnyPath
-from ..torch import save_file
-from ..torch._stream import open_checkpoint
-from ..torch._stream.slots import groups_in
+from ..torch import load_model, save_file
 from ..torch._stream.training import replicate, swap_if_trained
 
 
@@ -69,11 +67,5 @@ def _write(original: Any, tensors: dict[str, Tensor], *args: Any, **kwargs: Any)
 
 
 def _read(original: Any, model: nn.Module, path: AnyPath, **options: Any) -> Any:
-    if not any(isinstance(each, DiskTensor) for each in model.parameters()):
-        return original(model, path, **options)
-    tensors = open_checkpoint(path)
-    for group in groups_in(model):  # The file has a tied weight under one of its names.
-        if saved := [tensors[slot.name] for slot in group.slots if slot.name in tensors]:
-            for slot in group.slots:
-                tensors.setdefault(slot.name, saved[0])
-    return model.load_state_dict(tensors, strict=options.get("strict", True))
+    is_streamed = any(isinstance(each, DiskTensor) for each in model.parameters())
+    return (load_model if is_streamed else original)(model, path, **options)

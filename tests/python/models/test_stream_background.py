@@ -26,7 +26,6 @@ from tensorferry._disk.job import Job  # noqa: E402
 from tensorferry._disk.tensor import view_of  # noqa: E402
 from tensorferry.optim import AdamW, offload  # noqa: E402
 from tensorferry.optim._adamw.prefetch import Prefetch  # noqa: E402
-from tensorferry.torch._stream import open_checkpoint  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*bytes of a DiskTensor into memory")
 
@@ -320,7 +319,7 @@ def test_a_failed_job_is_raised_by_every_use_until_a_checkpoint_is_loaded(tmp_pa
     assert not (tmp_path / "half.safetensors").exists()
 
     ft.save_model(resident, tmp_path / "good.safetensors")
-    model.load_state_dict(open_checkpoint(tmp_path / "good.safetensors"))
+    ft.load_model(model, tmp_path / "good.safetensors")
     optimizer.load_state_dict(reference.state_dict())
     for pair in 2 * [(model, optimizer), (resident, reference)]:
         step(*pair, X)

@@ -30,6 +30,7 @@ from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint_sequential  # noqa: E402
 
 import tensorferry.torch as ft  # noqa: E402
+from tensorferry import ChecksumError  # noqa: E402
 from tensorferry._native import default_engine  # noqa: E402
 from tensorferry.optim import AdamW  # noqa: E402
 from tensorferry.torch._stream import open_checkpoint, widening  # noqa: E402
@@ -351,6 +352,43 @@ def test_training_memory_is_far_below_the_largest_gradient(tmp_path):
     model(torch.arange(4)).sum().backward()
     assert nn.utils.clip_grad_norm_(model.parameters(), 1) > 1
     assert memory_status("VmHWM") - before < (32 + 96) * MIB
+
+
+@pytest.mark.parametrize("has_swap", [False, True])
+def test_load_model_matches_names_as_for_a_resident_model(tmp_path, has_swap):
+    resident, model = twins(Language, tmp_path, 4, swap_dir=tmp_path if has_swap else None)
+    state = Language(is_tied=False).double().state_dict() | {"extra": torch.ones(0)}
+    del state["body.3.0.bias"]
+    ft.save_file(state, tmp_path / "untied", max_shard_size="3M")
+    ft.save_model(Language(), tmp_path / "tied.safetensors")
+    for name in ("untied", "tied.safetensors"):
+        found, expected = (ft.load_model(m, tmp_path / name, False) for m in (model, resident))
+        assert found == expected and all(found) == (name == "untied")
+        assert_same_weights(model, resident, **EXACTLY)
+
+    with open(tmp_path / "model.safetensors", "r+b") as file:
+        file.seek(-4, 2)
+        file.write(b"rot!")
+    with pytest.raises(ChecksumError):
+        ft.load_model(model, tmp_path / "model.safetensors")
+    assert_same_weights(model, resident, **EXACTLY)
+
+
+@in_new_process
+def test_load_model_goes_from_disk_to_disk(tmp_path):
+    make = partial(layers, 16, 2048)  # 256 MiB.
+    with torch.device("meta"):
+        shapes = {name: each.shape for name, each in make().state_dict().items()}
+    for value in (0, 1):
+        state = {name: torch.full((), float(value)).expand(shape) for name, shape in shapes.items()}
+        ft.save_file(state, tmp_path / f"{value}.safetensors")
+    model, reports = streamed(make, tmp_path / "0.safetensors", "32M", swap_dir=tmp_path), []
+    Path("/proc/self/clear_refs").write_text("5")
+    before = memory_status("VmRSS")
+    ft.load_model(model, tmp_path / "1.safetensors", progress=lambda *both: reports.append(both))
+    assert memory_status("VmHWM") - before < 128 * MIB
+    assert reports[-2][0] > 1.5 * size_of(model) and reports[-1][0] == reports[-1][1]
+    assert all(each.min() == 1 for each in model.parameters())
 
 
 def run_rank(rank, folder):

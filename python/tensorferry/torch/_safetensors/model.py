@@ -9,6 +9,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..._compat.modules import may_customize_loading
+from ..._disk.file import FileBacking
+from ..._disk.storage import DiskStorage, Scratch
+from ..._disk.tensor import DiskTensor, view_of, wrap
+from ..._disk.view import View
+from ..._formats.safetensors.header import Entry
 from ..._formats.safetensors.loading import (
     STOCK_ERRORS,
     Files,
@@ -16,10 +21,12 @@ from ..._formats.safetensors.loading import (
     open_files,
     refuse_contents,
 )
+from ..._formats.safetensors.reader import SafetensorsReader
 from ..._io.progress import expect, reporting
 from ..._torch_memory import engine_reaches, is_on_disk
 from ..._types import AnyPath, Progress
 from .._background.queue import wait_for
+from .._tensors import CPU
 from .dtypes import describe
 from .loading import Device, Torch
 from .saving import save_file
@@ -102,6 +109,8 @@ def _load_into(model: Module, files: Files, framework: Torch) -> tuple[set[str],
     }
     targets = _fillable_in_place(state, groups, saved) if _loads_plainly(model) else {}
 
+    on_disk = next((each for each in state.values() if isinstance(each, DiskTensor)), None)
+
     loaded: dict[str, Tensor] = {}
     for reader, entries in files:
         fitting, others = [], []
@@ -113,8 +122,11 @@ def _load_into(model: Module, files: Files, framework: Torch) -> tuple[set[str],
                 loaded[entry.name] = target
             else:
                 others.append(entry)
-        names = [entry.name for entry in others]
-        loaded.update(zip(names, framework.load(reader, others), strict=True))
+        if on_disk is None:
+            values = framework.load(reader, others)
+        else:
+            values = _left_in_file(reader, others, view_of(on_disk).storage.backing.scratch)
+        loaded.update(zip((entry.name for entry in others), values, strict=True))
         reader.read(fitting, [targets[entry.name] for entry in fitting])
 
     # Copying a tensor on to itself costs nothing.
@@ -123,6 +135,18 @@ def _load_into(model: Module, files: Files, framework: Torch) -> tuple[set[str],
     for group in groups:
         unexpected.extend(overwritten(group, state, loaded))
     return missing, unexpected
+
+
+def _left_in_file(
+    reader: SafetensorsReader, entries: list[Entry], scratch: Scratch
+) -> list[Tensor]:
+    """For a module that is on disk itself, and may not fit in memory. They have been checked."""
+    backing = FileBacking(reader.file_with((each.offset, each.size) for each in entries), scratch)
+    tensors: list[Tensor] = []
+    for entry in entries:
+        storage = DiskStorage(backing, entry.offset, entry.size)
+        tensors.append(wrap(View.over(storage, *describe(entry, reader.path), CPU)))
+    return tensors
 
 
 def _bytes_to_read(files: Files) -> int:
