@@ -138,6 +138,18 @@ def test_a_tied_output_layer_over_the_limit_is_worked_in_pieces(tmp_path, dtype)
             torch.testing.assert_close(model(tokens), resident(tokens))
 
 
+@pytest.mark.filterwarnings("ignore:.*bytes of a DiskTensor into memory")
+@pytest.mark.parametrize("limit", [f"{each}K" for each in range(252, 292, 4)])
+def test_a_weight_that_fits_only_without_its_bias_is_worked_in_pieces(tmp_path, limit):
+    make = partial(layers, 2)  # Of 256 KiB each.
+    resident, path = saved(make, tmp_path)
+    model, x = streamed(make, path, limit, swap_dir=tmp_path), torch.ones(3, 256)
+    for each in 2 * [model, resident]:
+        each(x).sum().backward()
+        torch.optim.SGD(each.parameters(), 0.001, foreach=False).step()
+    torch.testing.assert_close(model(x), resident(x))
+
+
 PRODUCTS = {
     "x @ w": lambda w, b: torch.ones(3, 4099) @ w,
     "w @ x": lambda w, b: w @ torch.ones(128, 3),

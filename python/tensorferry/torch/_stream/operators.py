@@ -93,11 +93,14 @@ def _in_part(view: View, part: Part, memory: Tensor) -> Tensor:
     return tensor_in(memory[view.byte_range()[0] - part.offset :], view.meta)
 
 
+def _parts_in(backing: WeightBacking, arguments: Arguments) -> dict[View, Part]:
+    views = filter(None, (_own_view(backing, t) for t in leaves_of_kind(arguments, DiskTensor)))
+    return {view: backing.supply.part_for(*_rows_of(view)) for view in views}
+
+
 def _on_whole(backing: WeightBacking, signature: Signature, arguments: Arguments) -> Any:
     """The operator itself, so the result has the same bits as with the weights in memory."""
-    supply = backing.supply
-    views = filter(None, (_own_view(backing, t) for t in leaves_of_kind(arguments, DiskTensor)))
-    part_of = {view: supply.part_for(*_rows_of(view)) for view in views}
+    supply, part_of = backing.supply, _parts_in(backing, arguments)
     parts = list(dict.fromkeys(part_of.values()))
     if not parts:
         return NotImplemented
@@ -169,7 +172,8 @@ def _product(backing: WeightBacking, signature: Signature, arguments: Arguments)
         if view is None or view.meta.dim() < 2 or "out_dtype" in arguments:
             continue
         weight, start, stop = _rows_of(view)
-        step = backing.supply.rows_in_piece(backing.supply.part_for(weight, start, stop))
+        part = backing.supply.part_for(weight, start, stop)
+        step = backing.supply.rows_in_piece(part, lambda: _parts_in(backing, arguments).values())
         for dim in (-2, -1):
             is_of_rows = view.meta.stride(dim) * view.meta.itemsize == weight.row_bytes
             if is_of_rows and step < view.meta.shape[dim] == stop - start:

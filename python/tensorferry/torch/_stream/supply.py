@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -94,10 +94,17 @@ class Supply:
             return whole
         return weight.part(start, stop)
 
-    def rows_in_piece(self, part: Part) -> int:
-        """For an operator that can work in pieces. All of them, if it had better not."""
+    def rows_in_piece(self, part: Part, needed: Callable[[], Iterable[Part]] = tuple) -> int:
+        """For an operator that can work in pieces. All of them, if it had better not.
+
+        `needed` gives the operator's parts, such as a bias, which must fit beside it.
+        """
         rows, size = part.stop - part.start, part.transfer.size
-        if size <= min(max(self._usual_size // 2, _LARGEST_PIECE), self.limit):
+        fits = (
+            size <= self.limit // 2
+            or self.room_for([*dict.fromkeys(needed())] or [part]) <= self.limit
+        )
+        if fits and size <= max(self._usual_size // 2, _LARGEST_PIECE):
             return rows
         step = max(min(self._usual_size // 4, _LARGEST_PIECE) * rows // size, 1)
         step -= step % _ROUND_ROWS if step > _ROUND_ROWS else 0
