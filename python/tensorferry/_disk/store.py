@@ -72,6 +72,8 @@ _open: weakref.WeakValueDictionary[object, _SharedStore] = weakref.WeakValueDict
 
 
 def _share(swap_dir: _Path | Iterable[_Path], engine: Engine | None) -> _SharedStore:
+    if swap_dir is None:
+        raise TypeError("swap_dir must be a directory, or a list of them, not None")
     is_list = isinstance(swap_dir, Iterable) and not isinstance(swap_dir, str | bytes)
     paths = [os.fsdecode(path) for path in (swap_dir if is_list else [swap_dir])]  # type: ignore[arg-type, union-attr]
     try:

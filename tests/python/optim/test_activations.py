@@ -403,6 +403,8 @@ def test_a_forked_child_is_refused_and_harms_nothing(offload):
 def test_bad_arguments(tmp_path):
     with pytest.raises(FileNotFoundError, match="swap_dir does not exist"):
         offload_activations(tmp_path / "absent")
+    with pytest.raises(TypeError, match="swap_dir must be a directory"):
+        offload_activations(None)
     with pytest.raises(ValueError, match="memory_limit"):
         offload_activations(tmp_path, "plenty")
 
