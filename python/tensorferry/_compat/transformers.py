@@ -35,7 +35,7 @@ _STEPS = {
     "write_shard": (modeling_utils, "safe_save_file"),
     # By name, since only training needs these, and they are slow to import.
     "read_file": ("safetensors.torch", "load_file"),
-    "read_shard": ("transformers.trainer_utils", "safe_load_file"),
+    "read_shards": ("transformers.trainer", "load_sharded_checkpoint"),
     "identify_for_ties": ("accelerate.utils.other", "id_tensor_storage"),
     "identify_for_shards": ("huggingface_hub.serialization._torch", "get_torch_storage_id"),
     "write_model": ("accelerate.utils.other", "safe_save_file"),
@@ -92,6 +92,11 @@ class Sparing(TorchDispatchMode):
         if signature_of(func).changed == ("self",) and isinstance(args[0], self._kind):
             return args[0]
         return func(*args, **kwargs or {})
+
+
+def has_converted_weights(model: Any) -> bool:
+    """Whether loading renamed or rearranged any. A transposed one may keep its name and shape."""
+    return bool(getattr(model, "_weight_conversions", None))
 
 
 def fill_tie_sources(model: Any, report: Any) -> None:

@@ -11,20 +11,21 @@ from tiny_models import TOKENS, assert_same_weights, is_streamed, transformers
 
 from tensorferry.optim import AdamW
 from tensorferry.transformers import from_pretrained
+from tensorferry.transformers._lazy_models import open_state
 
 EXAMPLES = [{"input_ids": ids, "labels": ids} for ids in torch.arange(3, 67).view(8, 8)]
 
 
-def loaded(folder, **options):
+def loaded(folder, kind="llama", **options):
     """Streamed if there are options. No weight is multiplied in pieces."""
     if not (folder / "model").exists():
-        tiny_models.make("llama").save_pretrained(folder / "model")
+        tiny_models.make(kind).save_pretrained(folder / "model")
     if options:
         return from_pretrained(folder / "model", memory_limit="500K", **options)
     return transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
 
 
-def train(model, folder, resume=None):
+def train(model, folder, resume=None, best=None):
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=2,
@@ -40,13 +41,17 @@ def train(model, folder, resume=None):
         model, arguments, train_dataset=EXAMPLES, optimizers=(optimizer, None)
     )
     trainer.train(resume_from_checkpoint=resume)
+    if best:
+        trainer.state.best_model_checkpoint = best
+        trainer._load_best_model()
     return model
 
 
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])  # Whose experts are saved unfused.
 @pytest.mark.parametrize("shard_size", ["1GB", "200KB"])
-def test_trainer_resumes_to_the_same_bits_with_nothing_mapped(tmp_path, shard_size):
+def test_trainer_resumes_to_the_same_bits_with_nothing_mapped(tmp_path, shard_size, kind):
     require("accelerate")
-    model = loaded(tmp_path, swap_dir=tmp_path)
+    model = loaded(tmp_path, kind, swap_dir=tmp_path)
     model.save_pretrained = functools.partial(model.save_pretrained, max_shard_size=shard_size)
     train(model, tmp_path / "first")
     assert_same_weights(model, train(loaded(tmp_path), tmp_path / "resident"))
@@ -59,8 +64,25 @@ def test_trainer_resumes_to_the_same_bits_with_nothing_mapped(tmp_path, shard_si
     train(resumed, tmp_path / "second", str(checkpoint))
     assert is_streamed(resumed)
     assert_same_weights(resumed, model)
-    assert len(maps) == len(list(checkpoint.glob("model*.safetensors")))
-    assert not any(str(checkpoint) in each for each in maps)
+    assert len(maps) == 1 and str(checkpoint) not in maps[0]
+
+    train(resumed, tmp_path / "third", best=str(checkpoint))
+    assert_same_weights(resumed, type(model).from_pretrained(checkpoint))
+
+
+@pytest.mark.parametrize("kind", tiny_models.ARCHITECTURES)
+def test_what_save_pretrained_wrote_is_read_by_the_models_own_names(tmp_path, kind):
+    tiny_models.make(kind).save_pretrained(tmp_path / "model")
+    options = {"model_class": tiny_models.class_of(kind), "swap_dir": tmp_path}
+    model = from_pretrained(tmp_path / "model", memory_limit="2M", **options)
+    model.added = torch.nn.Linear(3, 3)
+    model.save_pretrained(tmp_path / "saved")
+    expected = tiny_models.tensors_of(model)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.zero_()
+    model.load_state_dict(open_state(model, tmp_path / "saved"), strict=False)
+    torch.testing.assert_close(tiny_models.tensors_of(model), expected, rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore:changing weights")
