@@ -5,6 +5,7 @@ import errno
 import gc
 import random
 import re
+import resource
 import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -21,10 +22,12 @@ from support import fork, in_new_process, memory_status, require
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tensorferry._disk.heap import HeapTrimmer
 from tensorferry._disk.store import Swap
 from tensorferry._native import Store
 from tensorferry.torch import offload_activations
 from tensorferry.torch._activations.block import Block
+from tensorferry.torch._activations.huge_pages import keep_heap_room
 
 SHAPE = (256, 64)
 SIZE = 64 << 10  # Of such a tensor, which is the smallest to be offloaded.
@@ -503,13 +506,10 @@ def mapping_of(tensor):
 
 @in_new_process
 def test_large_tensors_of_the_backward_pass_get_room_in_huge_pages(tmp_path):
-    offload, sizes = offload_activations(tmp_path, "8M"), []
+    offload = offload_activations(tmp_path, "8M")
     assert "[heap]" not in mapping_of(torch.empty(16 << 20))
     step = partial(gradient, lambda x: chain(x.repeat(16, 1), 128), offload)
-    for _ in range(12):
-        expected = step()
-        sizes.append(memory_status("VmSize"))
-    assert sizes[-1] - sizes[5] < 400 << 20  # Each step would add 128 MiB or more.
+    expected = step()
     with offload:
         pass
     entry = mapping_of(torch.empty(16 << 20))
@@ -517,6 +517,19 @@ def test_large_tensors_of_the_backward_pass_get_room_in_huge_pages(tmp_path):
     assert (" hg" in entry) == Path("/sys/kernel/mm/transparent_hugepage").exists()
     with ThreadPoolExecutor(1) as thread:  # Whose memory is not in that heap.
         assert_same(thread.submit(step).result(), expected)
+
+
+@pytest.mark.parametrize("is_limited", [False, True])
+@in_new_process
+def test_heap_room_is_bounded_as_batches_grow(is_limited):
+    if is_limited:
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 40, 1 << 40))
+    before, heap = [memory_status(name) for name in ("VmSize", "VmHWM")], HeapTrimmer()
+    for mib in range(64, 513, 32):
+        keep_heap_room(mib << 20)
+        heap.trim(0, 0)
+    assert memory_status("VmSize") - before[0] < (8 if is_limited else 1800) << 20
+    assert memory_status("VmHWM") - before[1] < 48 << 20
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:`gradient_checkpointing")

@@ -2,9 +2,12 @@
 
 import ctypes
 import mmap
+import resource
 
 _HUGE_PAGE = 2 << 20
 _IN_HEAP = 30 << 20  # glibc maps a block of 32 MiB apart, unless the heap has room for it.
+_MOST_ROOMS = 3
+_rooms: list[int] = []
 
 _libc, _address, _size = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, _address, _size, ctypes.c_int)(("madvise", _libc))
@@ -24,9 +27,12 @@ def keep_heap_room(nbytes: int) -> None:
     """Leave that much free address space in the heap, marked for huge pages, and untouched.
 
     Backward makes its large tensors where the saved ones were. With those on disk there is no
-    such place, so malloc would map each one afresh, in small pages.
+    such place, so malloc would map each one afresh, in small pages. Small blocks that last cut a
+    room up, so it is replaced, but only a few times: none is ever given back.
     """
-    if nbytes > _IN_HEAP and not _mark_room(nbytes):
+    if nbytes <= _IN_HEAP or resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        return
+    if not _mark_room(nbytes) and sum(_rooms) + nbytes <= _MOST_ROOMS * nbytes:
         _grow_heap(nbytes)
         _mark_room(nbytes)
 
@@ -46,10 +52,19 @@ def _mark_room(nbytes: int) -> bool:
 
 def _grow_heap(nbytes: int) -> None:
     _free(_malloc(_IN_HEAP))  # glibc takes a size from the heap once it has unmapped one.
-    end, blocks = _sbrk(0) + nbytes, [_malloc(_IN_HEAP)]
-    while _is_in_heap(blocks[-1]) and blocks[-1] < end:
-        blocks.append(_malloc(_IN_HEAP))
-    if _is_in_heap(blocks[-1]):
-        _realloc(blocks.pop(), 1)  # Never freed, so that the heap can't shrink past it.
+    end, size = _sbrk(0) + nbytes, nbytes
+    blocks: list[int] = []
+    while size >= _IN_HEAP:
+        block = _malloc(size)
+        if not _is_in_heap(block):
+            _free(block)
+            # Old rooms are filled with few blocks, since each one's header takes a huge page.
+            size = max(size // 2, _IN_HEAP) if size > _IN_HEAP else 0
+        elif block < end:
+            blocks.append(block)
+        else:
+            _realloc(block, 1)  # Never freed, so that the heap can't shrink past it.
+            _rooms.append(nbytes)
+            break
     for block in blocks:
         _free(block)
