@@ -374,6 +374,24 @@ def test_load_model_matches_names_as_for_a_resident_model(tmp_path, has_swap):
     assert_same_weights(model, resident, **EXACTLY)
 
 
+class WithExtraState(nn.Linear):
+    kept = torch.zeros(1)
+
+    def get_extra_state(self):
+        return self.kept
+
+    def set_extra_state(self, state):
+        self.kept = state
+
+
+def test_what_a_module_keeps_from_load_model_is_in_memory(tmp_path):
+    resident, model = twins(layers, tmp_path, swap_dir=tmp_path)
+    resident.append(WithExtraState(2, 2))[-1].kept = torch.arange(3.0)
+    ft.save_model(resident, tmp_path / "extra.safetensors")
+    ft.load_model(model.append(WithExtraState(2, 2)), tmp_path / "extra.safetensors")
+    assert model[-1].kept.tolist() == [0, 1, 2]
+
+
 @in_new_process
 def test_load_model_goes_from_disk_to_disk(tmp_path):
     make = partial(layers, 16, 2048)  # 256 MiB.

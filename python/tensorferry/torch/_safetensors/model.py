@@ -113,20 +113,21 @@ def _load_into(model: Module, files: Files, framework: Torch) -> tuple[set[str],
 
     loaded: dict[str, Tensor] = {}
     for reader, entries in files:
-        fitting, others = [], []
+        fitting, others, left = [], [], []
         for entry in entries:
             target = targets.get(entry.name)
             dtype, shape = describe(entry, reader.path)
             if target is not None and (target.dtype, target.shape) == (dtype, tuple(shape)):
                 fitting.append(entry)
                 loaded[entry.name] = target
+            elif isinstance(state.get(entry.name, on_disk), DiskTensor):
+                left.append(entry)
             else:
                 others.append(entry)
-        if on_disk is None:
-            values = framework.load(reader, others)
-        else:
-            values = _left_in_file(reader, others, view_of(on_disk).storage.backing.scratch)
-        loaded.update(zip((entry.name for entry in others), values, strict=True))
+        names = [entry.name for entry in others]
+        loaded.update(zip(names, framework.load(reader, others), strict=True))
+        if on_disk is not None:
+            loaded |= _left_in_file(reader, left, view_of(on_disk).storage.backing.scratch)
         reader.read(fitting, [targets[entry.name] for entry in fitting])
 
     # Copying a tensor on to itself costs nothing.
@@ -139,13 +140,13 @@ def _load_into(model: Module, files: Files, framework: Torch) -> tuple[set[str],
 
 def _left_in_file(
     reader: SafetensorsReader, entries: list[Entry], scratch: Scratch
-) -> list[Tensor]:
-    """For a module that is on disk itself, and may not fit in memory. They have been checked."""
+) -> dict[str, Tensor]:
+    """For weights on disk, and names that a hook may map to them. They have been checked."""
     backing = FileBacking(reader.file_with((each.offset, each.size) for each in entries), scratch)
-    tensors: list[Tensor] = []
+    tensors: dict[str, Tensor] = {}
     for entry in entries:
         storage = DiskStorage(backing, entry.offset, entry.size)
-        tensors.append(wrap(View.over(storage, *describe(entry, reader.path), CPU)))
+        tensors[entry.name] = wrap(View.over(storage, *describe(entry, reader.path), CPU))
     return tensors
 
 

@@ -52,7 +52,8 @@ class WeightBacking(QueuingBacking):
     """A storage's key is its Weight. Without `places`, a changed one moves to the scratch space."""
 
     def __init__(self, supply: Supply, scratch: Scratch, places: Places | None) -> None:
-        super().__init__(scratch, "the streamed model", "load a checkpoint with load_state_dict()")
+        remedy = "load a checkpoint with load_model() or load_state_dict()"
+        super().__init__(scratch, "the streamed model", remedy)
         self.supply, self._places = supply, places
         self._callers: list[None] = []
         self._released: deque[Weight] = deque()  # Any thread may add to it, at any moment.
