@@ -39,6 +39,7 @@ _STEPS = {
     "identify_for_ties": ("accelerate.utils.other", "id_tensor_storage"),
     "identify_for_shards": ("huggingface_hub.serialization._torch", "get_torch_storage_id"),
     "write_model": ("accelerate.utils.other", "safe_save_file"),
+    "write_pickle": (torch, "save"),
     "read_model": ("accelerate.checkpointing", "load_model"),
 }
 TRAINER_LOADS = "_load_from_checkpoint", "_load_best_model"

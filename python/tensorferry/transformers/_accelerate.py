@@ -13,7 +13,7 @@ from .._compat import transformers as compat
 from .._disk.nested import leaves_of_kind
 from .._disk.tensor import DiskTensor, view_of
 from .._types import AnyPath
-from ..torch import load_model, save_file
+from ..torch import load_model, save, save_file
 from ..torch._stream.training import replicate, swap_if_trained
 
 
@@ -47,7 +47,8 @@ def _from_disk_to_disk(original: Callable[..., Any]) -> Callable[..., Any]:
         with compat.replacing(
             identify_for_ties=_identify,
             identify_for_shards=_identify,
-            write_model=_write,
+            write_model=functools.partial(_write, save_file),
+            write_pickle=functools.partial(_write, save),
             read_model=_read,
         ):
             return original(*args, **kwargs)
@@ -62,8 +63,9 @@ def _identify(original: Any, tensor: Tensor) -> Any:
     return tensor.device, id(storage), storage.nbytes
 
 
-def _write(original: Any, tensors: dict[str, Tensor], *args: Any, **kwargs: Any) -> None:
-    (save_file if leaves_of_kind(tensors, DiskTensor) else original)(tensors, *args, **kwargs)
+def _write(ours: Any, original: Any, state: object, *args: Any, **kwargs: Any) -> None:
+    """torch's own would empty the file first, which may be the one that the weights are in."""
+    (ours if leaves_of_kind(state, DiskTensor) else original)(state, *args, **kwargs)
 
 
 def _read(original: Any, model: nn.Module, path: AnyPath, **options: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from .._compat import transformers as compat
 _MOST_NAMED = 10
 # Published checkpoints go without these: batch norm's count, and the mask of wav2vec2 and its kin.
 _ONLY_FOR_TRAINING = {"num_batches_tracked", "masked_spec_embed"}
-_SIGNS_OF_TRAINING = "swap_dir", "num_labels", "id2label"
+_TASK = re.compile(r"For[A-Z]\w*|LMHeadModel")
 _REFUSED_OPTIONS = {
     "memory_limit and device say where the weights go": (
         *("device_map", "max_memory", "offload_folder", "offload_buffers"),
@@ -71,10 +72,17 @@ def _is_in_head(model: Any, name: str) -> bool:
     return is_outside or name.startswith(f"{base}pooler.")
 
 
+def _tasks(class_names: Iterable[str]) -> set[str]:
+    """A subclass, or a class that was renamed, has the same head."""
+    return {found[0] if (found := _TASK.search(name)) else name for name in class_names}
+
+
 def check_report(model: Any, report: Any, options: Mapping[str, Any]) -> None:
     """A head may be new, if the options show that it is to be trained."""
-    is_for_training = any(options.get(name) is not None for name in _SIGNS_OF_TRAINING)
-    is_new_task = type(model).__name__ not in (model.config.architectures or ())
+    saved_as = model.config.architectures or ()
+    signs = ["swap_dir", "num_labels"] if saved_as else ["num_labels"]
+    is_for_training = any(options.get(name) is not None for name in (*signs, "id2label"))
+    is_new_task = _tasks(saved_as).isdisjoint(_tasks(c.__name__ for c in type(model).__mro__))
     may_lack, may_differ = is_for_training and is_new_task, options.get("ignore_mismatched_sizes")
     faults = {
         "Missing": [
@@ -96,7 +104,7 @@ def check_report(model: Any, report: Any, options: Mapping[str, Any]) -> None:
     if lines := [f"{kind}: {_listed(names)}" for kind, names in faults.items() if names]:
         heading = f"the weights in {model.name_or_path} don't fit {type(model).__name__}"
         if is_new_task and any(_is_in_head(model, name) for name in faults["Missing"]):
-            heading += "; to train a new head, pass swap_dir or num_labels"
+            heading += f"; to train a new head, pass {' or '.join(signs)}"
         raise RuntimeError("\n".join([heading, *lines]))
 
 

@@ -132,6 +132,31 @@ def test_accelerate_saves_and_resumes_from_disk_to_disk(tmp_path):
         assert_same_weights(model, type(model).from_pretrained(tmp_path / name))
 
 
+def test_accelerate_saves_over_the_zip_that_the_model_streams_from(tmp_path):
+    resident = loaded(tmp_path)
+    resident.config.save_pretrained(folder := tmp_path / "zip")
+    torch.save(resident.state_dict(), folder / "pytorch_model.bin")
+    model = from_pretrained(folder, memory_limit="500K")
+    require("accelerate").Accelerator(cpu=True).save_model(model, folder, safe_serialization=False)
+    assert_same_weights(model, resident)
+    assert_same_weights(type(model).from_pretrained(folder), resident)
+
+
+class Renamed(transformers.LlamaForCausalLM):
+    pass
+
+
+@pytest.mark.parametrize("saved_as", [None, ["LlamaForCausalLM"], ["FSDPLLaMAForCausalLM"]])
+def test_a_lost_head_is_not_made_up_for_another_name_of_the_same_task(tmp_path, saved_as):
+    resident = tiny_models.make("llama", tie_word_embeddings=False)
+    state = {name: each for name, each in resident.state_dict().items() if "lm_head" not in name}
+    resident.save_pretrained(tmp_path, state_dict=state)
+    resident.config.architectures = saved_as
+    resident.config.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"Missing: lm_head\.weight"):
+        from_pretrained(tmp_path, memory_limit="500K", model_class=Renamed, swap_dir=tmp_path)
+
+
 @pytest.mark.parametrize("family", ["llama", "bert"])
 def test_a_new_head_is_trained_as_in_memory_and_may_be_replaced(tmp_path, family):
     sizes = {
