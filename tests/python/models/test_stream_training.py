@@ -31,6 +31,7 @@ from torch.utils.checkpoint import checkpoint_sequential  # noqa: E402
 
 import tensorferry.torch as ft  # noqa: E402
 from tensorferry import ChecksumError  # noqa: E402
+from tensorferry._io import progress  # noqa: E402
 from tensorferry._native import default_engine  # noqa: E402
 from tensorferry.optim import AdamW  # noqa: E402
 from tensorferry.torch._stream import open_checkpoint, widening  # noqa: E402
@@ -394,6 +395,7 @@ def test_what_a_module_keeps_from_load_model_is_in_memory(tmp_path):
 
 @in_new_process
 def test_load_model_goes_from_disk_to_disk(tmp_path):
+    progress._INTERVAL_S = 0  # Or a fast drive would be done between two reports.
     make = partial(layers, 16, 2048)  # 256 MiB.
     with torch.device("meta"):
         shapes = {name: each.shape for name, each in make().state_dict().items()}

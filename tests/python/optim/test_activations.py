@@ -512,9 +512,9 @@ def test_large_tensors_of_the_backward_pass_get_room_in_huge_pages(tmp_path):
     expected = step()
     with offload:
         pass
-    entry = mapping_of(torch.empty(16 << 20))
-    assert "[heap]" in entry
-    assert (" hg" in entry) == Path("/sys/kernel/mm/transparent_hugepage").exists()
+    tensors = [torch.empty(16 << 20) for _ in range(16)]  # Holes that the pass left fill first.
+    marks = [" hg" in entry for entry in map(mapping_of, tensors) if "[heap]" in entry]
+    assert marks and any(marks) == Path("/sys/kernel/mm/transparent_hugepage").exists()
     with ThreadPoolExecutor(1) as thread:  # Whose memory is not in that heap.
         assert_same(thread.submit(step).result(), expected)
 
