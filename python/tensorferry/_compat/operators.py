@@ -76,6 +76,17 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_transforming() -> bool:
+    """Within torch.func's transforms, or forward-mode differentiation."""
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return is_dual or torch._C._are_functorch_transforms_active()
+
+
+def is_batched(gradient: torch.Tensor) -> bool:
+    """Whether it stands for several, as with is_grads_batched or a vectorized Jacobian."""
+    return is_transforming() or torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
 def after_backward(action: Callable[[], None]) -> None:
     """From a hook. backward() raises what the action does."""
     torch.autograd.Variable._execution_engine.queue_callback(action)

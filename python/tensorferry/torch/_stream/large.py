@@ -1,7 +1,7 @@
-"""Gradients of large weights, made a piece at a time, or in float32 where that is quicker.
+"""Gradients of large weights, made a piece at a time, in reused memory, or in float32.
 
 torch makes a gradient whole, with an operator in which the weight has no part. So for these the
-layer's function is replaced, above autograd.
+layer's function is replaced, above autograd. Unusual uses are left to torch.
 """
 
 from __future__ import annotations
@@ -12,10 +12,9 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from ..._compat.operators import GROUPED_MM
+from ..._compat.operators import GROUPED_MM, is_batched, is_transforming
 from ..._compat.tensors import without_torch_function
 from ..._disk.operations import SMALLEST_PIECEWISE
 from ..._disk.tensor import DiskTensor, view_of
@@ -38,7 +37,7 @@ class LargeParameter(DiskTensor):
     ) -> Any:
         with without_torch_function():
             own = _FUNCTIONS.get(func) if torch.is_grad_enabled() else None
-            result = own(*args, **(kwargs or {})) if own else None
+            result = own(*args, **(kwargs or {})) if own and not is_transforming() else None
             return func(*args, **(kwargs or {})) if result is None else result
 
 
@@ -51,11 +50,23 @@ def _swap_for(weight: Tensor) -> GradientSwap | None:
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     swap = _swap_for(weight)
-    if swap is None or input.is_nested or not input.dim() or (bias is not None and bias.dim() != 1):
+    if swap is None or input.is_nested or input.layout is not torch.strided or not input.dim():
         return None
-    rows = input.reshape(-1, input.shape[-1])
+    if not input.is_floating_point() or (bias is not None and bias.dim() != 1):
+        return None
+    # torch rounds a strided input differently, and only these two may differ from it.
+    if not (input.is_contiguous() or is_large(weight, swap) or is_worth_widening(weight)):
+        return None
+    rows, kind = input.reshape(-1, input.shape[-1]), input.device.type
+    if torch.is_autocast_enabled(kind) and rows.dtype != torch.float64:
+        rows = rows.to(torch.get_autocast_dtype(kind))  # Here, so that autograd knows of it.
     result: Tensor = _Linear.apply(rows, weight, bias, swap)
     return result.view(*input.shape[:-1], len(weight))
+
+
+def _needs_plain_operators(gradient: Tensor) -> bool:
+    """Autograd and batching can't follow a result into memory of ours, or to disk."""
+    return torch.is_grad_enabled() or is_batched(gradient)
 
 
 def _outer(left: Tensor, right: Tensor, matrix: Tensor, swap: GradientSwap) -> Tensor:
@@ -69,17 +80,15 @@ def _outer(left: Tensor, right: Tensor, matrix: Tensor, swap: GradientSwap) -> T
 
 
 class _Linear(torch.autograd.Function):
-    """Under autocast the output's dtype is the one to multiply in."""
+    """Under autocast the rows' dtype is the one to multiply in."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, swap: Any) -> Tensor:
-        result = functional.linear(rows, weight, bias)
-        ctx.save_for_backward(rows.to(result.dtype), weight)
+        ctx.save_for_backward(rows, weight)
         ctx.swap = swap
-        return result
+        return functional.linear(rows, weight, bias)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
         rows, weight = ctx.saved_tensors
         for_rows, for_weight, for_bias, _ = ctx.needs_input_grad
@@ -90,6 +99,8 @@ class _Linear(torch.autograd.Function):
             return _outer(gradient[:, first:end], rows, narrow, ctx.swap).to(weight.dtype)
 
         def whole() -> Any:
+            if _needs_plain_operators(gradient):
+                return gradient.T @ rows
             if is_large(weight, ctx.swap):
                 return ctx.swap.build(weight, piece, _CHUNKS_IN_PRODUCT)
             return piece(0, len(weight))
@@ -127,15 +138,16 @@ class _Embedding(torch.autograd.Function):
         return functional.embedding(ids, weight)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
         (ids,) = ctx.saved_tensors
+        backward = torch.ops.aten.embedding_dense_backward
+        if _needs_plain_operators(gradient):
+            return None, backward(gradient, ids, len(ctx.weight), ctx.padding, False), None, None
 
         def piece(first: int, end: int) -> Any:
             used = (ids >= first) & (ids < end) & (ids != ctx.padding)
             if not used.any():
                 return None
-            backward = torch.ops.aten.embedding_dense_backward
             return backward(gradient[used], ids[used] - first, end - first, -1, False)
 
         return None, ctx.swap.build(ctx.weight, piece, 1), None, None
@@ -177,7 +189,6 @@ class _Grouped(torch.autograd.Function):
         return GROUPED_MM(rows, stack.mT if is_transposed else stack, ends)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
         rows, stack, ends = ctx.saved_tensors
         gradient, height, matrix = gradient.contiguous(), stack.shape[1], stack[0]
@@ -194,7 +205,9 @@ class _Grouped(torch.autograd.Function):
         for_rows = for_stack = None
         if ctx.needs_input_grad[0]:
             for_rows = GROUPED_MM(gradient, stack if ctx.is_transposed else stack.mT, ends)
-        if ctx.needs_input_grad[1]:
+        if ctx.needs_input_grad[1] and _needs_plain_operators(gradient):
+            for_stack = torch.stack([left[group].T @ right[group] for group in groups])
+        elif ctx.needs_input_grad[1]:
             for_stack = ctx.swap.build(stack.flatten(0, 1), piece, 1).view(stack.shape)
         return for_rows, for_stack, None, None, None
 

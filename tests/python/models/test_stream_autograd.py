@@ -1,0 +1,129 @@
+"""Less usual uses of autograd, on the layers whose backward a streamed model replaces."""
+
+from functools import partial
+
+import pytest
+from support import require
+
+torch = require("torch")
+
+from stream_support import twins  # noqa: E402
+from test_stream_training import needs_grouped_mm  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.autograd import forward_ad  # noqa: E402
+
+from tensorferry.torch._stream import widening  # noqa: E402
+from tensorferry.torch._stream.recycling import Recycler  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+WIDTH = 1024
+ROOMY, TIGHT = 8, 0.5  # The limit, as a share of the layer. The second makes gradients in pieces.
+
+
+@pytest.fixture(autouse=True)
+def no_widening(monkeypatch):
+    monkeypatch.setattr(widening, "cpu_multiplies", lambda dtype: True)
+
+
+def gradients(layer, x):
+    layer(x).abs().sum().backward()
+    return [each.grad + 0 for each in layer.parameters()]
+
+
+def penalty(layer, x):
+    x = x.clone().requires_grad_()
+    first = torch.autograd.grad(layer(x).square().sum(), [x, layer.weight], create_graph=True)
+    return torch.autograd.grad(sum(each.square().sum() for each in first), x)
+
+
+def tangent(layer, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).tangent
+
+
+def batched(layer, x):
+    output = layer(x)
+    both = torch.stack([output, -output]).detach()
+    return torch.autograd.grad(output, layer.weight, both, is_grads_batched=True)
+
+
+USES = {
+    "plain": gradients,
+    "vector": lambda layer, x: gradients(layer, x[0, 0]),
+    "empty": lambda layer, x: gradients(layer, x[:0]),
+    "sparse": lambda layer, x: gradients(layer, x[0].to_sparse()),
+    "twice": penalty,
+    "forward mode": tangent,
+    "batched": batched,
+    "vmap": lambda layer, x: torch.vmap(layer)(x),
+    "func.grad": lambda layer, x: torch.func.grad(lambda x: layer(x).abs().sum())(x),
+}
+
+
+def compare(use, make, folder, share, dtype, x, **tolerance):
+    resident, model = twins(make, folder, share, dtype, swap_dir=folder)
+    torch.testing.assert_close(use(model, x), use(resident, x), **tolerance)
+
+
+def compare_linear(use, folder, share, dtype, **tolerance):
+    x = torch.randn(2, 3, WIDTH, generator=torch.Generator().manual_seed(0), dtype=dtype)
+    compare(use, partial(nn.Linear, WIDTH, WIDTH), folder, share, dtype, x, **tolerance)
+
+
+@pytest.mark.parametrize("use", [*USES, "strided"])
+def test_a_whole_gradient_has_the_resident_bits(tmp_path, use):
+    use = USES.get(use, lambda layer, x: [layer(x.transpose(0, 1)), gradients(layer, x)])
+    compare_linear(use, tmp_path, ROOMY, torch.bfloat16, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_large_weight_works_as_a_resident_one(tmp_path, use):
+    compare_linear(USES[use], tmp_path, TIGHT, torch.float64)
+
+
+@pytest.mark.filterwarnings("ignore:Complex modules")
+def test_a_large_complex_weight_has_conjugates_in_its_gradient(tmp_path):
+    compare_linear(gradients, tmp_path, TIGHT, torch.complex64, rtol=1e-4, atol=1e-4)
+
+
+def test_a_second_derivative_goes_through_the_cast_of_autocast(tmp_path):
+    resident, model = twins(partial(nn.Linear, WIDTH, WIDTH), tmp_path, TIGHT, swap_dir=tmp_path)
+    x = torch.randn(3, WIDTH)
+    with torch.autocast("cpu", torch.bfloat16):
+        (ours,), (theirs,) = penalty(model, x), penalty(resident, x)
+    assert (ours - theirs).norm() < theirs.norm() / 50
+
+
+def twice_by_the_weight(layer, ids):
+    (first,) = torch.autograd.grad(layer(ids).pow(3).sum(), layer.weight, create_graph=True)
+    return torch.autograd.grad(first.square().sum(), layer.weight)[0] + 0
+
+
+@pytest.mark.parametrize("use", [twice_by_the_weight, batched])
+def test_a_large_embedding_works_as_a_resident_one(tmp_path, use):
+    make = partial(nn.Embedding, WIDTH, WIDTH, padding_idx=2)
+    compare(use, make, tmp_path, TIGHT, torch.float32, torch.tensor([[1, 2, 900, 1]]))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 512, 512) / 25)
+
+    def forward(self, x):
+        ends = torch.tensor([1, 1, 3, 4], dtype=torch.int32)
+        return nn.functional.grouped_mm(x, self.weight.transpose(1, 2), offs=ends)
+
+
+@needs_grouped_mm
+@pytest.mark.parametrize("use", [penalty, batched])
+def test_a_large_stack_of_experts_works_as_a_resident_one(tmp_path, use):
+    x = torch.linspace(-1, 1, 2048).view(4, 512)
+    compare(use, Experts, tmp_path, TIGHT, torch.float32, x, rtol=1e-3, atol=1e-2)
+
+
+def test_sixteen_bit_gradients_are_made_in_reused_memory(tmp_path, monkeypatch):
+    shapes, empty = [], Recycler.empty
+    monkeypatch.setattr(Recycler, "empty", lambda *args: shapes.append(args[1]) or empty(*args))
+    compare_linear(gradients, tmp_path, ROOMY, torch.bfloat16)
+    assert shapes == [(WIDTH, WIDTH)]
