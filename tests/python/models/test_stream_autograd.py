@@ -11,9 +11,9 @@ from stream_support import twins  # noqa: E402
 from test_stream_training import needs_grouped_mm  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.autograd import forward_ad  # noqa: E402
+from torch.utils.checkpoint import CheckpointError, checkpoint  # noqa: E402
 
 from tensorferry.torch._stream import widening  # noqa: E402
-from tensorferry.torch._stream.recycling import Recycler  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 WIDTH = 1024
@@ -47,7 +47,22 @@ def batched(layer, x):
     return torch.autograd.grad(output, layer.weight, both, is_grads_batched=True)
 
 
+def hooked(layer, x):
+    output = layer(x)
+    output.register_hook(lambda gradient: gradient * 3)
+    return torch.autograd.grad(output.relu_().sum(), layer.weight)[0] + 0
+
+
+def after_a_step(layer, x):
+    loss = layer(x).sum()
+    with torch.no_grad():
+        layer.weight.mul_(2)
+    return torch.autograd.grad(loss, layer.weight)[0] + 0
+
+
 USES = {
+    "hook": lambda layer, x: hooked(layer, x[0]),
+    "after a step": after_a_step,
     "plain": gradients,
     "vector": lambda layer, x: gradients(layer, x[0, 0]),
     "empty": lambda layer, x: gradients(layer, x[:0]),
@@ -122,8 +137,10 @@ def test_a_large_stack_of_experts_works_as_a_resident_one(tmp_path, use):
     compare(use, Experts, tmp_path, TIGHT, torch.float32, x, rtol=1e-3, atol=1e-2)
 
 
-def test_sixteen_bit_gradients_are_made_in_reused_memory(tmp_path, monkeypatch):
-    shapes, empty = [], Recycler.empty
-    monkeypatch.setattr(Recycler, "empty", lambda *args: shapes.append(args[1]) or empty(*args))
-    compare_linear(gradients, tmp_path, ROOMY, torch.bfloat16)
-    assert shapes == [(WIDTH, WIDTH)]
+def test_checkpointing_raises_if_only_one_pass_is_left_to_torch(tmp_path):
+    _, model = twins(partial(nn.Linear, WIDTH, WIDTH), tmp_path, TIGHT, swap_dir=tmp_path)
+    x = torch.ones(3, WIDTH, requires_grad=True)
+    with forward_ad.dual_level():
+        output = checkpoint(lambda x: model(x).tanh(), x, use_reentrant=False)
+    with pytest.raises(CheckpointError):
+        output.sum().backward()

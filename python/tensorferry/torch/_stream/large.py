@@ -1,4 +1,4 @@
-"""Gradients of large weights, made a piece at a time, in reused memory, or in float32.
+"""Gradients of large weights, made a piece at a time, or in float32 where that is quicker.
 
 torch makes a gradient whole, with an operator in which the weight has no part. So for these the
 layer's function is replaced, above autograd. Unusual uses are left to torch.
@@ -54,14 +54,11 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return None
     if not input.is_floating_point() or (bias is not None and bias.dim() != 1):
         return None
-    # torch rounds a strided input differently, and only these two may differ from it.
-    if not (input.is_contiguous() or is_large(weight, swap) or is_worth_widening(weight)):
-        return None
-    rows, kind = input.reshape(-1, input.shape[-1]), input.device.type
+    rows, kind = input.reshape(-1, 1, input.shape[-1]), input.device.type
     if torch.is_autocast_enabled(kind) and rows.dtype != torch.float64:
         rows = rows.to(torch.get_autocast_dtype(kind))  # Here, so that autograd knows of it.
-    result: Tensor = _Linear.apply(rows, weight, bias, swap)
-    return result.view(*input.shape[:-1], len(weight))
+    result: Tensor = _Linear.apply(rows, weight, bias, swap, input.shape[:-1])
+    return result
 
 
 def _needs_plain_operators(gradient: Tensor) -> bool:
@@ -80,19 +77,27 @@ def _outer(left: Tensor, right: Tensor, matrix: Tensor, swap: GradientSwap) -> T
 
 
 class _Linear(torch.autograd.Function):
-    """Under autocast the rows' dtype is the one to multiply in."""
+    """Under autocast the rows' dtype is the one to multiply in.
+
+    They have three dimensions, unlike what torch saves. So if a pass and its repetition by
+    checkpointing don't both come here, that raises, and can't use one's tensors as the other's.
+    """
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, swap: Any) -> Tensor:
-        ctx.save_for_backward(rows, weight)
-        ctx.swap = swap
-        return functional.linear(rows, weight, bias)
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, swap: Any, shape: Any
+    ) -> Tensor:
+        ctx.save_for_backward(rows, weight if ctx.needs_input_grad[0] else None)
+        ctx.weight, ctx.swap = weight, swap
+        result = functional.linear(rows.squeeze(1), weight, bias)
+        return result.view(*shape, len(weight)).detach()  # A view loses hooks when it is changed.
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        rows, weight = ctx.saved_tensors
-        for_rows, for_weight, for_bias, _ = ctx.needs_input_grad
-
+        rows, saved = ctx.saved_tensors
+        for_rows, for_weight, for_bias, *_ = ctx.needs_input_grad
+        rows, weight = rows.squeeze(1), saved if for_rows else ctx.weight
+        gradient = gradient.reshape(len(rows), len(weight))
         narrow = weight.to(gradient.dtype)
 
         def piece(first: int, end: int) -> Any:
@@ -106,9 +111,10 @@ class _Linear(torch.autograd.Function):
             return piece(0, len(weight))
 
         return (
-            gradient @ narrow if for_rows else None,
+            (gradient @ narrow).unsqueeze(1) if for_rows else None,
             whole() if for_weight else None,
             gradient.sum(0) if for_bias else None,
+            None,
             None,
         )
 

@@ -19,7 +19,7 @@ from .gradients import GradientSwap
 from .memory import MemoryScratch
 from .places import Places
 from .ranks import averaged, count_ranks, take_from_first_rank, unwrapped
-from .widening import is_narrow_matrix
+from .widening import is_worth_widening
 
 # By a parameter's id, the hook that averages its gradient. That goes when the parameter does.
 _averaging: WeakValueDictionary[int, Callable[[Tensor], object]] = WeakValueDictionary()
@@ -44,7 +44,7 @@ def watch_gradient(parameter: Tensor, name: str, swap: GradientSwap | None) -> N
         _average(parameter, name, swap)
     if swap and is_on_disk:
         _add_hook(parameter, Tensor.register_post_accumulate_grad_hook, partial(_spill, swap))
-        if large.is_large(parameter, swap) or is_narrow_matrix(parameter):
+        if large.is_large(parameter, swap) or is_worth_widening(parameter):
             parameter.__class__ = large.LargeParameter
     elif is_on_disk:
         _add_hook(parameter, Tensor.register_hook, partial(_refuse, name))

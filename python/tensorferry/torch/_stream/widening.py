@@ -16,14 +16,10 @@ _BLOCK_ITEMS = 512 << 10  # Widened, a block stays in the cache.
 _FEWEST_ROWS = 64
 
 
-def is_narrow_matrix(weight: Tensor) -> bool:
-    """One of 16 bits on the CPU, whose products take longer than Python does to start them."""
-    is_narrow = weight.dtype in (torch.bfloat16, torch.float16)
-    return is_narrow and weight.is_cpu and weight.dim() == 2 and weight.nbytes >= _SMALLEST
-
-
 def is_worth_widening(weight: Tensor) -> bool:
-    return is_narrow_matrix(weight) and not cpu_multiplies(weight.dtype)
+    is_narrow = weight.dtype in (torch.bfloat16, torch.float16)
+    is_large = weight.dim() == 2 and weight.nbytes >= _SMALLEST
+    return is_narrow and is_large and weight.is_cpu and not cpu_multiplies(weight.dtype)
 
 
 def _rows_in_block(width: int) -> int:
