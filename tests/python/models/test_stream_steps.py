@@ -10,6 +10,7 @@ torch = require("torch")
 from stream_support import layers, twins  # noqa: E402
 from test_stream_training import EXACTLY, X, assert_same_weights  # noqa: E402
 
+from tensorferry._disk.heap import USUAL_SLACK, HeapTrimmer  # noqa: E402
 from tensorferry.optim import AdamW  # noqa: E402
 from tensorferry.torch._stream import widening  # noqa: E402
 from tensorferry.torch._stream.large import LargeParameter  # noqa: E402
@@ -50,3 +51,21 @@ def test_gradients_that_a_hook_keeps_are_not_overwritten(tmp_path, monkeypatch):
         model(torch.linspace(-1, 1, 1536).view(2, 768).bfloat16()).square().sum().backward()
     assert type(both[1][0][0].weight) is LargeParameter
     torch.testing.assert_close(*kept, rtol=0.05, atol=0.01)
+
+
+def test_the_heap_may_keep_what_the_last_passs_activations_took(tmp_path, monkeypatch):
+    slacks = []
+    monkeypatch.setattr(HeapTrimmer, "trim", lambda self, used, slack: slacks.append(slack))
+    _, model = twins(partial(layers, 2), tmp_path, 2, swap_dir=tmp_path)
+
+    def slack_after(saved):
+        for _ in range(2):
+            x = model[0](torch.ones(64, 256))  # Too small for malloc to map it apart.
+            for _ in range(saved // x.nbytes):
+                x = x.tanh()
+            model[1](x).sum().backward()
+            model.zero_grad()
+        return slacks[-1]
+
+    assert 48 * MIB < slack_after(64 * MIB) < 80 * MIB
+    assert slack_after(MIB) == USUAL_SLACK

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..._compat.operators import after_backward, is_in_backward, signature_of
-from ..._disk.heap import HeapTrimmer
+from ..._disk.heap import USUAL_SLACK, HeapTrimmer, bytes_in_heap
 from ..._disk.storage import UNIT, DiskStorage, Span, host_bytes, locked
 from ..._disk.store import CHUNK_BYTES, StoreBacking, Swap
 from ..._disk.tensor import DiskTensor, load, view_of, wrap
@@ -36,6 +36,7 @@ class GradientSwap(Swap):
         self.most_behind = min(memory_limit // 8, _MOST_BEHIND)
         self._behind: deque[tuple[_Gradient, int]] = deque()
         self._heap = HeapTrimmer()
+        self._heap_at_first = self._activation_bytes = 0
         self.memory = Recycler(min(memory_limit // 2, _MOST_IDLE))
 
     def allocate(self, nbytes: int) -> DiskStorage:
@@ -74,6 +75,8 @@ class GradientSwap(Swap):
     def _write_behind(self, storage: DiskStorage, offset: int, values: Tensor) -> None:
         backing = storage.backing
         assert isinstance(backing, _Gradient)
+        if not self._behind and is_in_backward():
+            self._heap_at_first = bytes_in_heap()
         backing.write_behind(Span(storage, offset, bytes_of(values).cpu()))
         self._behind.append((backing, values.nbytes))
         if is_in_backward():
@@ -81,11 +84,14 @@ class GradientSwap(Swap):
             after_backward(self.finish)
         else:
             self.finish()
-        self._heap.trim(self.most_behind)
+        # A trim also gives back the activations' pages, which the next pass has to fault in again.
+        self._heap.trim(self.most_behind, max(self._activation_bytes, USUAL_SLACK))
 
     def finish(self) -> None:
         self._wait(0, keep=0)
         self.memory.clear()
+        if self._heap_at_first:
+            self._activation_bytes, self._heap_at_first = self._heap_at_first - bytes_in_heap(), 0
 
     def _wait(self, most: int, keep: int) -> None:
         """Until no more bytes than that are on their way, or only the last `keep` writes."""
