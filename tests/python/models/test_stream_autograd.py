@@ -8,7 +8,7 @@ from support import require
 torch = require("torch")
 
 from stream_support import twins  # noqa: E402
-from test_stream_training import needs_grouped_mm  # noqa: E402
+from test_stream_training import Stack, needs_grouped_mm  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.autograd import forward_ad  # noqa: E402
 from torch.utils.checkpoint import CheckpointError, checkpoint  # noqa: E402
@@ -96,6 +96,12 @@ def test_a_large_weight_works_as_a_resident_one(tmp_path, use):
     compare_linear(USES[use], tmp_path, TIGHT, torch.float64)
 
 
+@pytest.mark.parametrize("use", USES)
+def test_a_widened_weight_works_as_a_resident_one(tmp_path, monkeypatch, use):
+    monkeypatch.setattr(widening, "cpu_multiplies", lambda dtype: False)
+    compare_linear(USES[use], tmp_path, ROOMY, torch.bfloat16, rtol=0.03, atol=0.03)
+
+
 @pytest.mark.filterwarnings("ignore:Complex modules")
 def test_a_large_complex_weight_has_conjugates_in_its_gradient(tmp_path):
     compare_linear(gradients, tmp_path, TIGHT, torch.complex64, rtol=1e-4, atol=1e-4)
@@ -120,21 +126,19 @@ def test_a_large_embedding_works_as_a_resident_one(tmp_path, use):
     compare(use, make, tmp_path, TIGHT, torch.float32, torch.tensor([[1, 2, 900, 1]]))
 
 
-class Experts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(4, 512, 512) / 25)
+class Routed(Stack):
+    weight = property(lambda self: self.stack)
 
     def forward(self, x):
-        ends = torch.tensor([1, 1, 3, 4], dtype=torch.int32)
-        return nn.functional.grouped_mm(x, self.weight.transpose(1, 2), offs=ends)
+        return super().forward(x, torch.tensor([0, 2, 2, 3]))
 
 
 @needs_grouped_mm
 @pytest.mark.parametrize("use", [penalty, batched])
 def test_a_large_stack_of_experts_works_as_a_resident_one(tmp_path, use):
     x = torch.linspace(-1, 1, 2048).view(4, 512)
-    compare(use, Experts, tmp_path, TIGHT, torch.float32, x, rtol=1e-3, atol=1e-2)
+    make = partial(Routed, True, (4, 512, 512))
+    compare(use, make, tmp_path, TIGHT, torch.float32, x, rtol=1e-3, atol=1e-2)
 
 
 def test_checkpointing_raises_if_only_one_pass_is_left_to_torch(tmp_path):
