@@ -200,7 +200,8 @@ def _contender_in(process: ProcessPoolExecutor) -> Contender:
 def race(folder: Path, size: int, arguments: argparse.Namespace) -> str:
     """Each side has a process, so that none finds the heap or torch as another left them."""
     peers = [name for key, name in PEERS.items() if key in arguments.peers]
-    names = [*OURS, *[FLOOR] * arguments.floor, *peers]
+    ours = [name for name, state in OURS.items() if arguments.state in (None, state)]
+    names = [*ours, *[FLOOR] * arguments.floor, *peers]
     spawn, itemsize = multiprocessing.get_context("spawn"), DTYPES[arguments.dtype].itemsize
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
@@ -256,6 +257,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--tokens", type=options.count, default=4, help="a step (default: 4)")
     add("--steps", type=options.count, default=1, help="timed in each turn (default: 1)")
     add("--dtype", choices=DTYPES, default="bfloat16", help="of the weights")
+    add("--state", choices=OURS.values(), help="race only this one, with fewer files in use")
     add("--same-kernels", action="store_true", help="give the peers our backward's products")
     add("--floor", action="store_true", help="also move a step's bytes with none of its work")
     add("--memory", action="store_true", help="measure memory instead")
