@@ -1,5 +1,6 @@
 """Nothing that a streamed model holds in memory outlives the step that changes it."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -54,6 +55,7 @@ def test_gradients_that_a_hook_keeps_are_not_overwritten(tmp_path, monkeypatch):
 
 
 def test_the_heap_may_keep_what_the_last_passs_activations_took(tmp_path, monkeypatch):
+    gc.collect()  # Other tests' garbage would count as activations, if it went in backward.
     slacks = []
     monkeypatch.setattr(HeapTrimmer, "trim", lambda self, used, slack: slacks.append(slack))
     _, model = twins(partial(layers, 2), tmp_path, 2, swap_dir=tmp_path)
