@@ -11,12 +11,12 @@
 
 typedef int32_t integers __attribute__((vector_size(sizeof(words))));
 
-#define INLINE TARGET static inline __attribute__((always_inline))
 #define SIGN 0x80000000U
 #define INFINITE 0x7f800000U
 #define QUIET_NAN 0x7fc00000U
 /* The bits of a float32 that the 8-bit floats drop. */
 #define DROPPED 20
+#define GOLDEN 0x9e3779b9U
 
 INLINE words all(uint32_t x)
 {
@@ -77,15 +77,39 @@ INLINE void store_halves(void *array, size_t index, words x)
     memcpy((char *)array + 2 * index, &h, sizeof h);
 }
 
-/* A fraction of a unit, out of 2^32, to add before rounding down. Use only its high half. */
-INLINE words dither(const ferry_blocks *blocks, size_t index)
+INLINE uint32_t largest(words x)
+{
+    uint32_t top = 0;
+    for (size_t lane = 0; lane < LANES; lane++)
+        top = x[lane] > top ? x[lane] : top;
+    return top;
+}
+
+/*
+ * Fractions of a unit, out of 2^32, to add before rounding down. A block draws one, and its
+ * elements are spaced from that by the golden ratio. So each is as random as the draw.
+ */
+typedef struct dither {
+    words next;
+    uint32_t stride;
+} dither;
+
+INLINE dither dither_at(const ferry_blocks *blocks, size_t first)
 {
     static const uint32_t lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    if (!blocks->is_stochastic)
-        return all(1U << 31);
-    words x = bits_of(load(lanes, 0)) + (blocks->seed + (uint32_t)index);
+    uint32_t x = blocks->seed + (uint32_t)first;
     x = (x ^ x >> 16) * 0x85ebca6bU;
-    return (x ^ x >> 13) * 0xc2b2ae35U;
+    x = (x ^ x >> 13) * 0xc2b2ae35U;
+    if (!blocks->is_stochastic)
+        return (dither){all(1U << 31), 0};
+    return (dither){bits_of(load(lanes, 0)) * GOLDEN + (x ^ x >> 16), (uint32_t)LANES * GOLDEN};
+}
+
+INLINE words draw(dither *from)
+{
+    const words fractions = from->next;
+    from->next += from->stride;
+    return fractions;
 }
 
 /* A magnitude without its low bits. What is finite stays so, and so does a NaN. */
@@ -108,57 +132,89 @@ TARGET static void decode_bfloat16(const ferry_blocks *shared)
 TARGET static void encode_bfloat16(const ferry_blocks *shared)
 {
     const ferry_blocks b = *shared;
-    for (size_t i = 0; i < b.count; i += LANES) {
-        const words bits = bits_of(load(b.floats, i));
-        store_halves(b.stored, i, (bits & SIGN) >> 16 | shorten(bits, dither(&b, i), 16));
+    for (size_t first = 0; first < b.count; first += FERRY_BLOCK_ELEMENTS) {
+        dither fractions = dither_at(&b, first);
+        for (size_t i = first; i < first + FERRY_BLOCK_ELEMENTS; i += LANES) {
+            const words bits = bits_of(load(b.floats, i));
+            store_halves(b.stored, i, (bits & SIGN) >> 16 | shorten(bits, draw(&fractions), 16));
+        }
     }
 }
 
-/* `last` is the highest code, which is NaN. Infinity comes before it. */
-INLINE void decode_8(const ferry_blocks b, uint32_t last)
+/*
+ * `last` is the highest code, which is NaN. Infinity comes before it. Those two take half of
+ * the work, so each direction first goes without them, and finds out whether it could.
+ */
+INLINE bool decode_8_as(const ferry_blocks b, uint32_t last, bool is_finite)
 {
     const char *block = b.stored;
+    words tops = all(0);
     for (size_t first = 0; first < b.count; first += FERRY_BLOCK_ELEMENTS) {
         uint16_t scale;
         memcpy(&scale, block + FERRY_BLOCK_ELEMENTS, sizeof scale);
+        UNROLLED
         for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES) {
-            const words byte = load_bytes(block, i), code = byte & last;
-            words bits = ~is_equal(code, 0) & (code + scale) << DROPPED;
-            bits = choose(is_equal(code, last - 1), all(INFINITE), bits);
-            bits |= is_equal(code, last) & QUIET_NAN;
-            store(b.floats, first + i, from_bits(bits | (byte & ~last) << 24));
+            const words byte = load_bytes(block, i), code = last == UINT8_MAX ? byte : byte & last;
+            /* Code 0 gives zero. Any other is the larger when it is shifted. */
+            words bits = at_most(code + scale, code << DROPPED) << DROPPED;
+            if (!is_finite) {
+                bits = choose(is_equal(code, last - 1), all(INFINITE), bits);
+                bits |= is_equal(code, last) & QUIET_NAN;
+            }
+            if (last != UINT8_MAX)
+                bits |= byte << 24 & SIGN;
+            store(b.floats, first + i, from_bits(bits));
+            tops = at_least(tops, code);
         }
         block += FERRY_BLOCK_ELEMENTS + sizeof scale;
     }
+    return largest(tops) < last - 1;
 }
 
-INLINE void encode_8(const ferry_blocks b, uint32_t last, bool is_signed)
+INLINE void decode_8(const ferry_blocks b, uint32_t last)
 {
-    char *block = b.stored;
-    for (size_t first = 0; first < b.count; first += FERRY_BLOCK_ELEMENTS) {
-        words levels[FERRY_BLOCK_ELEMENTS / LANES], tops = all(0);
-        for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES) {
-            const words bits = bits_of(load(b.floats, first + i));
-            const words level = levels[i / LANES] = shorten(bits, dither(&b, first + i), DROPPED);
-            tops = at_least(tops, level & is_less(level, all(INFINITE >> DROPPED)));
-        }
-        uint32_t top = last - 2;
-        for (size_t lane = 0; lane < LANES; lane++)
-            top = tops[lane] > top ? tops[lane] : top;
-        const uint16_t scale = top - (last - 2);
+    if (!decode_8_as(b, last, true))
+        decode_8_as(b, last, false);
+}
 
-        for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES) {
-            const words level = levels[i / LANES];
-            words code = at_least(level - scale, is_signed ? all(0) : ~is_equal(level, 0) & 1);
-            /* A level that is not finite is above the top, by one at least. A mask is -1. */
-            code = at_most(code, all(last - 1)) - is_equal(level, QUIET_NAN >> DROPPED);
-            if (is_signed)
-                code |= (bits_of(load(b.floats, first + i)) & SIGN) >> 24;
-            store_bytes(block, i, code);
-        }
-        memcpy(block + FERRY_BLOCK_ELEMENTS, &scale, sizeof scale);
-        block += FERRY_BLOCK_ELEMENTS + sizeof scale;
+INLINE bool encode_8_as(const ferry_blocks *b, size_t first, uint32_t last, bool is_finite)
+{
+    words levels[FERRY_BLOCK_ELEMENTS / LANES], tops = all(0);
+    dither fractions = dither_at(b, first);
+    UNROLLED
+    for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES) {
+        const words bits = bits_of(load(b->floats, first + i)), fraction = draw(&fractions);
+        const words level = levels[i / LANES] =
+            is_finite ? ((bits & ~SIGN) + (fraction >> (32 - DROPPED))) >> DROPPED
+                      : shorten(bits, fraction, DROPPED);
+        tops = at_least(tops, is_finite ? level : level & is_less(level, all(INFINITE >> DROPPED)));
     }
+    const uint32_t top = largest(tops);
+    if (top >= INFINITE >> DROPPED)
+        return false;
+    const uint16_t scale = top > last - 2 ? top - (last - 2) : 0;
+
+    char *block = (char *)b->stored + ferry_format_bytes(FERRY_FORMAT_SIGNED_8, first);
+    UNROLLED
+    for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES) {
+        const words level = levels[i / LANES];
+        words code = at_least(level - scale, last == UINT8_MAX ? at_most(level, all(1)) : all(0));
+        /* A level that is not finite is above the top, by one at least. A mask is -1. */
+        if (!is_finite)
+            code = at_most(code, all(last - 1)) - is_equal(level, QUIET_NAN >> DROPPED);
+        if (last != UINT8_MAX)
+            code |= bits_of(load(b->floats, first + i)) >> 24 & 0x80;
+        store_bytes(block, i, code);
+    }
+    memcpy(block + FERRY_BLOCK_ELEMENTS, &scale, sizeof scale);
+    return true;
+}
+
+INLINE void encode_8(const ferry_blocks b, uint32_t last)
+{
+    for (size_t first = 0; first < b.count; first += FERRY_BLOCK_ELEMENTS)
+        if (!encode_8_as(&b, first, last, true))
+            encode_8_as(&b, first, last, false);
 }
 
 TARGET static void decode_signed_8(const ferry_blocks *blocks)
@@ -168,7 +224,7 @@ TARGET static void decode_signed_8(const ferry_blocks *blocks)
 
 TARGET static void encode_signed_8(const ferry_blocks *blocks)
 {
-    encode_8(*blocks, INT8_MAX, true);
+    encode_8(*blocks, INT8_MAX);
 }
 
 TARGET static void decode_unsigned_8(const ferry_blocks *blocks)
@@ -178,7 +234,7 @@ TARGET static void decode_unsigned_8(const ferry_blocks *blocks)
 
 TARGET static void encode_unsigned_8(const ferry_blocks *blocks)
 {
-    encode_8(*blocks, UINT8_MAX, false);
+    encode_8(*blocks, UINT8_MAX);
 }
 
 INLINE floats weight_of(floats master, ferry_float_type type)
@@ -223,30 +279,71 @@ TARGET static void encode_remainder_16(const ferry_blocks *shared)
 TARGET static void decode_remainder_8(const ferry_blocks *shared)
 {
     const ferry_blocks b = *shared;
-    for (size_t i = 0; i < b.count; i += LANES)
-        add_remainder(&b, i, shift_signed(load_bytes(b.stored, i) << 24, 16));
+    UNROLLED
+    for (size_t i = 0; i < b.count; i += LANES) {
+        const words remainder = shift_signed(load_bytes(b.stored, i) << 24, 16);
+        if (b.weight_type != FERRY_BFLOAT16) {
+            add_remainder(&b, i, remainder);
+            continue;
+        }
+        /* It is under half a unit, so it rounds away unless it makes a NaN. */
+        const floats weight = load(b.floats, i), master = from_bits(bits_of(weight) + remainder);
+        store(b.floats, i, choose_if_equal(master, master, master, weight));
+    }
 }
 
 /* Drop 8 bits. A tie can't be stored, and always moving it back would hold small updates there. */
-INLINE floats round_master(floats master, words fraction)
+INLINE words round_master(words bits, words fraction)
 {
-    const words bits = bits_of(master);
-    words rounded = (bits + (fraction >> 24)) & ~0xffU;
-    rounded += is_equal(rounded & 0xffff, 0x8000) & ((fraction >> 14 & 0x200) - 0x100);
-    return from_bits(choose(is_less(bits & ~SIGN, all(INFINITE)), rounded, bits));
+    const words rounded = (bits + (fraction >> 24)) & ~0xffU;
+    return rounded + (is_equal(rounded & 0xffff, 0x8000) & ((fraction >> 14 & 0x200) - 0x100));
+}
+
+INLINE void encode_any_remainders(const ferry_blocks *b, size_t first)
+{
+    dither fractions = dither_at(b, first);
+    for (size_t i = first; i < first + FERRY_BLOCK_ELEMENTS; i += LANES) {
+        words bits = bits_of(load(b->floats, i));
+        if (b->is_stochastic) {
+            const words is_finite = is_less(bits & ~SIGN, all(INFINITE));
+            bits = choose(is_finite, round_master(bits, draw(&fractions)), bits);
+            store(b->floats, i, from_bits(bits));
+        }
+        const words units = shift_signed(remainder_of(from_bits(bits), b->weight_type) + 0x80, 8);
+        store_bytes(b->stored, i,
+                    at_most(at_least(units, all(-INT8_MAX)), all(INT8_MAX)) & UINT8_MAX);
+    }
+}
+
+/* Once a step has rounded a bfloat16's finite master, its second byte is the remainder. */
+INLINE bool encode_usual_remainders(const ferry_blocks *b, size_t first)
+{
+    if (!b->is_stochastic || b->weight_type != FERRY_BFLOAT16)
+        return false;
+    float *masters = b->floats + first;
+    words tops = all(0);
+    UNROLLED
+    for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES)
+        tops = at_least(tops, bits_of(load(masters, i)) & ~SIGN);
+    if (largest(tops) >= INFINITE)
+        return false;
+
+    dither fractions = dither_at(b, first);
+    UNROLLED
+    for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES) {
+        const words bits = round_master(bits_of(load(masters, i)), draw(&fractions));
+        store(masters, i, from_bits(bits));
+        store_bytes(b->stored, first + i, bits >> 8 & UINT8_MAX);
+    }
+    return true;
 }
 
 TARGET static void encode_remainder_8(const ferry_blocks *shared)
 {
     const ferry_blocks b = *shared;
-    /* Two short loops are faster than one long one. */
-    for (size_t i = 0; b.is_stochastic && i < b.count; i += LANES)
-        store(b.floats, i, round_master(load(b.floats, i), dither(&b, i)));
-    for (size_t i = 0; i < b.count; i += LANES) {
-        const words units = shift_signed(remainder_of(load(b.floats, i), b.weight_type) + 0x80, 8);
-        store_bytes(b.stored, i,
-                    at_most(at_least(units, all(-INT8_MAX)), all(INT8_MAX)) & UINT8_MAX);
-    }
+    for (size_t first = 0; first < b.count; first += FERRY_BLOCK_ELEMENTS)
+        if (!encode_usual_remainders(&b, first))
+            encode_any_remainders(&b, first);
 }
 
 static const ferry_codec codecs[FERRY_FORMATS] = {

@@ -40,7 +40,8 @@ typedef struct ferry_blocks {
     ferry_float_type weight_type;
     /*
      * Rounding to nearest would lose every change of under half a unit, which is all of a slow
-     * average's. So a step rounds up or down by chance, drawn from the seed plus the index.
+     * average's. So a step rounds up or down by chance, drawn from the seed plus the index
+     * of the block's first element.
      */
     bool is_stochastic;
     uint32_t seed;

@@ -18,6 +18,8 @@
 #endif
 
 #define LANES (sizeof(floats) / 4)
+#define INLINE TARGET static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 8")
 
 TARGET static inline floats load(const void *array, size_t index)
 {
@@ -60,13 +62,23 @@ TARGET static inline void store_as(void *array, size_t index, floats x, ferry_fl
     memcpy((char *)array + 2 * index, &h, sizeof h);
 }
 
-TARGET static size_t cast(const ferry_kernel_casting *shared, size_t first)
+INLINE size_t cast_as(const ferry_kernel_casting c, size_t first, ferry_float_type from_type,
+                      ferry_float_type to_type)
 {
-    const ferry_kernel_casting c = *shared;
     size_t i = first;
     for (; c.count - i >= LANES; i += LANES)
-        store_as(c.to, i, load_as(c.from, i, c.from_type), c.to_type);
+        store_as(c.to, i, load_as(c.from, i, from_type), to_type);
     return i;
+}
+
+/* The usual types get loops of their own, with no branches in them. */
+TARGET static size_t cast(const ferry_kernel_casting *c, size_t first)
+{
+    if (c->from_type == FERRY_BFLOAT16 && c->to_type == FERRY_FLOAT32)
+        return cast_as(*c, first, FERRY_BFLOAT16, FERRY_FLOAT32);
+    if (c->from_type == FERRY_FLOAT32 && c->to_type == FERRY_BFLOAT16)
+        return cast_as(*c, first, FERRY_FLOAT32, FERRY_BFLOAT16);
+    return cast_as(*c, first, c->from_type, c->to_type);
 }
 
 TARGET static size_t update(const ferry_kernel_run *shared, size_t first)

@@ -121,6 +121,20 @@ def test_slow_averages_rise_and_decay(tmp_path, state_dtype):
 
 
 @pytest.mark.parametrize("state_dtype", SMALL)
+def test_each_place_in_a_block_rounds_fairly_and_afresh(tmp_path, state_dtype):
+    """The mean lands a quarter of a unit above 1."""
+    ones = torch.ones(4096, 128)
+    param, optimizer = one_parameter(tmp_path, state_dtype, ones, betas=(0.0, 0.999))
+    first, second = (
+        (step_on(param, optimizer, ones + UNIT[state_dtype] / 4)["exp_avg"] > 1).float()
+        for _ in range(2)
+    )
+    assert (first.mean(0) - 1 / 4).abs().max() < 0.03
+    assert (first.mean(1) - 1 / 4).abs().max() < 0.2
+    assert (first * second).mean().item() == pytest.approx(1 / 16, rel=0.1)
+
+
+@pytest.mark.parametrize("state_dtype", SMALL)
 def test_updates_below_the_masters_last_bit_add_up(tmp_path, state_dtype):
     ones = torch.ones(4096, dtype=torch.bfloat16)
     param, optimizer = one_parameter(tmp_path, state_dtype, ones, lr=0, weight_decay=0)
@@ -157,6 +171,20 @@ def test_zeros_infinities_and_nans_stay_in_their_places(tmp_path, state_dtype, d
         torch.testing.assert_close(state[key][:5], expected, equal_nan=True)
         assert_equal(state[key][5:], clean[key][5:])
     assert param.isnan().nonzero().flatten().tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_nan_changes_no_bit_of_its_blocks_other_elements(tmp_path, dtype):
+    """Blocks that have none are coded by shorter loops."""
+    values, gradient = (each.detach() for each in make_params([(512, 128)] * 2, dtype))
+    gradient *= torch.logspace(-6, 2, 128)
+    states = []
+    for first in 0, math.nan:
+        values[:, 0] = gradient[:, 0] = first
+        param, optimizer = one_parameter(tmp_path, "int8", values, amsgrad=True)
+        state = step_on(param, optimizer, gradient, times=3) | {"weight": param.detach()}
+        states.append({key: each[:, 1:] for key, each in state.items() if key != "step"})
+    assert_equal(*states)
 
 
 @pytest.mark.parametrize("state_dtype", SMALL)
