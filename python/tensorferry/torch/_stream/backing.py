@@ -160,7 +160,7 @@ class WeightBacking(QueuingBacking):
     def lend(self, storage: DiskStorage, stage: Stage) -> DiskStorage:
         weight: Weight = storage.key
         self._separate_derived(weight)
-        rewrite = Rewrite(storage, self._homes[weight], self.supply.lend(weight), stage)
+        rewrite = Rewrite(storage, self._homes[weight], *self.supply.lend(weight), stage)
         weight.rewriting = stage
         return DiskStorage(rewrite, None, storage.nbytes)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._io.window import Window
 from .gpu import Gpu
+from .handover import Handover
 from .transfer import new_bytes
 from .weights import Part
 
@@ -23,6 +24,7 @@ class Lease:
         self.start, self.end = start, end
         self.window = Window(counted=False)
         self.upload: Any = None  # The event that follows it, if it comes from host memory.
+        self.handover: Handover | None = None  # If it comes from a job instead.
         self.is_wanted = True  # Otherwise it stays only until its room is needed.
         self.was_used = False
 
@@ -36,9 +38,13 @@ class Buffers:
         self.leases: dict[Part, Lease] = {}  # The oldest first.
         self.bytes_read = 0
         self._memory: Tensor | None = None
+        self._too_late: dict[Part, Lease] = {}  # For a handover. They are read after the job.
 
-    def want(self, part: Part) -> bool:
-        """Have it on its way, if there is room without giving up another that is wanted."""
+    def want(self, part: Part, handover: Handover | None = None) -> bool:
+        """Have it on its way, if there is room without giving up another that is wanted.
+
+        With a handover, wait for the weight's stage before waiting for the part.
+        """
         if lease := self.leases.get(part):
             lease.is_wanted = True
             return True
@@ -56,10 +62,18 @@ class Buffers:
         if self._gpu and part in self._gpu.host.values:
             lease.values = self._memory[start : start + part.nbytes]
             lease.upload = self._gpu.upload(lease.values, self._gpu.host.values[part])
+        elif handover:
+            lease.values, lease.handover = transfer.place_in(self._memory[start:end]), handover
+            if not handover.ask(part, lease.values):
+                self._too_late[part] = lease
         else:
-            lease.values = transfer.start(self._memory[start:end], lease.window)
-            self.bytes_read += transfer.bytes_to_read
+            self._start_reading(part, lease)
         return True
+
+    def _start_reading(self, part: Part, lease: Lease) -> None:
+        assert self._memory is not None
+        lease.values = part.transfer.start(self._memory[lease.start : lease.end], lease.window)
+        self.bytes_read += part.transfer.bytes_to_read
 
     def _room_for(self, size: int, alignment: int) -> int | None:
         """Where it overwrites no wanted lease and, if it can be helped, none that is unused."""
@@ -78,6 +92,9 @@ class Buffers:
         return None
 
     def wait_for(self, part: Part) -> Tensor:
+        for late, lease in list(self._too_late.items()):
+            if lease.is_wanted and not late.weight.unfinished_stage():
+                self._start_reading(late, self._too_late.pop(late))
         lease = self.leases[part]
         lease.window.drain()
         if self._gpu and lease.upload:
@@ -91,16 +108,22 @@ class Buffers:
 
     def drop(self, part: Part) -> None:
         if lease := self.leases.get(part):
-            lease.window.cancel()
+            self._cancel(part, lease)
             if self._gpu and lease.upload:
                 self._gpu.wait_for(lease.upload)
             del self.leases[part]
             if not lease.was_used:
                 self._wasted(part)
 
+    def _cancel(self, part: Part, lease: Lease) -> None:
+        lease.window.cancel()
+        if lease.handover:
+            lease.handover.withdraw(part)
+            self._too_late.pop(part, None)
+
     def clear(self) -> None:
-        for lease in reversed(self.leases.values()):
-            lease.window.cancel()
+        for part, lease in reversed(self.leases.items()):
+            self._cancel(part, lease)
         if self._gpu:
             self._gpu.finish()
         self.leases.clear()

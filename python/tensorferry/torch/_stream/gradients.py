@@ -67,10 +67,21 @@ class GradientSwap(Swap):
             first, skipped = divmod(start, row_bytes)
             if (rows := make_rows(first, -(-end // row_bytes))) is not None:
                 values = bytes_of(rows.contiguous())[skipped:][: end - start].view(like.dtype)
-                norms.append(_wide_norm(values))
+                norms.append(self._wide_norm(values))
                 self._write_behind(view.storage, start, values)
         _backing_of(view).norm = like.dtype, torch.linalg.vector_norm(torch.stack(norms))
         return wrap(view)
+
+    def _wide_norm(self, values: Tensor) -> Tensor:
+        """Not rounded to 16 bits, and with no wider copy of more than a chunk."""
+        wide, count = torch.promote_types(values.dtype, torch.float32), CHUNK_BYTES // 4
+        pieces: Iterable[Tensor] = torch.split(values, count)
+        if values.is_cpu and values.dtype != wide:
+            memory = self.memory.empty([count], wide)
+            pieces = (memory[: len(each)].copy_(each) for each in pieces)
+        norms = torch.stack([torch.linalg.vector_norm(each, dtype=wide) for each in pieces])
+        norm: Tensor = torch.linalg.vector_norm(norms.double())
+        return norm
 
     def _write_behind(self, storage: DiskStorage, offset: int, values: Tensor) -> None:
         backing = storage.backing
@@ -98,15 +109,6 @@ class GradientSwap(Swap):
         while len(behind := list(self._behind)) > keep and sum(size for _, size in behind) > most:
             oldest = self._behind.popleft()[0]
             oldest.finish(leaving=sum(backing is oldest for backing, _ in behind[1:]))
-
-
-def _wide_norm(values: Tensor) -> Tensor:
-    """Not rounded to 16 bits, and with no wider copy of more than a chunk."""
-    wide = torch.promote_types(values.dtype, torch.float32)
-    pieces = torch.split(values, CHUNK_BYTES // 4)
-    norms = torch.stack([torch.linalg.vector_norm(each, dtype=wide) for each in pieces])
-    norm: Tensor = torch.linalg.vector_norm(norms.double())
-    return norm
 
 
 def _backing_of(view: View) -> _Gradient:

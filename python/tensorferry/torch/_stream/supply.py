@@ -15,6 +15,7 @@ from ..._disk.view import bytes_of
 from .buffers import Buffers
 from .copies import Copies, overlap
 from .gpu import Gpu
+from .handover import Handover
 from .limits import as_limit, buffer_sizes
 from .order import Order, Step
 from .resident import Resident
@@ -47,6 +48,7 @@ class Supply:
         self._routed = Buffers(routed_size, device, self._gpu, lambda part: None)
         self._wasted_bytes = self.other_bytes_read = 0
         self._pieces: dict[Weight, list[Part]] = {}
+        self._handovers: dict[Weight, Handover] = {}  # From the last job that each was lent to.
         self._is_tidy = True
 
         small = self._small_weights()
@@ -170,10 +172,13 @@ class Supply:
         tiers, parts = [tier.values for tier in self._tiers], weight.parts.values()
         return Copies((part, tier[part]) for tier in tiers for part in parts if part in tier)
 
-    def lend(self, weight: Weight) -> Copies:
+    def lend(self, weight: Weight) -> tuple[Copies, Handover]:
         """For another thread to change. What the buffers hold would go stale, so it is dropped."""
         self._tidily(self._empty_buffers)
-        return self.copies_of(weight)
+        handover = Handover()
+        if not self._gpu:  # There the job's stream would have to follow the pass's.
+            self._handovers[weight] = handover
+        return self.copies_of(weight), handover
 
     def _empty_buffers(self) -> None:
         self._ahead.clear()
@@ -197,6 +202,7 @@ class Supply:
         self.copies_of(weight).write(offset, values)
 
     def _forget(self, weight: Weight) -> None:
+        self._handovers.pop(weight, None)
         for part in weight.parts.values():
             for tier in self._tiers:
                 tier.drop(part)
@@ -283,7 +289,8 @@ class Supply:
         if (lease and lease.is_wanted) or self._order.is_doubtful(part):
             return False
         if part.weight.unfinished_stage():
-            return False
+            handover = self._handovers.get(part.weight)
+            return handover is not None and self._ahead.want(part, handover)
         part.weight.refresh()
         return self._ahead.want(part)
 

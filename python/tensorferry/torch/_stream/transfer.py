@@ -64,11 +64,13 @@ class Transfer:
         """Gives the part of the memory that has the values, once the window is drained."""
         raws = list(zip(self._raws, self._starts, strict=True))
         start_reading([(raw.runs or (), memory[at:]) for raw, at in raws], window, checked=checked)
-        if self.source.runs is not None:
-            return memory[self._starts[0] :][: self.source.nbytes]
-        read = iter([values_in(memory[at:], raw) for raw, at in raws])
-        window.then(partial(self.source.fill, read, values_in(memory, self.source)))
-        return memory[: self.source.nbytes]
+        if self.source.runs is None:
+            read = iter([values_in(memory[at:], raw) for raw, at in raws])
+            window.then(partial(self.source.fill, read, values_in(memory, self.source)))
+        return self.place_in(memory)
+
+    def place_in(self, memory: Tensor) -> Tensor:
+        return memory[0 if self.source.runs is None else self._starts[0] :][: self.source.nbytes]
 
 
 def read_bytes(source: Source, device: torch.device = CPU, *, checked: bool = True) -> Tensor:
