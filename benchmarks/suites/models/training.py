@@ -115,8 +115,9 @@ def _moved() -> list[int]:
 class Training:
     """A turn times steps in the middle of a run.
 
-    Our update runs under the next step. So with a `wait`, a turn starts with a step that is not
-    timed, whose update is. That stands for the last one's, which ends before the next turn.
+    With a `wait`, a turn starts with two steps that are not timed. The first warms each side up,
+    update and all. Our update runs under the next step, so the second one's is timed. That stands
+    for the last one's, which ends before the next turn.
     """
 
     def __init__(self, step: Step, tokens: int, steps: int = 1, wait: Wait | None = None) -> None:
@@ -131,7 +132,7 @@ class Training:
 
     def _prepare(self) -> None:
         self._before, self._first = _moved(), len(self.losses)
-        if self._wait:
+        for _ in range(2 if self._wait else 0):
             self._take_step()
 
     def _run(self) -> None:
