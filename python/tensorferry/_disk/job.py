@@ -19,7 +19,7 @@ _exiting = False
 
 
 class Job:
-    """Its work takes no lock, so whoever holds one may wait for it.
+    """Its work takes no tensor's lock, so whoever holds one may wait for it.
 
     Within `preparing`, call `start` first and `assign` last. Ctrl-C may come anywhere in between.
     """

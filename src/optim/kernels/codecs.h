@@ -147,6 +147,7 @@ TARGET static void encode_bfloat16(const ferry_blocks *shared)
  */
 INLINE bool decode_8_as(const ferry_blocks b, uint32_t last, bool is_finite)
 {
+    const bool is_signed = last == INT8_MAX;
     const char *block = b.stored;
     words tops = all(0);
     for (size_t first = 0; first < b.count; first += FERRY_BLOCK_ELEMENTS) {
@@ -154,14 +155,14 @@ INLINE bool decode_8_as(const ferry_blocks b, uint32_t last, bool is_finite)
         memcpy(&scale, block + FERRY_BLOCK_ELEMENTS, sizeof scale);
         UNROLLED
         for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES) {
-            const words byte = load_bytes(block, i), code = last == UINT8_MAX ? byte : byte & last;
+            const words byte = load_bytes(block, i), code = is_signed ? byte & last : byte;
             /* Code 0 gives zero. Any other is the larger when it is shifted. */
             words bits = at_most(code + scale, code << DROPPED) << DROPPED;
             if (!is_finite) {
                 bits = choose(is_equal(code, last - 1), all(INFINITE), bits);
                 bits |= is_equal(code, last) & QUIET_NAN;
             }
-            if (last != UINT8_MAX)
+            if (is_signed)
                 bits |= byte << 24 & SIGN;
             store(b.floats, first + i, from_bits(bits));
             tops = at_least(tops, code);
@@ -179,6 +180,7 @@ INLINE void decode_8(const ferry_blocks b, uint32_t last)
 
 INLINE bool encode_8_as(const ferry_blocks *b, size_t first, uint32_t last, bool is_finite)
 {
+    const bool is_signed = last == INT8_MAX;
     words levels[FERRY_BLOCK_ELEMENTS / LANES], tops = all(0);
     dither fractions = dither_at(b, first);
     UNROLLED
@@ -198,11 +200,11 @@ INLINE bool encode_8_as(const ferry_blocks *b, size_t first, uint32_t last, bool
     UNROLLED
     for (size_t i = 0; i < FERRY_BLOCK_ELEMENTS; i += LANES) {
         const words level = levels[i / LANES];
-        words code = at_least(level - scale, last == UINT8_MAX ? at_most(level, all(1)) : all(0));
+        words code = at_least(level - scale, is_signed ? all(0) : at_most(level, all(1)));
         /* A level that is not finite is above the top, by one at least. A mask is -1. */
         if (!is_finite)
             code = at_most(code, all(last - 1)) - is_equal(level, QUIET_NAN >> DROPPED);
-        if (last != UINT8_MAX)
+        if (is_signed)
             code |= bits_of(load(b->floats, first + i)) >> 24 & 0x80;
         store_bytes(block, i, code);
     }
