@@ -15,7 +15,9 @@ from torch.utils.checkpoint import CheckpointError, checkpoint  # noqa: E402
 
 from tensorferry.torch._stream import widening  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:`torch.jit.script`", "ignore:The PyTorch API of nested tensors"
+)
 WIDTH = 1024
 ROOMY, TIGHT = 8, 0.5  # The limit, as a share of the layer. The second makes gradients in pieces.
 
@@ -85,10 +87,72 @@ def compare_linear(use, folder, share, dtype, **tolerance):
     compare(use, partial(nn.Linear, WIDTH, WIDTH), folder, share, dtype, x, **tolerance)
 
 
-@pytest.mark.parametrize("use", [*USES, "strided"])
+@pytest.mark.parametrize("use", USES)
 def test_a_whole_gradient_has_the_resident_bits(tmp_path, use):
-    use = USES.get(use, lambda layer, x: [layer(x.transpose(0, 1)), gradients(layer, x)])
-    compare_linear(use, tmp_path, ROOMY, torch.bfloat16, rtol=0, atol=0)
+    compare_linear(USES[use], tmp_path, ROOMY, torch.bfloat16, rtol=0, atol=0)
+
+
+INPUTS = {
+    "batches": lambda x: x,
+    "rows": lambda x: x[0],
+    "vector": lambda x: x[0, 0],
+    "last row": lambda x: x[:1, -1:],
+    "column": lambda x: x[0, 0].view(-1, 1).T,
+    "columns": lambda x: x[0].T.contiguous().T,
+    "strided": lambda x: x.transpose(0, 1),
+    "expanded": lambda x: x[:1].expand(4, -1, -1),
+}
+BIASES = {
+    "own": lambda bias: bias,
+    "none": lambda bias: None,
+    "one": lambda bias: bias[:1],
+    "strided": lambda bias: bias.repeat(2)[::2],
+}
+
+
+@pytest.mark.parametrize("is_cast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_each_layout_gives_the_resident_bits(tmp_path, dtype, is_cast):
+    def run(layer, x, arrange, take_bias):
+        x = x.clone().requires_grad_()
+        with torch.autocast("cpu", enabled=is_cast):
+            inputs, bias = arrange(x), take_bias(layer.bias)
+            one, other = (nn.functional.linear(inputs, layer.weight, bias) for _ in range(2))
+        loss = one.sin().sum() + other.square().sum()
+        found = torch.autograd.grad(loss, [x, *layer.parameters()], allow_unused=True)
+        return one, one.stride(), found
+
+    def use(layer, x):
+        return {(a, b): run(layer, x, INPUTS[a], BIASES[b]) for a in INPUTS for b in BIASES}
+
+    compare_linear(use, tmp_path, ROOMY, dtype, rtol=0, atol=0)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("share", [ROOMY, TIGHT])
+def test_a_subclass_of_tensor_keeps_its_type(tmp_path, share):
+    def use(layer, x):
+        x = x.as_subclass(Tagged)
+        assert type(layer(x)) is type(x @ layer.weight) is type(layer.weight[0] + x) is Tagged
+        return gradients(layer, x)
+
+    compare_linear(use, tmp_path, share, torch.float64)
+
+
+def test_an_encoder_that_can_be_trained_still_runs_fused(tmp_path):
+    def make():
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 4, batch_first=True), 1).eval()
+
+    @torch.no_grad()
+    def use(encoder, x):
+        result = encoder(x, src_key_padding_mask=torch.tensor([[False, False, True]]))
+        assert not result[0, 2].any()  # Only the fused kernel leaves padding out.
+        return result
+
+    compare(use, make, tmp_path, ROOMY, torch.float32, torch.randn(1, 3, 256), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("use", USES)

@@ -13,7 +13,7 @@ from test_stream_training import EXACTLY, X, assert_same_weights  # noqa: E402
 
 from tensorferry._disk.heap import USUAL_SLACK, HeapTrimmer  # noqa: E402
 from tensorferry.optim import AdamW  # noqa: E402
-from tensorferry.torch._stream import widening  # noqa: E402
+from tensorferry.torch._stream import recycling, widening  # noqa: E402
 from tensorferry.torch._stream.large import LargeParameter  # noqa: E402
 from tensorferry.torch._stream.recycling import Recycler  # noqa: E402
 
@@ -40,6 +40,23 @@ def test_memory_is_used_again_only_when_no_view_of_it_is_left():
     assert make().data_ptr() != address
     del row
     assert make().data_ptr() == address
+
+
+def test_a_later_pass_makes_its_gradients_in_the_memory_of_the_first(tmp_path, monkeypatch):
+    sizes, empty = [], recycling.empty
+    monkeypatch.setattr(recycling, "empty", lambda size: sizes.append(size) or empty(size))
+    _, model = twins(partial(layers, 6, 1024), tmp_path, 1, swap_dir=tmp_path)
+    for _ in range(3):
+        model(torch.ones(2, 1024)).sum().backward()
+        model.zero_grad()
+    assert sizes in ([4 * MIB], [4 * MIB] * 2)  # One may be made while another is written.
+
+
+def test_memory_that_is_a_little_too_large_is_used_again():
+    recycler = Recycler(most_idle=16 * MIB)
+    address = recycler.empty([6 * MIB], torch.uint8).data_ptr()
+    assert recycler.empty([3 * MIB], torch.uint8).data_ptr() != address
+    assert recycler.empty([4 * MIB], torch.uint8).data_ptr() == address
 
 
 def test_gradients_that_a_hook_keeps_are_not_overwritten(tmp_path, monkeypatch):

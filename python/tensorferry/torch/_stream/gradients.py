@@ -25,7 +25,7 @@ from ..._types import AnyPath
 from .recycling import Recycler
 
 _MOST_BEHIND = 64 << 20
-_MOST_IDLE = 48 << 20
+_MOST_IDLE = 64 << 20
 
 
 class GradientSwap(Swap):
@@ -100,7 +100,6 @@ class GradientSwap(Swap):
 
     def finish(self) -> None:
         self._wait(0, keep=0)
-        self.memory.clear()
         if self._heap_at_first:
             self._activation_bytes, self._heap_at_first = self._heap_at_first - bytes_in_heap(), 0
 

@@ -1,4 +1,4 @@
-"""Gradients of large weights, made a piece at a time, or in float32 where that is quicker.
+"""Gradients of large weights, made a piece at a time, in reused memory, or in float32.
 
 torch makes a gradient whole, with an operator in which the weight has no part. So for these the
 layer's function is replaced, above autograd. Unusual uses are left to torch.
@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from ..._compat.operators import GROUPED_MM, is_batched, is_transforming
@@ -22,6 +22,7 @@ from .gradients import GradientSwap
 from .widening import is_worth_widening, weight_gradient
 
 _LARGEST_WHOLE = 32 << 20
+_SMALLEST_RECYCLED = 1 << 20
 _CHUNKS_IN_PRODUCT = 4
 
 
@@ -35,10 +36,30 @@ class LargeParameter(DiskTensor):
     def __torch_function__(
         cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
+        # Another class would decline to work beside this one, which it does not know.
+        if others := [each for each in types if each not in (Tensor, LargeParameter, _Transposed)]:
+            return _leave_to(others, func, args, kwargs or {})
         with without_torch_function():
             own = _FUNCTIONS.get(func) if torch.is_grad_enabled() else None
             result = own(*args, **(kwargs or {})) if own and not is_transforming() else None
             return func(*args, **(kwargs or {})) if result is None else result
+
+
+def _leave_to(kinds: list[Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    results = (kind.__torch_function__(func, tuple(kinds), args, kwargs) for kind in kinds)
+    return next((each for each in results if each is not NotImplemented), NotImplemented)
+
+
+def recycle_gradients(model: nn.Module) -> None:
+    """Those of its linear layers, to each of which malloc would give new pages.
+
+    Not within an encoder layer, whose fused kernel refuses a weight with a __torch_function__.
+    """
+    encoders = [each for each in model.modules() if isinstance(each, nn.TransformerEncoderLayer)]
+    for layer in set(model.modules()).difference(*(each.modules() for each in encoders)):
+        weight = getattr(layer, "weight", None) if type(layer) is nn.Linear else None
+        if type(weight) is DiskTensor and weight.is_cpu and weight.nbytes >= _SMALLEST_RECYCLED:
+            weight.__class__ = LargeParameter
 
 
 def _swap_for(weight: Tensor) -> GradientSwap | None:
@@ -54,11 +75,25 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return None
     if not input.is_floating_point() or (bias is not None and bias.dim() != 1):
         return None
+    may_differ = is_large(weight, swap) or is_worth_widening(weight)
+    if not (may_differ or _keeps_the_bits(input, weight, bias)):
+        return None
     rows, kind = input.reshape(-1, 1, input.shape[-1]), input.device.type
     if torch.is_autocast_enabled(kind) and rows.dtype != torch.float64:
         rows = rows.to(torch.get_autocast_dtype(kind))  # Here, so that autograd knows of it.
     result: Tensor = _Linear.apply(rows, weight, bias, swap, input.shape[:-1])
     return result
+
+
+def _keeps_the_bits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether torch too would make one product of rows, with no cast, in each direction."""
+    kind = input.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    tensors = [input, weight] if bias is None else [input, weight, bias]
+    if not all(each.dtype == dtype and each.is_contiguous() for each in tensors):
+        return False
+    has_rows = type(input) is Tensor and input.dim() > 1 and input.stride(-2) > 1
+    return has_rows and (bias is None or len(bias) == len(weight))
 
 
 def _needs_plain_operators(gradient: Tensor) -> bool:

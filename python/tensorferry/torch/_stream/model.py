@@ -16,6 +16,7 @@ from ..._io.strides import dense_strides
 from ..._types import AnyPath
 from .attributes import Aliases
 from .gradients import GradientSwap
+from .large import recycle_gradients
 from .lazy import LazyTensor, open_checkpoint
 from .limits import resolve_limit
 from .memory import MemoryScratch
@@ -108,6 +109,7 @@ def attach(
                 watch_gradient(new, group.name, swap)
             group.replace(new)
     if swap:
+        recycle_gradients(module)
         watch_for_new_parameters(module, swap)
     return module
 

@@ -37,16 +37,14 @@ class Recycler:
                 self._idle.popleft()
 
     def _take(self, nbytes: int) -> memoryview:
-        found, room, kept = None, self._most_idle, []
-        while self._idle:
-            buffer = self._idle.pop()
-            if found is None and len(buffer) == nbytes:
-                found = buffer
-            elif len(buffer) <= room:
+        idle = []
+        with suppress(IndexError):  # Taken one by one, so that no other thread has the same.
+            while True:
+                idle.append(self._idle.pop())
+        fitting = [each for each in idle if nbytes <= len(each) <= nbytes * 3 // 2]
+        found, room = min(fitting, key=len, default=None), self._most_idle
+        for buffer in idle:
+            if buffer is not found and len(buffer) <= room:
                 room -= len(buffer)
-                kept.append(buffer)
-        self._idle.extendleft(kept)
+                self._idle.appendleft(buffer)
         return memoryview(empty(nbytes)) if found is None else found
-
-    def clear(self) -> None:
-        self._idle.clear()
