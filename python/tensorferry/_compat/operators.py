@@ -87,6 +87,11 @@ def is_batched(gradient: torch.Tensor) -> bool:
     return is_transforming() or torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
+def will_run(node: Any) -> bool:
+    """In this backward pass, which may be for some inputs only. The node is not a leaf's."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
 def after_backward(action: Callable[[], None]) -> None:
     """From a hook. backward() raises what the action does."""
     torch.autograd.Variable._execution_engine.queue_callback(action)

@@ -11,9 +11,11 @@ from stream_support import twins  # noqa: E402
 from test_stream_training import Stack, needs_grouped_mm  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.autograd import forward_ad  # noqa: E402
-from torch.utils.checkpoint import CheckpointError, checkpoint  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from tensorferry.torch._stream import widening  # noqa: E402
+from tensorferry.torch._stream.gradients import GradientSwap  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:`torch.jit.script`", "ignore:The PyTorch API of nested tensors"
@@ -62,7 +64,63 @@ def after_a_step(layer, x):
     return torch.autograd.grad(loss, layer.weight)[0] + 0
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+def repeated(layer, x):
+    """Each of these passes has __torch_function__ off while checkpointing repeats the layer."""
+    x = x.clone().requires_grad_(x.is_floating_point())
+    loss = checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False).sum()
+    (first,) = torch.autograd.grad(loss, layer.weight, retain_graph=True)
+    loss.as_subclass(Tagged).backward()
+    return first + 0, layer.weight.grad + 0, x.grad
+
+
+def repeated_outside_forward_mode(layer, x):
+    with forward_ad.dual_level():
+        loss = checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False).sum()
+    loss.backward()
+    return layer.weight.grad + 0
+
+
+class Stop(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: None)
+
+
+def stopped(layer, x):
+    Stop.apply(layer(x)).sum().backward()
+    return layer.weight.grad
+
+
+def work_for_the_input_alone(layer, x):
+    x = x.clone().requires_grad_()
+    loss = layer(x).square().sum()
+    with pytest.MonkeyPatch.context() as patch, FlopCounterMode(display=False) as counter:
+        patch.setattr(GradientSwap, "build", None)
+        torch.autograd.grad(loss, x)
+    return counter.get_total_flops()
+
+
+def inferred(layer, x):
+    with torch.inference_mode(), torch.enable_grad():
+        return layer(layer(x))
+
+
+def tied_anew(layer, x):
+    layer.weight = nn.Parameter(layer.weight)
+    return gradients(layer, x)
+
+
 USES = {
+    "checkpoint": repeated,
+    "checkpoint, strided": lambda layer, x: repeated(layer, x.transpose(0, 1)),
+    "checkpoint, forward mode": repeated_outside_forward_mode,
+    "stopped": stopped,
+    "input alone": work_for_the_input_alone,
+    "inference": inferred,
+    "new parameter": tied_anew,
     "hook": lambda layer, x: hooked(layer, x[0]),
     "after a step": after_a_step,
     "plain": gradients,
@@ -128,10 +186,6 @@ def test_each_layout_gives_the_resident_bits(tmp_path, dtype, is_cast):
     compare_linear(use, tmp_path, ROOMY, dtype, rtol=0, atol=0)
 
 
-class Tagged(torch.Tensor):
-    pass
-
-
 @pytest.mark.parametrize("share", [ROOMY, TIGHT])
 def test_a_subclass_of_tensor_keeps_its_type(tmp_path, share):
     def use(layer, x):
@@ -184,7 +238,7 @@ def twice_by_the_weight(layer, ids):
     return torch.autograd.grad(first.square().sum(), layer.weight)[0] + 0
 
 
-@pytest.mark.parametrize("use", [twice_by_the_weight, batched])
+@pytest.mark.parametrize("use", [twice_by_the_weight, batched, repeated, stopped, hooked])
 def test_a_large_embedding_works_as_a_resident_one(tmp_path, use):
     make = partial(nn.Embedding, WIDTH, WIDTH, padding_idx=2)
     compare(use, make, tmp_path, TIGHT, torch.float32, torch.tensor([[1, 2, 900, 1]]))
@@ -198,17 +252,35 @@ class Routed(Stack):
 
 
 @needs_grouped_mm
-@pytest.mark.parametrize("use", [penalty, batched])
+@pytest.mark.parametrize("use", [penalty, batched, repeated, stopped, work_for_the_input_alone])
 def test_a_large_stack_of_experts_works_as_a_resident_one(tmp_path, use):
     x = torch.linspace(-1, 1, 2048).view(4, 512)
     make = partial(Routed, True, (4, 512, 512))
     compare(use, make, tmp_path, TIGHT, torch.float32, x, rtol=1e-3, atol=1e-2)
 
 
-def test_checkpointing_raises_if_only_one_pass_is_left_to_torch(tmp_path):
-    _, model = twins(partial(nn.Linear, WIDTH, WIDTH), tmp_path, TIGHT, swap_dir=tmp_path)
-    x = torch.ones(3, WIDTH, requires_grad=True)
-    with forward_ad.dual_level():
-        output = checkpoint(lambda x: model(x).tanh(), x, use_reentrant=False)
-    with pytest.raises(CheckpointError):
-        output.sum().backward()
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_a_large_weights_layer_saves_what_torch_does(tmp_path, is_cast):
+    def saved(layer, x, bias):
+        seen = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(seen.append, lambda nothing: None)
+        with hooks, torch.autocast("cpu", enabled=is_cast):
+            nn.functional.linear(x, layer.weight, bias)
+        return [(*each.shape, each.itemsize) for each in seen]
+
+    def use(layer, x):
+        both = x, x.clone().requires_grad_()
+        inputs = [arrange(each) for arrange in INPUTS.values() for each in both]
+        return [saved(layer, each, bias) for each in inputs for bias in (layer.bias, None)]
+
+    compare_linear(use, tmp_path, TIGHT, torch.float32)
+
+
+def test_autocast_around_backward_alone_gives_the_resident_bits(tmp_path):
+    def use(layer, x):
+        loss = layer(x).sin().sum()
+        with torch.autocast("cpu"):
+            loss.backward()
+        return layer.weight.grad + 0
+
+    compare_linear(use, tmp_path, ROOMY, torch.float32, rtol=0, atol=0)

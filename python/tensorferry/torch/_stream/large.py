@@ -2,6 +2,9 @@
 
 torch makes a gradient whole, with an operator in which the weight has no part. So for these the
 layer's function is replaced, above autograd. Unusual uses are left to torch.
+
+Each replacement saves what torch does, in torch's order. __torch_function__ can be off for just
+one of a checkpointed pass and its repetition, and then the one uses the other's tensors.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..._compat.operators import GROUPED_MM, is_batched, is_transforming
+from ..._compat.operators import GROUPED_MM, is_batched, is_transforming, will_run
 from ..._compat.tensors import without_torch_function
 from ..._disk.operations import SMALLEST_PIECEWISE
 from ..._disk.tensor import DiskTensor, view_of
@@ -40,9 +43,16 @@ class LargeParameter(DiskTensor):
         if others := [each for each in types if each not in (Tensor, LargeParameter, _Transposed)]:
             return _leave_to(others, func, args, kwargs or {})
         with without_torch_function():
-            own = _FUNCTIONS.get(func) if torch.is_grad_enabled() else None
+            is_recorded = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+            own = _FUNCTIONS.get(func) if is_recorded else None
             result = own(*args, **(kwargs or {})) if own and not is_transforming() else None
             return func(*args, **(kwargs or {})) if result is None else result
+
+    def detach(self) -> Tensor:
+        """nn.Parameter() requires the same type."""
+        result = super().detach()
+        result.__class__ = type(self)
+        return result
 
 
 def _leave_to(kinds: list[Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -62,7 +72,7 @@ def recycle_gradients(model: nn.Module) -> None:
             weight.__class__ = LargeParameter
 
 
-def _swap_for(weight: Tensor) -> GradientSwap | None:
+def _swap_for(weight: Tensor | None) -> GradientSwap | None:
     if not (isinstance(weight, LargeParameter) and weight.requires_grad and weight.is_contiguous()):
         return None
     swap = view_of(weight).storage.backing.scratch
@@ -78,17 +88,23 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     may_differ = is_large(weight, swap) or is_worth_widening(weight)
     if not (may_differ or _keeps_the_bits(input, weight, bias)):
         return None
-    rows, kind = input.reshape(-1, 1, input.shape[-1]), input.device.type
-    if torch.is_autocast_enabled(kind) and rows.dtype != torch.float64:
-        rows = rows.to(torch.get_autocast_dtype(kind))  # Here, so that autograd knows of it.
-    result: Tensor = _Linear.apply(rows, weight, bias, swap, input.shape[:-1])
+    cast, dtype = weight, _autocast_dtype(input)
+    if dtype and torch.float64 not in (input.dtype, weight.dtype):
+        input, cast = input.to(dtype), weight.to(dtype)  # Here, so that autograd knows of it.
+    is_addmm = bias is not None and (input.dim() == 2 or input.is_contiguous())
+    rows, shape = input.reshape(-1, input.shape[-1]), input.shape[:-1]
+    result: Tensor = _Linear.apply(rows, cast.t(), weight, bias, swap, shape, is_addmm)
     return result
+
+
+def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def _keeps_the_bits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether torch too would make one product of rows, with no cast, in each direction."""
-    kind = input.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    dtype = _autocast_dtype(input) or weight.dtype
     tensors = [input, weight] if bias is None else [input, weight, bias]
     if not all(each.dtype == dtype and each.is_contiguous() for each in tensors):
         return False
@@ -101,9 +117,15 @@ def _needs_plain_operators(gradient: Tensor) -> bool:
     return torch.is_grad_enabled() or is_batched(gradient)
 
 
+def _wants_weight(ctx: Any) -> bool:
+    """The second input is a view of it."""
+    return will_run(ctx.next_functions[1][0])
+
+
 def _outer(left: Tensor, right: Tensor, matrix: Tensor, swap: GradientSwap) -> Tensor:
     """Rows of that matrix's gradient."""
-    if not right.is_cpu:  # torch's own allocator reuses a GPU's memory.
+    # torch's own allocator reuses a GPU's memory, and autocast passes over a product with `out`.
+    if not right.is_cpu or _autocast_dtype(right) not in (None, right.dtype):
         return left.T @ right
     result = swap.memory.empty((left.shape[1], right.shape[1]), right.dtype)
     if is_worth_widening(matrix):
@@ -112,26 +134,24 @@ def _outer(left: Tensor, right: Tensor, matrix: Tensor, swap: GradientSwap) -> T
 
 
 class _Linear(torch.autograd.Function):
-    """Under autocast the rows' dtype is the one to multiply in.
-
-    They have three dimensions, unlike what torch saves. So if a pass and its repetition by
-    checkpointing don't both come here, that raises, and can't use one's tensors as the other's.
-    """
+    """`matrix` is the weight, transposed and cast. The gradient goes straight to `weight`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, swap: Any, shape: Any
-    ) -> Tensor:
-        ctx.save_for_backward(rows, weight if ctx.needs_input_grad[0] else None)
-        ctx.weight, ctx.swap = weight, swap
-        result = functional.linear(rows.squeeze(1), weight, bias)
+    def forward(ctx: Any, rows: Tensor, matrix: Tensor, weight: Tensor, *others: Any) -> Tensor:
+        bias, ctx.swap, shape, is_addmm = others
+        ctx.weight, ctx.order = weight, 1 if is_addmm else -1
+        ctx.save_for_backward(*(rows, matrix if ctx.needs_input_grad[0] else None)[:: ctx.order])
+        ctx.set_materialize_grads(False)
+        result = functional.linear(rows, matrix.t(), bias)
         return result.view(*shape, len(weight)).detach()  # A view loses hooks when it is changed.
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        rows, saved = ctx.saved_tensors
-        for_rows, for_weight, for_bias, *_ = ctx.needs_input_grad
-        rows, weight = rows.squeeze(1), saved if for_rows else ctx.weight
+    def backward(ctx: Any, gradient: Any) -> Any:
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        rows, matrix = ctx.saved_tensors[:: ctx.order]
+        for_rows, _, _, for_bias, *_ = ctx.needs_input_grad
+        weight = ctx.weight
         gradient = gradient.reshape(len(rows), len(weight))
         narrow = weight.to(gradient.dtype)
 
@@ -146,11 +166,11 @@ class _Linear(torch.autograd.Function):
             return piece(0, len(weight))
 
         return (
-            (gradient @ narrow).unsqueeze(1) if for_rows else None,
-            whole() if for_weight else None,
+            gradient @ matrix.t() if for_rows else None,
+            None,
+            whole() if _wants_weight(ctx) else None,
             gradient.sum(0) if for_bias else None,
-            None,
-            None,
+            *(None,) * 3,
         )
 
 
@@ -165,8 +185,7 @@ def _embedding(
     if not is_large(weight, swap):
         return None
     padding = -1 if padding_idx is None else range(len(weight))[padding_idx]
-    rows = _Embedding.apply(input.reshape(-1), weight, padding, swap)
-    return rows.view(*input.shape, weight.shape[1])
+    return _Embedding.apply(input, weight, padding, swap)
 
 
 class _Embedding(torch.autograd.Function):
@@ -176,11 +195,14 @@ class _Embedding(torch.autograd.Function):
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int, swap: Any) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.weight, ctx.padding, ctx.swap = weight, padding, swap
-        return functional.embedding(ids, weight)
+        ctx.set_materialize_grads(False)
+        return functional.embedding(ids, weight).detach()  # As above.
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        (ids,) = ctx.saved_tensors
+    def backward(ctx: Any, gradient: Any) -> Any:
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        ids, gradient = ctx.saved_tensors[0].reshape(-1), gradient.reshape(-1, gradient.shape[-1])
         backward = torch.ops.aten.embedding_dense_backward
         if _needs_plain_operators(gradient):
             return None, backward(gradient, ids, len(ctx.weight), ctx.padding, False), None, None
@@ -197,7 +219,7 @@ class _Embedding(torch.autograd.Function):
 class _Transposed(LargeParameter):
     """A stack with each expert transposed, which is how a grouped product is usually given it."""
 
-    stack: Tensor
+    stack: Tensor | None = None  # Once it is detached.
 
 
 def _transpose(stack: Tensor, *dims: object, **named: object) -> Tensor | None:
@@ -209,29 +231,31 @@ def _transpose(stack: Tensor, *dims: object, **named: object) -> Tensor | None:
 
 
 def _grouped(input: Tensor, mat2: Tensor, offs: Any = None, *rest: Any, **options: Any) -> Any:
-    stack = mat2.stack if isinstance(mat2, _Transposed) else mat2
+    stack: Any = mat2.stack if isinstance(mat2, _Transposed) else mat2
     swap = _swap_for(stack)
     if swap is None or offs is None or (input.dim(), stack.dim()) != (2, 3):
         return None
     if any(each is not None for each in (*rest, *options.values())):
         return None
-    return _Grouped.apply(input, stack, offs, stack is not mat2, swap)
+    return _Grouped.apply(input, mat2.view_as(mat2), stack, offs, stack is not mat2, swap)
 
 
 class _Grouped(torch.autograd.Function):
     """Rows that are sorted by expert, times a stack. Pieces of unused experts are not written."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, stack: Tensor, ends: Tensor, is_transposed: bool, swap: Any
-    ) -> Any:
-        ctx.save_for_backward(rows, stack, ends)
-        ctx.is_transposed, ctx.swap = is_transposed, swap
-        return GROUPED_MM(rows, stack.mT if is_transposed else stack, ends)
+    def forward(ctx: Any, rows: Tensor, matrices: Tensor, stack: Tensor, *others: Any) -> Any:
+        ends, ctx.is_transposed, ctx.swap = others
+        ctx.stack = stack
+        ctx.save_for_backward(matrices if ctx.needs_input_grad[0] else None, ends, rows)
+        ctx.set_materialize_grads(False)
+        return GROUPED_MM(rows, matrices, ends)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        rows, stack, ends = ctx.saved_tensors
+    def backward(ctx: Any, gradient: Any) -> Any:
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        (matrices, ends, rows), stack = ctx.saved_tensors, ctx.stack
         gradient, height, matrix = gradient.contiguous(), stack.shape[1], stack[0]
         left, right = (gradient, rows) if ctx.is_transposed else (rows, gradient)
         groups = [slice(*each) for each in pairwise([0, *ends.tolist()])]
@@ -245,12 +269,12 @@ class _Grouped(torch.autograd.Function):
 
         for_rows = for_stack = None
         if ctx.needs_input_grad[0]:
-            for_rows = GROUPED_MM(gradient, stack if ctx.is_transposed else stack.mT, ends)
-        if ctx.needs_input_grad[1] and _needs_plain_operators(gradient):
+            for_rows = GROUPED_MM(gradient, matrices.mT, ends)
+        if _wants_weight(ctx) and _needs_plain_operators(gradient):
             for_stack = torch.stack([left[group].T @ right[group] for group in groups])
-        elif ctx.needs_input_grad[1]:
+        elif _wants_weight(ctx):
             for_stack = ctx.swap.build(stack.flatten(0, 1), piece, 1).view(stack.shape)
-        return for_rows, for_stack, None, None, None
+        return for_rows, None, for_stack, None, None, None
 
 
 _FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
