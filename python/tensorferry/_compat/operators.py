@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 GROUPED_MM: Any = getattr(torch, "_grouped_mm", None)  # functional.grouped_mm calls it.
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -80,6 +81,16 @@ def is_transforming() -> bool:
     """Within torch.func's transforms, or forward-mode differentiation."""
     is_dual = torch.autograd.forward_ad._current_level >= 0
     return is_dual or torch._C._are_functorch_transforms_active()
+
+
+def is_checkpointing_selectively() -> bool:
+    """Then a repeated pass is given the first one's results, operator by operator."""
+    modes = _get_current_dispatch_mode_stack()
+    return any(type(each).__module__ == "torch.utils.checkpoint" for each in modes)
+
+
+def is_hooked(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
 def is_batched(gradient: torch.Tensor) -> bool:

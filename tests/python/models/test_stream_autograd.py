@@ -11,7 +11,7 @@ from stream_support import twins  # noqa: E402
 from test_stream_training import Stack, needs_grouped_mm  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.autograd import forward_ad  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from tensorferry.torch._stream import widening  # noqa: E402
@@ -84,6 +84,16 @@ def repeated_outside_forward_mode(layer, x):
     return layer.weight.grad + 0
 
 
+def repeated_selectively(layer, x):
+    kept = [torch.ops.aten.t.default, torch.ops.aten.addmm.default]
+    contexts = partial(create_selective_checkpoint_contexts, kept)
+    x = x.clone().requires_grad_()
+    output = checkpoint(
+        lambda x: layer(layer(x).sin()), x, use_reentrant=False, context_fn=contexts
+    )
+    return [each + 0 for each in torch.autograd.grad(output.sum(), [x, layer.weight])]
+
+
 class Stop(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, gradient: None)
@@ -117,6 +127,7 @@ USES = {
     "checkpoint": repeated,
     "checkpoint, strided": lambda layer, x: repeated(layer, x.transpose(0, 1)),
     "checkpoint, forward mode": repeated_outside_forward_mode,
+    "checkpoint, selective": repeated_selectively,
     "stopped": stopped,
     "input alone": work_for_the_input_alone,
     "inference": inferred,
@@ -257,6 +268,26 @@ def test_a_large_stack_of_experts_works_as_a_resident_one(tmp_path, use):
     x = torch.linspace(-1, 1, 2048).view(4, 512)
     make = partial(Routed, True, (4, 512, 512))
     compare(use, make, tmp_path, TIGHT, torch.float32, x, rtol=1e-3, atol=1e-2)
+
+
+@needs_grouped_mm
+def test_a_hook_on_a_transposed_stack_changes_its_gradient(tmp_path):
+    def use(layer, x):
+        matrices = layer.stack.transpose(1, 2)
+        matrices.register_hook(lambda gradient: gradient * 3)
+        ends = torch.tensor([1, 1, 3, 4], dtype=torch.int32)
+        nn.functional.grouped_mm(x, matrices, offs=ends).sin().sum().backward()
+        return layer.stack.grad + 0
+
+    make, x = partial(Routed, True, (4, 512, 512)), torch.linspace(-1, 1, 2048).view(4, 512)
+    compare(use, make, tmp_path, TIGHT, torch.float32, x, rtol=1e-3, atol=1e-2)
+
+
+def test_compiled_code_may_detach_a_weight(tmp_path):
+    def use(layer, x):
+        return torch.compile(lambda x: x @ layer.weight.detach(), backend="eager")(x)
+
+    compare_linear(use, tmp_path, ROOMY, torch.float32)
 
 
 @pytest.mark.parametrize("is_cast", [False, True])

@@ -17,7 +17,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..._compat.operators import GROUPED_MM, is_batched, is_transforming, will_run
+from ..._compat.operators import (
+    GROUPED_MM,
+    is_batched,
+    is_checkpointing_selectively,
+    is_hooked,
+    is_transforming,
+    will_run,
+)
 from ..._compat.tensors import without_torch_function
 from ..._disk.operations import SMALLEST_PIECEWISE
 from ..._disk.tensor import DiskTensor, view_of
@@ -43,16 +50,18 @@ class LargeParameter(DiskTensor):
         if others := [each for each in types if each not in (Tensor, LargeParameter, _Transposed)]:
             return _leave_to(others, func, args, kwargs or {})
         with without_torch_function():
-            is_recorded = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-            own = _FUNCTIONS.get(func) if is_recorded else None
-            result = own(*args, **(kwargs or {})) if own and not is_transforming() else None
-            return func(*args, **(kwargs or {})) if result is None else result
+            own = _FUNCTIONS.get(func)
+            result = own(*args, **(kwargs or {})) if own and _is_plain_autograd() else None
+            result = func(*args, **(kwargs or {})) if result is None else result
+            if func is Tensor.detach:  # nn.Parameter() requires the same type.
+                result.__class__ = cls
+            return result
 
-    def detach(self) -> Tensor:
-        """nn.Parameter() requires the same type."""
-        result = super().detach()
-        result.__class__ = type(self)
-        return result
+
+def _is_plain_autograd() -> bool:
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        return False
+    return not (is_transforming() or is_checkpointing_selectively())
 
 
 def _leave_to(kinds: list[Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -237,7 +246,10 @@ def _grouped(input: Tensor, mat2: Tensor, offs: Any = None, *rest: Any, **option
         return None
     if any(each is not None for each in (*rest, *options.values())):
         return None
-    return _Grouped.apply(input, mat2.view_as(mat2), stack, offs, stack is not mat2, swap)
+    if stack is mat2:
+        return _Grouped.apply(input, stack.view_as(stack), stack, offs, False, swap)
+    # The gradient will not pass through mat2.
+    return None if is_hooked(mat2) else _Grouped.apply(input, stack.mT, stack, offs, True, swap)
 
 
 class _Grouped(torch.autograd.Function):
