@@ -25,6 +25,7 @@ class Signature(NamedTuple):
     changed: tuple[str, ...]
     results: int
     gives_view: bool
+    gives_object: bool  # Such as packed weights, or a collective's work.
     changes_shape: bool  # In place, and no values.
     is_pointwise: bool
     is_composite: bool
@@ -54,6 +55,7 @@ def signature_of(operator: Any) -> Signature:
         changed=tuple(changed),
         results=len(schema.returns),
         gives_view=operator.is_view or name in ("unsafe_view", "unsafe_split"),
+        gives_object=any(each.type.kind() == "ClassType" for each in schema.returns),
         changes_shape=torch.Tag.inplace_view in tags,
         is_pointwise=torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags,
         is_composite=torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE),

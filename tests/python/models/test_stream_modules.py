@@ -270,3 +270,16 @@ def test_backward_raises_for_a_weight_that_wants_a_gradient(tmp_path):
     model[0][0].weight.requires_grad_()
     with pytest.raises(RuntimeError, match=r"'0\.0\.weight' is streamed"):
         model(x).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated", "ignore:torch.ao.quantization")
+def test_packed_weights_keep_their_own_bias(tmp_path):
+    both = twins(
+        lambda: nn.Sequential(*(nn.Linear(512, 512) for _ in range(3))),
+        tmp_path,
+        8,
+        swap_dir=tmp_path,
+    )
+    expected, model = (torch.ao.quantization.quantize_dynamic(each, {nn.Linear}) for each in both)
+    x = torch.linspace(-1, 1, 1024).view(2, 512)
+    assert torch.equal(model(x), expected(x))

@@ -102,7 +102,7 @@ def _on_whole(backing: WeightBacking, signature: Signature, arguments: Arguments
     """The operator itself, so the result has the same bits as with the weights in memory."""
     supply, part_of = backing.supply, _parts_in(backing, arguments)
     parts = list(dict.fromkeys(part_of.values()))
-    if not parts:
+    if not parts or signature.gives_object:  # That could hold on to memory which is reused.
         return NotImplemented
     if supply.room_for(parts) > supply.limit:
         if can_go_in_pieces(signature):
