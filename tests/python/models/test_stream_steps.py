@@ -11,6 +11,7 @@ torch = require("torch")
 from stream_support import layers, twins  # noqa: E402
 from test_stream_training import EXACTLY, X, assert_same_weights  # noqa: E402
 
+import tensorferry.torch as ft  # noqa: E402
 from tensorferry._disk.heap import USUAL_SLACK, HeapTrimmer  # noqa: E402
 from tensorferry.optim import AdamW  # noqa: E402
 from tensorferry.torch._stream import recycling, widening  # noqa: E402
@@ -42,7 +43,7 @@ def test_memory_is_used_again_only_when_no_view_of_it_is_left():
     assert make().data_ptr() == address
 
 
-def test_a_later_pass_makes_its_gradients_in_the_memory_of_the_first(tmp_path, monkeypatch):
+def test_the_memory_for_gradients_is_kept_until_a_save(tmp_path, monkeypatch):
     sizes, empty = [], recycling.empty
     monkeypatch.setattr(recycling, "empty", lambda size: sizes.append(size) or empty(size))
     _, model = twins(partial(layers, 6, 1024), tmp_path, 1, swap_dir=tmp_path)
@@ -50,6 +51,10 @@ def test_a_later_pass_makes_its_gradients_in_the_memory_of_the_first(tmp_path, m
         model(torch.ones(2, 1024)).sum().backward()
         model.zero_grad()
     assert sizes in ([4 * MIB], [4 * MIB] * 2)  # One may be made while another is written.
+    sizes.clear()
+    ft.save(model.state_dict(), tmp_path / "saved.pt")
+    model(torch.ones(2, 1024)).sum().backward()
+    assert sizes
 
 
 def test_memory_that_is_a_little_too_large_is_used_again():

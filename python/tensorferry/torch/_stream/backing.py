@@ -30,6 +30,7 @@ from ..._disk.tensor import DiskTensor, fill, view_of
 from ..._disk.view import PIECE_BYTES, View, move_to_scratch
 from ..._io.window import Window
 from ..._native import Guard
+from .gradients import GradientSwap
 from .places import Place, Places
 from .reader import read_ranges
 from .rewrite import Rewrite
@@ -119,6 +120,8 @@ class WeightBacking(QueuingBacking):
 
     def read(self, spans: Sequence[Span], window: Window) -> None:
         """Past the buffers, so that saving disturbs nothing that has been learnt."""
+        if isinstance(self.scratch, GradientSwap):
+            self.scratch.memory.clear()  # A save needs the room for buffers of its own.
         ranges: list[tuple[Source, int, Tensor]] = []
         for storage, offset, memory in spans:
             weight: Weight = storage.key

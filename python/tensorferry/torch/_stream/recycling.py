@@ -48,3 +48,6 @@ class Recycler:
                 room -= len(buffer)
                 self._idle.appendleft(buffer)
         return memoryview(empty(nbytes)) if found is None else found
+
+    def clear(self) -> None:
+        self._idle.clear()
