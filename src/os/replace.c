@@ -295,6 +295,15 @@ int ferry_replacement_sync(const ferry_replacement *replacement, int fd)
     return ferry_fd_sync_if_offered(fd, replacement->target.path);
 }
 
+const char *ferry_replacement_advice(const ferry_replacement *replacement, int code)
+{
+    const ferry_target *target = &replacement->target;
+    if ((code == -ENOSPC || code == -EDQUOT) && replacement->method == FERRY_BY_RENAME &&
+        target->has_old && target->old.st_size > 0)
+        return " beside the old file (free some space, or give up atomicity and write in place)";
+    return "";
+}
+
 /* Returns 0 or -errno, unrecorded. */
 static int rename_into_place(ferry_replacement *replacement)
 {

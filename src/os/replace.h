@@ -45,6 +45,9 @@ int ferry_replacement_begin(ferry_replacement *replacement, const char *path, un
 /* Make the caller's descriptor durable, as far as its file system has a way to. */
 int ferry_replacement_sync(const ferry_replacement *replacement, int fd);
 
+/* What to add to "cannot ..." when writing the new file fails with this code. Usually "". */
+const char *ferry_replacement_advice(const ferry_replacement *replacement, int code);
+
 /* Put the finished file in place. Sync and close the caller's descriptor first. */
 int ferry_replacement_publish(ferry_replacement *replacement, bool durable);
 

@@ -111,6 +111,30 @@ static void errors_at_sync_close_and_rename_keep_the_old_file(void **state)
     assert_fails(save("file", "new"), EIO, "cannot sync its directory");
 }
 
+/* Which call finds the drive full depends on the file system, and on the order of the writes. */
+static void a_full_drive_names_the_way_out_only_beside_an_old_file(void **state)
+{
+    (void)state;
+    const int codes[] = {ENOSPC, EDQUOT, EIO};
+    const char *paths[] = {"file", "fresh"}, *calls[] = {"fallocate", NULL, "fsync", "close"};
+    for (size_t i = 0; i < COUNT_OF(codes) * COUNT_OF(paths); i++) {
+        const int code = codes[i / COUNT_OF(paths)];
+        const char *path = paths[i % COUNT_OF(paths)];
+        for (size_t j = 0; j < COUNT_OF(calls); j++) {
+            ferry_file *file = open_file(engine, path, FERRY_OPEN_REPLACE);
+            device.write_error = calls[j] ? 0 : -code;
+            if (calls[j])
+                fail_call(calls[j], 0, code);
+            (void)write_now(file, "new", 3, 0);
+            assert_fails(ferry_file_close(file), code, "cannot");
+            assert_int_equal(strstr(ferry_last_error()->reason, "write in place") != NULL,
+                             code != EIO && path == paths[0]);
+            ferry_file_free(file);
+        }
+    }
+    assert_file_holds("file", "old", 3);
+}
+
 static void a_forbidden_call_that_a_save_can_do_without_is_no_error(void **state)
 {
     (void)state;
@@ -324,6 +348,7 @@ int main(void)
         TEST(nothing_shows_until_the_close),
         TEST(a_failed_or_cancelled_write_is_never_published),
         TEST(errors_at_sync_close_and_rename_keep_the_old_file),
+        TEST(a_full_drive_names_the_way_out_only_beside_an_old_file),
         TEST(a_forbidden_call_that_a_save_can_do_without_is_no_error),
         TEST(permissions_come_from_the_old_file_or_the_umask),
         TEST(an_access_list_is_kept),

@@ -141,8 +141,7 @@ int ferry_file_sync(ferry_file *file)
     return rc < 0 ? rc : name_rc;
 }
 
-/* Called without the lock, once nothing else uses the descriptor. */
-static int close_checked(ferry_file *file)
+static int close_descriptor(ferry_file *file)
 {
     ferry_gds_close(&file->gds);
     int rc = 0;
@@ -155,6 +154,17 @@ static int close_checked(ferry_file *file)
         return rc;
     rc = ferry_fd_close(file->fd, file->path);
     file->fd = -1;
+    return rc;
+}
+
+/* Called without the lock, once nothing else uses the descriptor. */
+static int close_checked(ferry_file *file)
+{
+    const int rc = close_descriptor(file);
+    /* A server may report only now that it is full. */
+    const char *advice = ferry_replacement_advice(&file->replacement, rc);
+    if (*advice)
+        return ferry_errno_error(rc, file->path, "cannot finish writing%s", advice);
     if (rc < 0 || !file->is_private)
         return rc;
     /* Before FUSE even tries a rename, it takes the name from a file that is being copied to. */

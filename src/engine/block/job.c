@@ -104,8 +104,9 @@ static int fail_io(const ferry_job *job, int code)
     if (code == -EINVAL && io->is_write && io->offset + io->length > ferry_file_size_limit())
         code = -EFBIG;
     int rc = ferry_errno_error_at(code, job->request->file->path, io->offset,
-                                  "cannot %s %" PRIu32 " bytes at offset %" PRIu64,
-                                  io->is_write ? "write" : "read", io->length, io->offset);
+                                  "cannot %s %" PRIu32 " bytes at offset %" PRIu64 "%s",
+                                  io->is_write ? "write" : "read", io->length, io->offset,
+                                  ferry_replacement_advice(&job->request->file->replacement, code));
     /* These have meanings of their own for a request. */
     if (rc == -ETIMEDOUT || rc == -ENODATA || rc == -ECANCELED)
         rc = FERRY_RECORD(FERRY_ERROR_SYSTEM, -EIO, job->request->file->path, io->offset, false,

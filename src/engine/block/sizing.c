@@ -39,14 +39,11 @@ static int grow_for(ferry_file *file, uint64_t size, ferry_demand demand)
     int rc = ferry_fd_grow(file->fd, file->path, size, start, end);
     if (rc == 0)
         file->allocated = end;
-    const ferry_replacement *save = &file->replacement;
-    if ((rc == -ENOSPC || rc == -EDQUOT) && save->method == FERRY_BY_RENAME &&
-        save->target.has_old && save->target.old.st_size > 0)
-        return ferry_errno_error_at(
-            rc, file->path, start,
-            "cannot grow from %" PRIu64 " to %" PRIu64 " bytes beside the "
-            "old file (free some space, or give up atomicity and write in place)",
-            size, end);
+    const char *advice = ferry_replacement_advice(&file->replacement, rc);
+    if (*advice)
+        return ferry_errno_error_at(rc, file->path, start,
+                                    "cannot grow from %" PRIu64 " to %" PRIu64 " bytes%s", size,
+                                    end, advice);
     return rc;
 }
 
