@@ -1,5 +1,6 @@
 """What a streamed model reads, and what it keeps."""
 
+import importlib
 import random
 import sys
 from functools import partial
@@ -118,16 +119,19 @@ def test_memory_stays_within_the_limit_and_reads_need_no_copy(tmp_path):
         shapes = {name: each.shape for name, each in make().state_dict().items()}
     zeros = {name: torch.zeros(()).expand(shape) for name, shape in shapes.items()}
     ft.save_file(zeros, tmp_path / "model.safetensors")
+    # What torch loads on first use depends on its version and the CPU, and is not the model's.
+    if torch.__version__ < "2.16":
+        importlib.import_module("torch._dynamo")
     modules, tokens = set(sys.modules), torch.arange(4)
-    nn.Linear(1024, 1024)(torch.ones(4, 1024))
+    for dtype in (torch.float32, torch.bfloat16):
+        nn.Linear(1024, 1024, dtype=dtype)(torch.ones(4, 1024, dtype=dtype))
     before, moved = memory_status("VmRSS"), default_engine().stats()
     model = streamed(make, tmp_path, "32M")
     outputs = [model(tokens) for _ in range(3)]
     outputs.append(model.bfloat16()(tokens))
     assert all(each.grad_fn for each in outputs)
-    assert memory_status("VmRSS") - before < (32 + 40) * MIB
-    slow_imports = {"torch._dynamo", "sympy"} & (sys.modules.keys() - modules)
-    assert not slow_imports or torch.__version__ < "2.16"
+    assert (grown := memory_status("VmRSS") - before) < (32 + 32) * MIB, grown / MIB
+    assert not {"torch._dynamo", "sympy"} & (sys.modules.keys() - modules)
     now = default_engine().stats()
     assert (
         now["staged_bytes"] - moved["staged_bytes"] < (now["read_bytes"] - moved["read_bytes"]) / 20
