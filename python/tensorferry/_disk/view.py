@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -43,6 +43,14 @@ class View:
         strides = dense_strides(shape) if strides is None else strides
         return View(
             storage, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        """DCP's default stager puts a subclass's attributes on an empty tensor, and saves that."""
+        raise TypeError(
+            "a DiskTensor can't be copied by its attributes, as torch.distributed.checkpoint's "
+            "default stager does; give async_save storage_writer=tensorferry.dcp.Writer(path), "
+            "and no async_stager"
         )
 
     def with_meta(self, meta: Tensor) -> View:

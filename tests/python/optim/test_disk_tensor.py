@@ -304,12 +304,13 @@ def test_what_reaches_for_its_memory_raises(swap, path):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")
-def test_the_stock_async_save_stores_its_values_or_raises(swap, path):
+def test_the_stock_async_save_stores_its_values_or_names_our_writer(swap, path):
     """Later releases copy a subclass's attributes on to an empty tensor, in place of its values."""
     ours, found = on_disk(torch.ones(9), swap), {"x": torch.zeros(9)}
     try:
         torch.distributed.checkpoint.async_save({"x": ours}, checkpoint_id=path).result()
-    except (RuntimeError, TypeError):
+    except TypeError as error:
+        assert "storage_writer=tensorferry.dcp.Writer" in str(error)
         assert not (path / ".metadata").exists()
     else:
         torch.distributed.checkpoint.load(found, checkpoint_id=path)
