@@ -131,13 +131,13 @@ def _wants_weight(ctx: Any) -> bool:
     return will_run(ctx.next_functions[1][0])
 
 
-def _outer(left: Tensor, right: Tensor, matrix: Tensor, swap: GradientSwap) -> Tensor:
-    """Rows of that matrix's gradient."""
+def _outer(left: Tensor, right: Tensor, swap: GradientSwap, widens: bool) -> Tensor:
+    """Rows of a matrix's gradient."""
     # torch's own allocator reuses a GPU's memory, and autocast passes over a product with `out`.
     if not right.is_cpu or _autocast_dtype(right) not in (None, right.dtype):
         return left.T @ right
     result = swap.memory.empty((left.shape[1], right.shape[1]), right.dtype)
-    if is_worth_widening(matrix):
+    if widens:
         return weight_gradient(left, right, result)
     return torch.mm(left.T, right, out=result)
 
@@ -146,10 +146,19 @@ class _Linear(torch.autograd.Function):
     """`matrix` is the weight, transposed and cast. The gradient goes straight to `weight`."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, matrix: Tensor, weight: Tensor, *others: Any) -> Tensor:
-        bias, ctx.swap, shape, is_addmm = others
-        ctx.weight, ctx.order = weight, 1 if is_addmm else -1
-        ctx.save_for_backward(*(rows, matrix if ctx.needs_input_grad[0] else None)[:: ctx.order])
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        matrix: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        swap: GradientSwap,
+        shape: torch.Size,
+        is_addmm: bool,
+    ) -> Tensor:
+        ctx.weight, ctx.swap, ctx.is_addmm = weight, swap, is_addmm
+        saved = rows, matrix if ctx.needs_input_grad[0] else None
+        ctx.save_for_backward(*(saved if is_addmm else reversed(saved)))
         ctx.set_materialize_grads(False)
         result = functional.linear(rows, matrix.t(), bias)
         return result.view(*shape, len(weight)).detach()  # A view loses hooks when it is changed.
@@ -158,14 +167,14 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Any) -> Any:
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        rows, matrix = ctx.saved_tensors[:: ctx.order]
+        rows, matrix = ctx.saved_tensors if ctx.is_addmm else reversed(ctx.saved_tensors)
         for_rows, _, _, for_bias, *_ = ctx.needs_input_grad
         weight = ctx.weight
         gradient = gradient.reshape(len(rows), len(weight))
-        narrow = weight.to(gradient.dtype)
+        widens = is_worth_widening(weight, gradient.dtype)
 
         def piece(first: int, end: int) -> Any:
-            return _outer(gradient[:, first:end], rows, narrow, ctx.swap).to(weight.dtype)
+            return _outer(gradient[:, first:end], rows, ctx.swap, widens).to(weight.dtype)
 
         def whole() -> Any:
             if _needs_plain_operators(gradient):
@@ -268,7 +277,8 @@ class _Grouped(torch.autograd.Function):
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
         (matrices, ends, rows), stack = ctx.saved_tensors, ctx.stack
-        gradient, height, matrix = gradient.contiguous(), stack.shape[1], stack[0]
+        gradient, height = gradient.contiguous(), stack.shape[1]
+        widens = is_worth_widening(stack[0])
         left, right = (gradient, rows) if ctx.is_transposed else (rows, gradient)
         groups = [slice(*each) for each in pairwise([0, *ends.tolist()])]
 
@@ -277,7 +287,7 @@ class _Grouped(torch.autograd.Function):
             used = [(groups[top // height], max(first - top, 0), end - top) for top in tops]
             if all(group.start == group.stop for group, _, _ in used):
                 return None
-            return torch.cat([_outer(left[g, a:b], right[g], matrix, ctx.swap) for g, a, b in used])
+            return torch.cat([_outer(left[g, a:b], right[g], ctx.swap, widens) for g, a, b in used])
 
         for_rows = for_stack = None
         if ctx.needs_input_grad[0]:

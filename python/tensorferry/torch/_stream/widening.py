@@ -16,10 +16,11 @@ _BLOCK_ITEMS = 512 << 10  # Widened, a block stays in the cache.
 _FEWEST_ROWS = 64
 
 
-def is_worth_widening(weight: Tensor) -> bool:
-    is_narrow = weight.dtype in (torch.bfloat16, torch.float16)
-    is_large = weight.dim() == 2 and weight.nbytes >= _SMALLEST
-    return is_narrow and is_large and weight.is_cpu and not cpu_multiplies(weight.dtype)
+def is_worth_widening(weight: Tensor, cast_to: torch.dtype | None = None) -> bool:
+    dtype = cast_to or weight.dtype
+    is_narrow = dtype in (torch.bfloat16, torch.float16)
+    is_large = weight.dim() == 2 and weight.numel() * dtype.itemsize >= _SMALLEST
+    return is_narrow and is_large and weight.is_cpu and not cpu_multiplies(dtype)
 
 
 def _rows_in_block(width: int) -> int:
