@@ -82,6 +82,19 @@ def _for_this_thread(ours: Step, original: Callable[..., Any]) -> Callable[..., 
     return stand_in
 
 
+class _SparingFiles(dict[str, list[str]]):
+    """Before it writes, save_pretrained removes the old shards that are not in its plan."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def plan_one_file(plan: Any, names: list[str]) -> None:
+    """Then write_shard gets all these tensors, and no shard or index is touched besides."""
+    plan.filename_to_tensors = _SparingFiles({transformers.utils.SAFE_WEIGHTS_NAME: names})
+    plan.is_sharded = False
+
+
 class Sparing(TorchDispatchMode):
     """Skips the operators that would change a tensor of one kind."""
 

@@ -1,5 +1,6 @@
 """from_pretrained and save_pretrained, beside transformers' own, on tiny generated models."""
 
+import errno
 import json
 import threading
 import weakref
@@ -22,6 +23,7 @@ from tiny_models import (
 
 import tensorferry as ferry
 from tensorferry._compat import transformers as compat
+from tensorferry.torch._safetensors import saving
 from tensorferry.transformers import from_pretrained
 
 WEIGHTS = "model.safetensors"
@@ -72,6 +74,49 @@ def test_loads_runs_and_saves_as_transformers_does(tmp_path, kind):
     torch.testing.assert_close(saved(tmp_path / "ours"), saved(tmp_path / "theirs"), rtol=0, atol=0)
     assert_same_weights(class_of(kind).from_pretrained(tmp_path / "ours"), resident)
     assert ferry.verify(tmp_path / "ours").checksummed
+
+
+def layout(folder):
+    shards = {file.name: set(safetensors.torch.load_file(file)) for file in folder.glob("*sors")}
+    return shards, {file.name for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize(
+    ("old", "new"), [("200KB", "200KB"), ("200KB", "20KB"), ("200KB", "1GB"), ("1GB", "200KB")]
+)
+def test_a_save_over_shards_leaves_the_old_model_or_the_new(tmp_path, monkeypatch, kind, old, new):
+    original, folder = make(kind), tmp_path / "model"
+    original.save_pretrained(folder, max_shard_size=old)
+    model = from_pretrained(folder, memory_limit=quarter_of(original), swap_dir=tmp_path)
+    resident, before = class_of(kind).from_pretrained(folder), layout(folder)
+    with torch.no_grad():
+        for each in (*model.parameters(), *resident.parameters()):
+            each.mul_(2)
+
+    def fail_at_the_last_layer(name, tensor, check=saving.checked_spec):
+        if name == "model.norm.weight":
+            raise OSError(errno.ENOSPC, "full")
+        return check(name, tensor)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        patch.setattr(saving, "checked_spec", fail_at_the_last_layer)
+        model.save_pretrained(folder, max_shard_size=new)
+    assert layout(folder) == before
+    assert_same_weights(class_of(kind).from_pretrained(folder), original)
+
+    model.save_pretrained(save_directory=folder, max_shard_size=new)
+    model.save_pretrained(tmp_path / "fresh", max_shard_size=new)
+    assert layout(folder) == layout(tmp_path / "fresh")
+    assert_same_weights(class_of(kind).from_pretrained(folder), resident)
+
+
+def test_a_variant_is_saved_beside_the_shards(tmp_path):
+    make("llama").save_pretrained(tmp_path, max_shard_size="200KB")
+    (shards, _), (model, resident) = layout(tmp_path), both(tmp_path)
+    model.save_pretrained(tmp_path, variant="other")
+    assert layout(tmp_path)[0].keys() == {*shards, "model.other.safetensors"}
+    assert_same_weights(class_of("llama").from_pretrained(tmp_path, variant="other"), resident)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "t5"])
