@@ -13,7 +13,7 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -51,6 +51,7 @@ class ReadOnlyBacking(FileBacking):
 
     def __init__(self, file: File, *, counted: bool) -> None:
         super().__init__(file, _OnlyReading(), counted=counted)
+        self.map = file._map
 
 
 class _Origin(NamedTuple):
@@ -127,11 +128,20 @@ def _clone_layout(meta: Tensor) -> Tensor:
 
 def _tensor_over(whole: memoryview, storage: DiskStorage, layout: Tensor) -> Tensor:
     memory = whole[storage.key : storage.key + storage.nbytes]
-    flat = torch.frombuffer(memory, dtype=layout.dtype)
+    flat = torch.frombuffer(memory, dtype=layout.dtype, count=len(memory) // layout.itemsize)
     address, forget = flat.data_ptr(), _origins.pop
     _origins[address] = _Origin(weakref.ref(memory, lambda _: forget(address, None)), storage)
     # Detached, it is a tensor in its own right and not a view of a flat one.
-    return flat.as_strided(layout.shape, layout.stride()).detach()
+    return flat.as_strided(layout.shape, layout.stride(), layout.storage_offset()).detach()
+
+
+def map_again(views: Sequence[View]) -> list[Tensor]:
+    """Copies that take no memory, of what view_in_file() has found."""
+    ends: dict[Any, int] = {}
+    for storage in (view.storage for view in views):
+        ends[storage.backing] = max(ends.get(storage.backing, 0), storage.key + storage.nbytes)
+    wholes = {backing: memoryview(backing.map(end)) for backing, end in ends.items()}
+    return [_tensor_over(wholes[view.storage.backing], view.storage, view.meta) for view in views]
 
 
 def is_mapped(storage: UntypedStorage) -> bool:

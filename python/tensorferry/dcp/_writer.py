@@ -22,6 +22,7 @@ from torch.futures import Future
 
 from .._compat.dcp import SerializationFormat, assume_collectives, set_version, storage_info
 from .._compat.serialization import rebuild_tensor
+from .._disk.mapped import map_again, view_in_file
 from .._disk.nested import leaves, mapped
 from .._disk.sharding import local_shard, sharded_like
 from .._disk.tensor import DiskTensor, copy_on_disk
@@ -99,14 +100,17 @@ class Writer(FileSystemWriter):
         super().reset(local_folder(checkpoint_id) if checkpoint_id else None)
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """dcp.async_save's snapshot. That of a DiskTensor is on disk."""
-        found = leaves(state_dict, whole=True)
-        on_disk = {at: t for at, t in found if isinstance(local_shard(t), DiskTensor)}
-        if not on_disk:
+        """dcp.async_save's snapshot. That of a DiskTensor or an optimizer's state is on disk."""
+        found = dict(leaves(state_dict, whole=True))
+        local = {at: local_shard(each) for at, each in found.items()}
+        on_disk = {at: each for at, each in local.items() if isinstance(each, DiskTensor)}
+        in_files = {at: view for at, each in local.items() if (view := view_in_file(each))}
+        if not (on_disk or in_files):
             return super().stage(state_dict)
-        shards = copy_on_disk([*map(local_shard, on_disk.values())])
-        copies = dict(zip(on_disk, map(sharded_like, on_disk.values(), shards), strict=True))
-        rest = mapped(state_dict, lambda at, leaf: None if at in on_disk else leaf, whole=True)
+        shards = [*copy_on_disk([*on_disk.values()]), *map_again([*in_files.values()])]
+        pairs = zip([*on_disk, *in_files], shards, strict=True)
+        copies = {at: sharded_like(found[at], shard) for at, shard in pairs}
+        rest = mapped(state_dict, lambda at, leaf: None if at in copies else leaf, whole=True)
         staged: dict[str, Any] = mapped(super().stage(rest), copies.get, whole=True)
         return staged
 

@@ -132,6 +132,24 @@ def test_dcp_saves_it_and_loads_into_it(optimizer, tmp_path):
     assert_equal(values_of(optimizer), expected)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_dcps_snapshot_of_it_stays_in_the_file_and_keeps_its_values(optimizer, tmp_path):
+    dcp, expected = require("torch.distributed.checkpoint"), values_of(optimizer)
+    saved, writer = optimizer.state_dict(), ferry_dcp.Writer(tmp_path / "dcp")
+    saved["state"][1]["exp_avg"].fill_(7)
+    expected[1]["exp_avg"].fill_(7)
+    saved["part"] = largest(saved)[5:9].t()
+    staged, saving = writer.stage(saved), dcp.async_save(saved, storage_writer=writer)
+    largest(saved).zero_()
+    del saved
+    saving.result()
+    assert view_in_file(largest(staged)) and view_in_file(staged["part"])
+    assert_equal([staged["state"], staged["part"]], [expected, expected[0]["exp_avg"][5:9].t()])
+    train(optimizer, seeds=[1])
+    dcp.load({"state": (loaded := values_of(optimizer))}, checkpoint_id=tmp_path / "dcp")
+    assert_equal(loaded, expected)
+
+
 @pytest.mark.parametrize("call", ["os.posix_fallocate", "tensorferry._disk.mapped.Batcher.drain"])
 def test_without_room_it_is_in_memory(optimizer, call, tmp_path, monkeypatch, switch):
     def full(*_):
