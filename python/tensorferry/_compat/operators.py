@@ -91,8 +91,9 @@ def is_checkpointing_selectively() -> bool:
     return any(type(each).__module__ == "torch.utils.checkpoint" for each in modes)
 
 
-def is_hooked(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks) or tensor.retains_grad
+def is_making_graph() -> bool:
+    """Within make_fx, which records what a subclass does and not what it was asked."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def is_batched(gradient: torch.Tensor) -> bool:

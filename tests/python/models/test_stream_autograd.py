@@ -11,6 +11,7 @@ from stream_support import twins  # noqa: E402
 from test_stream_training import Stack, needs_grouped_mm  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.autograd import forward_ad  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
@@ -176,6 +177,7 @@ BIASES = {
     "none": lambda bias: None,
     "one": lambda bias: bias[:1],
     "strided": lambda bias: bias.repeat(2)[::2],
+    "expanded": lambda bias: bias[:1].expand(WIDTH),
 }
 
 
@@ -262,25 +264,56 @@ class Routed(Stack):
         return super().forward(x, torch.tensor([0, 2, 2, 3]))
 
 
+def compare_stack(use, folder, is_transposed=True, dtype=torch.float32):
+    x = torch.linspace(-1, 1, 2048, dtype=dtype).view(4, 512)
+    make = partial(Routed, is_transposed, (4, 512, 512))
+    compare(use, make, folder, TIGHT, dtype, x, rtol=1e-3, atol=1e-2)
+
+
 @needs_grouped_mm
 @pytest.mark.parametrize("use", [penalty, batched, repeated, stopped, work_for_the_input_alone])
 def test_a_large_stack_of_experts_works_as_a_resident_one(tmp_path, use):
-    x = torch.linspace(-1, 1, 2048).view(4, 512)
-    make = partial(Routed, True, (4, 512, 512))
-    compare(use, make, tmp_path, TIGHT, torch.float32, x, rtol=1e-3, atol=1e-2)
+    compare_stack(use, tmp_path)
 
 
 @needs_grouped_mm
-def test_a_hook_on_a_transposed_stack_changes_its_gradient(tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_autocast_leaves_a_stacks_gradient_alone(tmp_path, create_graph, is_transposed, dtype):
     def use(layer, x):
-        matrices = layer.stack.transpose(1, 2)
-        matrices.register_hook(lambda gradient: gradient * 3)
-        ends = torch.tensor([1, 1, 3, 4], dtype=torch.int32)
-        nn.functional.grouped_mm(x, matrices, offs=ends).sin().sum().backward()
-        return layer.stack.grad + 0
+        x = x.clone().requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = layer(x).sin().sum()
+            found = torch.autograd.grad(loss, [x, layer.stack], create_graph=create_graph)
+        return [each * 20 for each in found]  # Then rounding to bfloat16 would show.
 
-    make, x = partial(Routed, True, (4, 512, 512)), torch.linspace(-1, 1, 2048).view(4, 512)
-    compare(use, make, tmp_path, TIGHT, torch.float32, x, rtol=1e-3, atol=1e-2)
+    compare_stack(use, tmp_path, is_transposed, dtype)
+
+
+@needs_grouped_mm
+def test_a_stacks_gradient_passes_through_its_transpose(tmp_path):
+    def use(layer, x):
+        matrices, ends = layer.stack.transpose(1, 2), torch.tensor([1, 1, 3, 4], dtype=torch.int32)
+        matrices.register_hook(lambda gradient: gradient * 3)
+        product = partial(nn.functional.grouped_mm, offs=ends)
+        loss = product(product(x, matrices).sin(), matrices).cos().sum()
+        (alone,) = torch.autograd.grad(loss, matrices, retain_graph=True)
+        matrices.register_hook(lambda gradient: -gradient)
+        matrices.retain_grad()
+        loss.backward()
+        return alone + 0, matrices.grad + 0, layer.stack.grad + 0
+
+    compare_stack(use, tmp_path)
+
+
+@pytest.mark.parametrize("share", [ROOMY, TIGHT])
+def test_make_fx_is_refused_and_harms_nothing(tmp_path, share):
+    resident, model = twins(partial(nn.Linear, WIDTH, WIDTH), tmp_path, share, swap_dir=tmp_path)
+    x = torch.randn(3, WIDTH)
+    with pytest.raises(RuntimeError, match="make_fx can't trace a streamed model"):
+        make_fx(model)(x)
+    torch.testing.assert_close(gradients(model, x), gradients(resident, x))
 
 
 def test_compiled_code_may_detach_a_weight(tmp_path):
@@ -302,7 +335,8 @@ def test_a_large_weights_layer_saves_what_torch_does(tmp_path, is_cast):
     def use(layer, x):
         both = x, x.clone().requires_grad_()
         inputs = [arrange(each) for arrange in INPUTS.values() for each in both]
-        return [saved(layer, each, bias) for each in inputs for bias in (layer.bias, None)]
+        biases = [take(layer.bias) for take in BIASES.values()]
+        return [saved(layer, each, bias) for each in inputs for bias in biases]
 
     compare_linear(use, tmp_path, TIGHT, torch.float32)
 

@@ -15,6 +15,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from ..._compat.operators import is_making_graph
 from ..._disk.access import Stage
 from ..._disk.storage import (
     DiskStorage,
@@ -97,6 +98,11 @@ class WeightBacking(QueuingBacking):
         self, needed: Iterable[Weight], action: Callable[..., _Result], *arguments: object
     ) -> _Result:
         """Call what uses the supply or a weight's source, once no job is changing `needed`."""
+        if is_making_graph():
+            raise RuntimeError(
+                "make_fx can't trace a streamed model, whose weights pass through buffers that "
+                "are used again; trace one that is in memory"
+            )
         with self.access.reading():
             for weight in needed:
                 self._wait_for(weight)

@@ -66,7 +66,8 @@ class GradientSwap(Swap):
             end = min(start + step, like.nbytes)
             first, skipped = divmod(start, row_bytes)
             if (rows := make_rows(first, -(-end // row_bytes))) is not None:
-                values = bytes_of(rows.contiguous())[skipped:][: end - start].view(like.dtype)
+                memory = bytes_of(rows.to(like.dtype).contiguous())
+                values = memory[skipped:][: end - start].view(like.dtype)
                 norms.append(self._wide_norm(values))
                 self._write_behind(view.storage, start, values)
         _backing_of(view).norm = like.dtype, torch.linalg.vector_norm(torch.stack(norms))

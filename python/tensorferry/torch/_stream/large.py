@@ -21,7 +21,6 @@ from ..._compat.operators import (
     GROUPED_MM,
     is_batched,
     is_checkpointing_selectively,
-    is_hooked,
     is_transforming,
     will_run,
 )
@@ -92,7 +91,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     swap = _swap_for(weight)
     if swap is None or input.is_nested or input.layout is not torch.strided or not input.dim():
         return None
-    if not input.is_floating_point() or (bias is not None and bias.dim() != 1):
+    if not input.is_floating_point() or (bias is not None and bias.stride() != (1,)):
         return None
     may_differ = is_large(weight, swap) or is_worth_widening(weight)
     if not (may_differ or _keeps_the_bits(input, weight, bias)):
@@ -174,7 +173,7 @@ class _Linear(torch.autograd.Function):
         widens = is_worth_widening(weight, gradient.dtype)
 
         def piece(first: int, end: int) -> Any:
-            return _outer(gradient[:, first:end], rows, ctx.swap, widens).to(weight.dtype)
+            return _outer(gradient[:, first:end], rows, ctx.swap, widens)
 
         def whole() -> Any:
             if _needs_plain_operators(gradient):
@@ -255,10 +254,8 @@ def _grouped(input: Tensor, mat2: Tensor, offs: Any = None, *rest: Any, **option
         return None
     if any(each is not None for each in (*rest, *options.values())):
         return None
-    if stack is mat2:
-        return _Grouped.apply(input, stack.view_as(stack), stack, offs, False, swap)
-    # The gradient will not pass through mat2.
-    return None if is_hooked(mat2) else _Grouped.apply(input, stack.mT, stack, offs, True, swap)
+    matrices = stack.view_as(stack) if stack is mat2 else mat2
+    return _Grouped.apply(input, matrices, stack.detach(), offs, stack is not mat2, swap)
 
 
 class _Grouped(torch.autograd.Function):
@@ -289,14 +286,20 @@ class _Grouped(torch.autograd.Function):
                 return None
             return torch.cat([_outer(left[g, a:b], right[g], ctx.swap, widens) for g, a, b in used])
 
-        for_rows = for_stack = None
-        if ctx.needs_input_grad[0]:
-            for_rows = GROUPED_MM(gradient, matrices.mT, ends)
-        if _wants_weight(ctx) and _needs_plain_operators(gradient):
-            for_stack = torch.stack([left[group].T @ right[group] for group in groups])
-        elif _wants_weight(ctx):
-            for_stack = ctx.swap.build(stack.flatten(0, 1), piece, 1).view(stack.shape)
-        return for_rows, None, for_stack, None, None, None
+        def whole() -> Tensor:
+            if _needs_plain_operators(gradient):
+                result = torch.stack([left[group].T @ right[group] for group in groups])
+            else:
+                result = ctx.swap.build(stack.flatten(0, 1), piece, 1).view(stack.shape)
+            return result.mT if ctx.is_transposed else result
+
+        # Autocast passes over a grouped product, but not over the plain ones that stand for it.
+        with torch.autocast(gradient.device.type, enabled=False):
+            return (
+                GROUPED_MM(gradient, matrices.mT, ends) if ctx.needs_input_grad[0] else None,
+                whole() if _wants_weight(ctx) else None,
+                *(None,) * 4,
+            )
 
 
 _FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
