@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from ..torch._stream.lazy import LazyTensor
 from ..torch._stream.sources import Held
 
 Tensors = dict[str, Tensor]
+# Some published models' shards. transformers would remove them, and our writer does not.
+_OTHER_SHARD = re.compile(r"model\.safetensors-\d{5}-of-\d{5}\.safetensors")
 
 
 @functools.cache
@@ -83,12 +86,20 @@ class _Save:
         return plan
 
     def write(self, _: Any, tensors: Tensors, filename: str, metadata: dict[str, str]) -> None:
-        """As one stream, unless some must be put together in memory, one at a time."""
-        path = self._folder if self._shard_bytes else filename
-        if all(isinstance(each.source, Held) for each in leaves_of_kind(tensors, LazyTensor)):
-            values = {name: evaluate(each) for name, each in tensors.items()}
-            save_file(values, path, metadata, max_shard_size=self._shard_bytes)
+        if self._shard_bytes is None:
+            _write(tensors, filename, metadata, None)
             return
-        with TensorWriter(path, metadata, self._shard_bytes) as out:
-            for name, tensor in tensors.items():
-                out.add(name, evaluate(tensor))
+        _write(tensors, self._folder, metadata, self._shard_bytes)
+        for name in filter(_OTHER_SHARD.fullmatch, os.listdir(self._folder)):
+            os.remove(os.path.join(self._folder, name))
+
+
+def _write(tensors: Tensors, path: str, metadata: dict[str, str], shard_bytes: int | None) -> None:
+    """As one stream, unless some must be put together in memory, which happens one at a time."""
+    if all(isinstance(each.source, Held) for each in leaves_of_kind(tensors, LazyTensor)):
+        values = {name: evaluate(each) for name, each in tensors.items()}
+        save_file(values, path, metadata, max_shard_size=shard_bytes)
+        return
+    with TensorWriter(path, metadata, shard_bytes) as out:
+        for name, tensor in tensors.items():
+            out.add(name, evaluate(tensor))

@@ -111,6 +111,16 @@ def test_a_save_over_shards_leaves_the_old_model_or_the_new(tmp_path, monkeypatc
     assert_same_weights(class_of(kind).from_pretrained(folder), resident)
 
 
+def test_old_shards_with_other_names_are_removed(tmp_path):
+    make("llama").save_pretrained(tmp_path, max_shard_size="200KB")
+    before, index = layout(tmp_path), tmp_path / f"{WEIGHTS}.index.json"
+    index.write_text(index.read_text().replace('"model-0', '"model.safetensors-0'))
+    for name in before[0]:
+        (tmp_path / name).rename(tmp_path / name.replace("model-", "model.safetensors-"))
+    both(tmp_path)[0].save_pretrained(tmp_path, max_shard_size="200KB")
+    assert layout(tmp_path)[1] == before[1]
+
+
 def test_a_variant_is_saved_beside_the_shards(tmp_path):
     make("llama").save_pretrained(tmp_path, max_shard_size="200KB")
     (shards, _), (model, resident) = layout(tmp_path), both(tmp_path)
