@@ -11,9 +11,9 @@ import os
 import sys
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -24,6 +24,8 @@ from .._native import SMALLEST_ZERO_COPY, File
 from .file import FileBacking
 from .storage import DiskStorage
 from .view import View, aligned, batches, memory_order, strides_like
+
+_Key = TypeVar("_Key")
 
 # A copy of up to this many bytes in all is better off in memory.
 LARGEST_IN_MEMORY = 32 << 20
@@ -135,13 +137,20 @@ def _tensor_over(whole: memoryview, storage: DiskStorage, layout: Tensor) -> Ten
     return flat.as_strided(layout.shape, layout.stride(), layout.storage_offset()).detach()
 
 
-def map_again(views: Sequence[View]) -> list[Tensor]:
-    """Copies that take no memory, of what view_in_file() has found."""
+def map_again(tensors: Mapping[_Key, Tensor]) -> dict[_Key, Tensor]:
+    """Copies that take no memory, of those that are in a file. Only one of each storage."""
+    views: dict[DiskStorage, tuple[_Key, View]] = {}
     ends: dict[Any, int] = {}
-    for storage in (view.storage for view in views):
-        ends[storage.backing] = max(ends.get(storage.backing, 0), storage.key + storage.nbytes)
+    for key, tensor in tensors.items():
+        if view := view_in_file(tensor):
+            storage = view.storage
+            views.setdefault(storage, (key, view))
+            ends[storage.backing] = max(ends.get(storage.backing, 0), storage.key + storage.nbytes)
     wholes = {backing: memoryview(backing.map(end)) for backing, end in ends.items()}
-    return [_tensor_over(wholes[view.storage.backing], view.storage, view.meta) for view in views]
+    return {
+        key: _tensor_over(wholes[storage.backing], storage, view.meta)
+        for storage, (key, view) in views.items()
+    }
 
 
 def is_mapped(storage: UntypedStorage) -> bool:

@@ -22,8 +22,8 @@ from torch.futures import Future
 
 from .._compat.dcp import SerializationFormat, assume_collectives, set_version, storage_info
 from .._compat.serialization import rebuild_tensor
-from .._disk.mapped import map_again, view_in_file
-from .._disk.nested import leaves, mapped
+from .._disk.mapped import map_again
+from .._disk.nested import Route, leaves, mapped
 from .._disk.sharding import local_shard, sharded_like
 from .._disk.tensor import DiskTensor, copy_on_disk
 from .._formats.dcp import folder as dcp_folder
@@ -56,6 +56,7 @@ class Writer(FileSystemWriter):
 
     _progress: Progress = None
     _atomic: bool | None = None
+    _staged_on_disk: frozenset[Route] = frozenset()
 
     def __init__(
         self,
@@ -104,12 +105,14 @@ class Writer(FileSystemWriter):
         found = dict(leaves(state_dict, whole=True))
         local = {at: local_shard(each) for at, each in found.items()}
         on_disk = {at: each for at, each in local.items() if isinstance(each, DiskTensor)}
-        in_files = {at: view for at, each in local.items() if (view := view_in_file(each))}
-        if not (on_disk or in_files):
+        shards = map_again(local)
+        shards.update(zip(on_disk, copy_on_disk([*on_disk.values()]), strict=True))
+        if shards.keys() != self._staged_on_disk:
+            # Where the cache has None, torch would hand on the live tensor.
+            self.state_dict_cache, self._staged_on_disk = None, frozenset(shards)
+        if not shards:
             return super().stage(state_dict)
-        shards = [*copy_on_disk([*on_disk.values()]), *map_again([*in_files.values()])]
-        pairs = zip([*on_disk, *in_files], shards, strict=True)
-        copies = {at: sharded_like(found[at], shard) for at, shard in pairs}
+        copies = {at: sharded_like(found[at], shard) for at, shard in shards.items()}
         rest = mapped(state_dict, lambda at, leaf: None if at in copies else leaf, whole=True)
         staged: dict[str, Any] = mapped(super().stage(rest), copies.get, whole=True)
         return staged

@@ -138,16 +138,33 @@ def test_dcps_snapshot_of_it_stays_in_the_file_and_keeps_its_values(optimizer, t
     saved, writer = optimizer.state_dict(), ferry_dcp.Writer(tmp_path / "dcp")
     saved["state"][1]["exp_avg"].fill_(7)
     expected[1]["exp_avg"].fill_(7)
-    saved["part"] = largest(saved)[5:9].t()
+    saved = {"part": largest(saved)[5:9].t(), "other": saved["state"][0]["exp_avg_sq"][3:]} | saved
     staged, saving = writer.stage(saved), dcp.async_save(saved, storage_writer=writer)
     largest(saved).zero_()
     del saved
     saving.result()
-    assert view_in_file(largest(staged)) and view_in_file(staged["part"])
-    assert_equal([staged["state"], staged["part"]], [expected, expected[0]["exp_avg"][5:9].t()])
+    assert view_in_file(staged["part"])
+    assert_equal(staged["part"], expected[0]["exp_avg"][5:9].t())
+    assert_equal(staged["other"], expected[0]["exp_avg_sq"][3:])
+    staged["part"].zero_()  # As a planner might.
+    assert_equal(staged["state"], expected)
     train(optimizer, seeds=[1])
     dcp.load({"state": (loaded := values_of(optimizer))}, checkpoint_id=tmp_path / "dcp")
     assert_equal(loaded, expected)
+
+
+@pytest.mark.parametrize("names", [["exp_avg"], ["exp_avg", "exp_avg_sq"]])
+def test_a_cached_snapshot_copies_what_has_left_the_file(optimizer, names, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)  # That needs a GPU.
+    writer = ferry_dcp.Writer(tmp_path / "dcp", cache_staged_state_dict=True)
+    state = optimizer.state_dict()["state"][0]
+    saved = {name: state[name] for name in names}
+    writer.stage(saved)
+    saved["exp_avg"].fill_(1)
+    staged = writer.stage(saved)
+    saved["exp_avg"].fill_(2)
+    assert (staged["exp_avg"] == 1).all()
+    assert writer.stage(saved)["exp_avg"] is staged["exp_avg"]
 
 
 @pytest.mark.parametrize("call", ["os.posix_fallocate", "tensorferry._disk.mapped.Batcher.drain"])
