@@ -56,7 +56,6 @@ class Writer(FileSystemWriter):
 
     _progress: Progress = None
     _atomic: bool | None = None
-    _staged_on_disk: frozenset[Route] = frozenset()
 
     def __init__(
         self,
@@ -107,14 +106,15 @@ class Writer(FileSystemWriter):
         on_disk = {at: each for at, each in local.items() if isinstance(each, DiskTensor)}
         shards = map_again(local)
         shards.update(zip(on_disk, copy_on_disk([*on_disk.values()]), strict=True))
-        if shards.keys() != self._staged_on_disk:
-            # Where the cache has None, torch would hand on the live tensor.
-            self.state_dict_cache, self._staged_on_disk = None, frozenset(shards)
-        if not shards:
-            return super().stage(state_dict)
         copies = {at: sharded_like(found[at], shard) for at, shard in shards.items()}
+
+        def snapshot(at: Route, leaf: Any) -> Any:
+            # torch hands a CPU tensor on as it is in 2.6, and where its cache holds None.
+            is_live = isinstance(leaf, Tensor) and leaf is found.get(at)
+            return leaf.detach().clone() if is_live else copies.get(at, leaf)
+
         rest = mapped(state_dict, lambda at, leaf: None if at in copies else leaf, whole=True)
-        staged: dict[str, Any] = mapped(super().stage(rest), copies.get, whole=True)
+        staged: dict[str, Any] = mapped(super().stage(rest), snapshot, whole=True)
         return staged
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:

@@ -476,3 +476,12 @@ def test_a_folder_from_the_first_release():
     for reader in [Reader] + [dcp.FileSystemReader] * takes(TensorProperties, "strides"):
         assert_equal(load(blank(sample_state()), DATA / "0.1.0-dcp", reader), sample_state())
     assert ferry.verify(DATA / "0.1.0-dcp").checksummed == 4
+
+
+def test_the_snapshot_for_async_save_shares_no_memory(tmp_path):
+    state = {"model": {"w": torch.nn.Parameter(torch.ones(3, 2))}, "list": [torch.ones(2), 7]}
+    staged = Writer(tmp_path).stage(state)
+    state["model"]["w"].data.zero_()
+    state["list"][0].zero_()
+    assert staged["model"]["w"].sum() == 6
+    assert (staged["list"][0].sum(), staged["list"][1]) == (2, 7)

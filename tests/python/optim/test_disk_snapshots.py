@@ -164,7 +164,6 @@ def test_a_cached_snapshot_copies_what_has_left_the_file(optimizer, names, tmp_p
     staged = writer.stage(saved)
     saved["exp_avg"].fill_(2)
     assert (staged["exp_avg"] == 1).all()
-    assert writer.stage(saved)["exp_avg"] is staged["exp_avg"]
 
 
 @pytest.mark.parametrize("call", ["os.posix_fallocate", "tensorferry._disk.mapped.Batcher.drain"])
